@@ -1,0 +1,54 @@
+"""The exceptions, and the one form that their messages take."""
+
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class PrecisionSelectError(Exception):
+    """Base of every error that this library raises."""
+
+
+class BadTypeError(PrecisionSelectError, TypeError):
+    """An argument of the wrong kind."""
+
+
+class BadValueError(PrecisionSelectError, ValueError):
+    """An argument, setting or file of the right kind that cannot be used."""
+
+
+class BadIndexError(PrecisionSelectError, IndexError):
+    """A row or expert that a weight does not have."""
+
+
+class MissingNameError(PrecisionSelectError, KeyError):
+    """A tensor that a file does not have."""
+
+
+class UnavailableError(PrecisionSelectError, RuntimeError):
+    """A device or library that the request needs is missing, or refuses it."""
+
+
+def one_of(choices: Iterable[object]) -> str:
+    """'a, b or c'."""
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def must_be(argument: str, accepted: str, arrived: object) -> str:
+    """The argument, what is accepted, then what arrived."""
+    shown = " ".join(repr(arrived).splitlines())
+    if len(shown) > 120:
+        shown = f"a {type(arrived).__name__}"
+    return f"{argument} must be {accepted}; got {shown}"
+
+
+def optional_import(module: str, purpose: str, extra: str) -> ModuleType:
+    """Import a package from one of our extras, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UnavailableError(
+            f"{purpose} needs the package {module.partition('.')[0]}; install it with "
+            f'pip install ".[{extra}]" in a clone of precision_select'
+        ) from error

@@ -1,0 +1,1 @@
+"""What the card is: detection, classes, the catalogue and stored calibration."""

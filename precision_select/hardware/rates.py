@@ -1,0 +1,30 @@
+"""How fast a card is: what the cost model reads and calibration measures."""
+
+from dataclasses import dataclass
+
+from ..precisions import Precision
+
+# The penalty is a factor of 2 where it exists and 1 where not; this is halfway, as a ratio.
+_PENALTY_THRESHOLD = 1.41
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Dense TFLOP/s of each precision (0 where the card lacks it), memory speed and launch cost."""
+
+    f16_f16: float
+    bf16_f32: float
+    f16_f32: float
+    tf32_f32: float
+    f32_f32: float
+    f64_f64: float
+    bandwidth_gb_s: float
+    launch_us: float = 5.0
+
+    def tflops(self, precision: Precision) -> float:
+        """The rate of the GEMMs that this precision is made of."""
+        return getattr(self, Precision.F16_F32 if precision is Precision.SPLIT_F32 else precision)
+
+    @property
+    def f32_accumulate_penalty(self) -> bool:
+        return self.f16_f16 > _PENALTY_THRESHOLD * self.f16_f32

@@ -1,0 +1,78 @@
+"""Shapes and types without data, and numpy.matmul's rules for them."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, TypeAlias
+
+from .dtypes import SHORT_NAMES, DType, find_dtype
+from .errors import BadTypeError, BadValueError, must_be, one_of
+from .formats import FORMATS, Format, find_format
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+def parse_shape(value: Any, argument: str) -> Shape:
+    accepted = "a sequence of integers, none negative"
+    try:
+        shape = tuple(map(operator.index, value))
+    except TypeError:
+        raise BadTypeError(must_be(argument, accepted, value)) from None
+    if any(size < 0 for size in shape):
+        raise BadValueError(must_be(argument, accepted, value))
+    return shape
+
+
+def parse_operand_type(value: Any, argument: str) -> DType | Format:
+    found = find_format(value) or find_dtype(value)
+    if found is None:
+        raise BadTypeError(must_be(argument, one_of([*SHORT_NAMES.values(), *FORMATS]), value))
+    return found
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """An operand for `select`: a shape, and a dtype, its short name or a quantized format."""
+
+    shape: Shape
+    dtype: DType | Format
+
+    def __init__(self, shape: Iterable[int], dtype: Any) -> None:
+        object.__setattr__(self, "shape", parse_shape(shape, "shape"))
+        object.__setattr__(self, "dtype", parse_operand_type(dtype, "dtype"))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A product as a batch of (m, k) by (k, n); `result` lacks the axes that vectors lack."""
+
+    batch: Shape
+    m: int
+    n: int
+    k: int
+    result: Shape
+
+
+def product_geometry(a: Shape, b: Shape) -> Geometry:
+    for name, shape in (("a", a), ("b", b)):
+        if not shape:
+            raise BadValueError(must_be(f"the shape of {name}", "at least one-dimensional", shape))
+    m, k = (1, *a)[-2:]
+    rows, n = b[-2:] if len(b) > 1 else (b[0], 1)
+    if k != rows:
+        raise BadValueError(f"b must have {k} rows, as a of shape {a} has {k} columns; got shape {b}")
+    pairs = list(zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1))
+    if any(left != right and 1 not in (left, right) for left, right in pairs):
+        raise BadValueError(f"the batch dimensions of a and b must broadcast; got shapes {a} and {b}")
+    batch = tuple(right if left == 1 else left for left, right in reversed(pairs))
+    return Geometry(batch, m, n, k, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+
+
+def swap_last(values: Shape) -> Shape:
+    return (*values[:-2], values[-1], values[-2])
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
