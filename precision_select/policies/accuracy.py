@@ -1,0 +1,55 @@
+"""The error model: an upper estimate of ||result - exact|| / max(||exact||, s), as docs/accuracy.md defines."""
+
+import math
+
+from ..dtypes import BF16, F16, F32, unit_roundoff
+from ..precisions import TRAITS, Precision
+from .problem import Operand, Problem
+
+# Error added by each term of one accumulator's sum. Constant data is the worst case, as every
+# step then rounds the same way. The FP32 figures are fitted with `python -m bench.accuracy --fit`.
+_TENSOR_CORE_DRIFT = 2.3e-8
+_DRIFT = {
+    Precision.F16_F16: 2.0**-11 / 16,  # one rounding for 16 terms, each of which a huge term can swallow
+    Precision.BF16_F32: _TENSOR_CORE_DRIFT,
+    Precision.F16_F32: _TENSOR_CORE_DRIFT,
+    Precision.TF32_F32: _TENSOR_CORE_DRIFT,
+    Precision.SPLIT_F32: _TENSOR_CORE_DRIFT,
+    Precision.F32_F32: 2.0**-25,
+    Precision.F64_F64: 2.0**-54,
+}
+# Short sums are ruled by their few largest roundings, not by the drift.
+_SHORTEST_SUM = 16
+_FUSED_ACCUMULATORS = 32  # one for each lane of a warp
+_PIECE_LENGTHS = [2**exponent for exponent in range(20, 5, -1)]
+_STORED_BITS = {F16: 11, BF16: 8, F32: 24}
+
+
+def expected_error(problem: Problem, precision: Precision, piece: int | None) -> float:
+    inputs = sum(_input_error(operand, precision) for operand in (problem.a, problem.b))
+    if precision is Precision.SPLIT_F32:
+        inputs += 2.0**-22  # the product of the low parts is left out
+    pieces = math.ceil(problem.k / piece) if piece and problem.k else 1
+    run = min(problem.k, piece or problem.k) * (2 if problem.is_complex else 1)
+    if precision is Precision.F32_F32 and problem.is_decoding:
+        run //= _FUSED_ACCUMULATORS
+    between_pieces = _DRIFT[Precision.F64_F64 if precision is Precision.F64_F64 else Precision.F32_F32]
+    summing = _DRIFT[precision] * (run + _SHORTEST_SUM) + between_pieces * (pieces - 1)
+    return inputs + summing + unit_roundoff(problem.out_dtype)
+
+
+def piece_lengths(problem: Problem, precision: Precision) -> list[int | None]:
+    """The ways to cut K, fastest first. None leaves it whole."""
+    default = TRAITS[precision].longest_piece
+    if precision is Precision.F32_F32 and problem.is_decoding:
+        return [default]
+    return [default, *(length for length in _PIECE_LENGTHS if length < min(problem.k, default or math.inf))]
+
+
+def _input_error(operand: Operand, precision: Precision) -> float:
+    kept = TRAITS[precision].input_bits
+    if operand.dtype is None:
+        stored = 24  # dequantized values are FP32
+    else:
+        stored = _STORED_BITS.get(operand.dtype, 24 if operand.dtype.name == "complex64" else 53)
+    return 0.0 if stored <= kept else 2.0**-kept

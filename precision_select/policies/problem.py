@@ -1,0 +1,88 @@
+"""What the policies know about a product, and what they answer."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from ..dtypes import F32, DType, is_complex, is_double
+from ..formats import Format
+from ..hardware.gpu import Gpu
+from ..precisions import FUSED_ROWS, Precision
+
+Source: TypeAlias = Literal["call", "requirement", "context", "env", "shape", "calibration", "class"]
+
+
+@dataclass(frozen=True)
+class Operand:
+    type: DType | Format
+    matrices: int = 1  # before broadcasting
+
+    @property
+    def dtype(self) -> DType | None:
+        """None for a quantized operand."""
+        return None if isinstance(self.type, Format) else self.type
+
+    def is_a(self, dtype: DType) -> bool:
+        return not isinstance(self.type, Format) and self.type == dtype
+
+    @property
+    def bytes_per_value(self) -> float:
+        if isinstance(self.type, Format):
+            return self.type.block_bytes / self.type.block_values
+        return self.type.itemsize
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`batch` products of (m, k) by (k, n). A quantized operand is always `b`."""
+
+    a: Operand
+    b: Operand
+    batch: int
+    m: int
+    n: int
+    k: int
+    out_dtype: DType
+    along_blocks: bool = True  # whether a quantized b's blocks run along K
+
+    @property
+    def dtypes(self) -> list[DType]:
+        return [operand.dtype for operand in (self.a, self.b) if operand.dtype is not None]
+
+    @property
+    def is_complex(self) -> bool:
+        return any(map(is_complex, self.dtypes))
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.b.dtype is None
+
+    @property
+    def is_float32(self) -> bool:
+        return self.a.is_a(F32) and self.b.is_a(F32)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Few enough rows against a quantized weight for the fused kernel."""
+        return self.is_quantized and self.along_blocks and self.batch * self.m <= FUSED_ROWS
+
+    @property
+    def own_precision(self) -> Precision | None:
+        """The precision that float64 and complex operands keep."""
+        if any(map(is_double, self.dtypes)):
+            return Precision.F64_F64
+        return Precision.F32_F32 if self.is_complex else None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The precision of one product, and why."""
+
+    precision: Precision
+    out_dtype: DType
+    gpu: Gpu | None
+    expected_error: float
+    needs_guard: bool
+    source: Source
+    reason: str
+    # The longest run of K in one accumulator. It travels here so that a reused decision keeps its error.
+    _piece: int | None = field(default=None, repr=False)
