@@ -1,0 +1,1 @@
+"""Running a product in a precision that is already chosen."""

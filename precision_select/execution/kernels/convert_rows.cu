@@ -1,0 +1,71 @@
+// Convert and pad an operand from SOURCE to TARGET, through VALUE. With a guard, each row gets its own scale.
+// A team keeps the first HELD octets of each thread in registers, so most rows are read only once.
+#include "arguments.cuh"
+#include "guard.cuh"
+#include "sources.cuh"
+
+enum { FROM, TO, EXPONENTS };
+struct Settings { i64 source_rows, source_columns, team_bits, tiles; Parts parts; };
+typedef Arguments<3, Settings> Args;
+
+DEVICE Size size_of_team(Size size, const Team& team) {
+    for (u32 distance = 1; distance < min(team.size, 32u); distance *= 2)
+        size.merge({__shfl_xor_sync(~0u, size.exponent, distance), __shfl_xor_sync(~0u, size.squares, distance)});
+    if (team.size > 32) {
+        __shared__ Size of_warp[32];
+        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = size;
+        __syncthreads();
+        const Size* warps = of_warp + (threadIdx.x - team.lane) / 32;
+        size = warps[0];
+        for (u32 warp = 1; warp < team.size / 32; ++warp) size.merge(warps[warp]);
+    }
+    return size;
+}
+
+template <class Value> DEVICE void convert(const Args& args) {
+    const Settings& settings = args.settings;
+    const Team team(settings.team_bits, settings.tiles);
+    Args::Place place = args.place(team.row);
+    char* to = args.at(TO, place);
+    int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
+    const bool in_source = place.exists && place.row() < settings.source_rows;
+    if (!in_source) place.index[RANK] = 0;
+    const char* from = args.at(FROM, place);
+    const i64 readable = in_source ? settings.source_columns : 0, writable = place.exists ? args.columns() : 0;
+    const i64 step = args.column_step(FROM), stride = 8 * team.size;
+    const i64 first = i64(team.tile) * HELD * stride + 8 * team.lane, rest = first + HELD * stride;
+
+    SOURCE::Raw raw[HELD];
+    Value held[HELD][8], values[8];
+#pragma unroll
+    for (int h = 0; h < HELD; ++h) raw[h] = SOURCE::fetch(from, first + h * stride, readable, step);
+#pragma unroll
+    for (int h = 0; h < HELD; ++h) SOURCE::unpack(raw[h], held[h]);
+
+    if constexpr (GUARD != 0 && !is_complex<Value>) {
+        Size size = Size::of_nothing();
+#pragma unroll
+        for (int h = 0; h < HELD; ++h) size.absorb(held[h]);
+        for (i64 column = rest; column < readable; column += stride) {
+            SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
+            size.absorb(values);
+        }
+        // Lanes merge in different orders, so their sums can differ in the last bit: the first one decides.
+        const int exponent = __shfl_sync(~0u, size_of_team(size, team).scale_exponent(), 0, min(team.size, 32u));
+        if (in_source && team.lane == 0) *exponent_at = exponent;
+        const PowerOfTwo<Value> scale(-exponent);
+#pragma unroll
+        for (int i = 0; i < 8 * HELD; ++i) held[i / 8][i % 8] = scale.times(held[i / 8][i % 8]);
+        for (i64 column = rest; column < writable; column += stride) {
+            SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
+#pragma unroll
+            for (int i = 0; i < 8; ++i) values[i] = scale.times(values[i]);
+            store_inputs(to + column * sizeof(TARGET), values, settings.parts);
+        }
+    }
+#pragma unroll
+    for (int h = 0; h < HELD; ++h)
+        if (first + h * stride < writable) store_inputs(to + (first + h * stride) * sizeof(TARGET), held[h], settings.parts);
+}
+
+extern "C" __global__ void __launch_bounds__(512) convert_rows(const Args args) { convert<VALUE>(args); }

@@ -1,0 +1,210 @@
+// One decoder for each GGUF format. `decode` gives the eight values that start at index `at` of a block.
+#include "values.cuh"
+
+// Eight bytes, worked on side by side.
+struct Bytes {
+    u32 low, high;
+
+    // The field of `width` bits that starts at bit `from` of each byte, moved to bit `to`.
+    DEVICE Bytes field(u32 from, u32 width, u32 to = 0) const {
+        const u32 mask = ((1u << width) - 1) * 0x01010101u;
+        return {(low >> from & mask) << to, (high >> from & mask) << to};
+    }
+    DEVICE Bytes operator|(Bytes other) const { return {low | other.low, high | other.high}; }
+};
+
+// value = scale * (code - the format's ZERO) + offset
+struct Octet {
+    Bytes codes;
+    f32 scale, offset;
+};
+
+template <int ALIGNMENT> DEVICE u32 load_word(const u8* address) {
+    if constexpr (ALIGNMENT >= 4) return __ldg(reinterpret_cast<const u32*>(address));
+    else if constexpr (ALIGNMENT == 2) {
+        const u16* halves = reinterpret_cast<const u16*>(address);
+        return __byte_perm(__ldg(halves), __ldg(halves + 1), 0x5410);
+    } else return __ldg(address) | __ldg(address + 1) << 8 | __ldg(address + 2) << 16 | __ldg(address + 3) << 24;
+}
+
+template <int ALIGNMENT> DEVICE Bytes load_bytes(const u8* address) {
+    if constexpr (ALIGNMENT >= 8) {
+        const uint2 words = __ldg(reinterpret_cast<const uint2*>(address));
+        return {words.x, words.y};
+    } else return {load_word<ALIGNMENT>(address), load_word<ALIGNMENT>(address + 4)};
+}
+
+DEVICE f32 load_half(const u8* address) { return half_to_float(__ldg(reinterpret_cast<const u16*>(address))); }
+
+// Bit i of the mask becomes bit 4 of byte i.
+DEVICE Bytes fifth_bits(u32 mask) {
+    auto spread = [](u32 nibble) { return (nibble * 0x00204081u & 0x01010101u) << 4; };
+    return {spread(mask & 15), spread(mask >> 4 & 15)};
+}
+
+// Replace each 4-bit code by its entry in a table of 16 bytes.
+DEVICE Bytes look_up(Bytes codes, u32 t0, u32 t1, u32 t2, u32 t3) {
+    auto four = [=](u32 word) {
+        const u32 low_bits = word & 0x07070707u;
+        const u32 selector = __byte_perm(low_bits | low_bits >> 4, 0, 0x4420);
+        const u32 upper_half = (word >> 3 & 0x01010101u) * 0xFF;
+        return (__byte_perm(t0, t1, selector) & ~upper_half) | (__byte_perm(t2, t3, selector) & upper_half);
+    };
+    return {four(codes.low), four(codes.high)};
+}
+
+// Four table entries, stored with 128 added.
+DEVICE constexpr u32 entries(int a, int b, int c, int d) {
+    return u32(a + 128) | u32(b + 128) << 8 | u32(c + 128) << 16 | u32(d + 128) << 24;
+}
+
+DEVICE Bytes nonlinear_levels(Bytes codes) {
+    return look_up(codes, entries(-127, -104, -83, -65), entries(-49, -35, -22, -10), entries(1, 13, 25, 38),
+                   entries(53, 69, 89, 113));
+}
+
+// E2M1 floats, doubled to make them integers; the scales are halved in return.
+DEVICE Bytes doubled_fp4(Bytes codes) {
+    return look_up(codes, entries(0, 1, 2, 3), entries(4, 6, 8, 12), entries(0, -1, -2, -3), entries(-4, -6, -8, -12));
+}
+
+// 2 * RUN codes in RUN bytes: first all the low nibbles, then all the high ones.
+template <int ALIGNMENT, int RUN> DEVICE Bytes nibbles(const u8* codes, u32 at) {
+    return load_bytes<ALIGNMENT>(codes + at / (2 * RUN) * RUN + at % RUN).field(at / RUN % 2 * 4, 4);
+}
+
+// 128 two-bit codes in each 32 bytes, a plane of 32 at a time.
+template <int ALIGNMENT> DEVICE Bytes bit_pairs(const u8* codes, u32 at, u32 to = 0) {
+    return load_bytes<ALIGNMENT>(codes + at / 128 * 32 + at % 32).field(at / 32 % 4 * 2, 2, to);
+}
+
+template <int V, int B, int Z, bool HAS_OFFSET = false> struct Layout {
+    static constexpr u32 VALUES = V, BYTES = B, ZERO = Z;
+    static constexpr bool OFFSET = HAS_OFFSET;
+};
+
+// half scale, 16 bytes of nibbles
+struct q4_0 : Layout<32, 18, 8> {
+    static DEVICE Octet decode(const u8* block, u32 at) { return {nibbles<2, 16>(block + 2, at), load_half(block)}; }
+};
+
+// half scale, half offset, 16 bytes of nibbles
+struct q4_1 : Layout<32, 20, 0, true> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        return {nibbles<4, 16>(block + 4, at), load_half(block), load_half(block + 2)};
+    }
+};
+
+// half scale, 32 fifth bits, 16 bytes of nibbles
+struct q5_0 : Layout<32, 22, 16> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        return {nibbles<2, 16>(block + 6, at) | fifth_bits(__ldg(block + 2 + at / 8)), load_half(block)};
+    }
+};
+
+// half scale, half offset, 32 fifth bits, 16 bytes of nibbles
+struct q5_1 : Layout<32, 24, 0, true> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const Bytes codes = nibbles<8, 16>(block + 8, at) | fifth_bits(__ldg(block + 4 + at / 8));
+        return {codes, load_half(block), load_half(block + 2)};
+    }
+};
+
+// half scale, 32 signed bytes
+struct q8_0 : Layout<32, 34, 128> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const Bytes codes = load_bytes<2>(block + 2 + at);
+        return {{codes.low ^ 0x80808080u, codes.high ^ 0x80808080u}, load_half(block)};
+    }
+};
+
+// 16 bytes of 4-bit scale and minimum, 64 bytes of bit pairs, half scale, half scale of the minima
+struct q2_k : Layout<256, 84, 0, true> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const u32 group = __ldg(block + at / 16);
+        return {bit_pairs<4>(block + 16, at), load_half(block + 80) * f32(group & 15),
+                -load_half(block + 82) * f32(group >> 4)};
+    }
+};
+
+// 32 bytes of third bits, 64 of bit pairs, 16 six-bit scales (8 bytes of nibbles, 4 of bit pairs), half scale
+struct q3_k : Layout<256, 110, 4> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const u32 group = at / 16;
+        const int low = __ldg(block + 96 + group % 8) >> (group / 8 * 4) & 15;
+        const int high = __ldg(block + 104 + group % 4) >> (group / 4 * 2) & 3;
+        const Bytes codes = bit_pairs<2>(block + 32, at) | load_bytes<2>(block + at % 32).field(at / 32, 1, 2);
+        return {codes, load_half(block + 108) * f32((low | high << 4) - 32)};
+    }
+};
+
+// The head of Q4_K and Q5_K: two halves, then 8 six-bit scales and minima. The first four of each fill the low
+// bits of a word; the last four keep their nibbles in the third word and their top bits above the first four.
+DEVICE Octet with_six_bit_scales(const u8* block, u32 at, Bytes codes) {
+    const uint2 first = __ldg(reinterpret_cast<const uint2*>(block));
+    const uint2 second = __ldg(reinterpret_cast<const uint2*>(block + 8));
+    const u32 group = at / 32;
+    auto pick = [=](u32 word, u32 nibble_word) {
+        const u32 late = (nibble_word & 0x0F0F0F0Fu) | (word >> 2 & 0x30303030u);
+        return f32(__byte_perm(word & 0x3F3F3F3Fu, late, group) & 0xFF);
+    };
+    return {codes, half_to_float(u16(first.x)) * pick(first.y, second.y),
+            -half_to_float(u16(first.x >> 16)) * pick(second.x, second.y >> 4)};
+}
+
+// that head, 128 bytes of nibbles
+struct q4_k : Layout<256, 144, 0, true> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        return with_six_bit_scales(block, at, nibbles<8, 32>(block + 16, at));
+    }
+};
+
+// that head, 32 bytes of fifth bits, 128 bytes of nibbles
+struct q5_k : Layout<256, 176, 0, true> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const Bytes fifth = load_bytes<8>(block + 16 + at % 32).field(at / 32, 1, 4);
+        return with_six_bit_scales(block, at, nibbles<8, 32>(block + 48, at) | fifth);
+    }
+};
+
+// 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, half scale
+struct q6_k : Layout<256, 210, 32> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const int group = __ldg(reinterpret_cast<const signed char*>(block) + 192 + at / 16);
+        return {nibbles<2, 64>(block, at) | bit_pairs<2>(block + 128, at, 4), load_half(block + 208) * f32(group)};
+    }
+};
+
+// half scale, 16 bytes of nibbles
+struct iq4_nl : Layout<32, 18, 128> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        return {nonlinear_levels(nibbles<2, 16>(block + 2, at)), load_half(block)};
+    }
+};
+
+// half scale, 8 six-bit scales (2 bytes of bit pairs, 4 of nibbles), 128 bytes of nibbles
+struct iq4_xs : Layout<256, 136, 128> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const Bytes head = load_bytes<8>(block);
+        const u32 group = at / 32;
+        const int scale = (head.high >> 4 * group & 15) | (head.low >> (16 + 2 * group) & 3) << 4;
+        return {nonlinear_levels(nibbles<8, 16>(block + 8, at)), half_to_float(u16(head.low)) * f32(scale - 32)};
+    }
+};
+
+// E8M0 scale, 16 bytes of nibbles
+struct mxfp4 : Layout<32, 17, 128> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(__ldg(block)) - 128)};
+    }
+};
+
+// four unsigned E4M3 scales, 32 bytes of nibbles
+struct nvfp4 : Layout<64, 36, 128> {
+    static DEVICE Octet decode(const u8* block, u32 at) {
+        const u32 bits = __ldg(block + at / 16);
+        // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.
+        const f32 scale = bits == 0x7F ? 0.0f : half_to_float(u16((bits & 0x7F) << 7)) * 128.0f;
+        return {doubled_fp4(nibbles<4, 8>(block + 4, at)), scale};
+    }
+};

@@ -1,0 +1,90 @@
+// Choosing a row's scale, and storing its values in the input type.
+// GUARD: 0 none, 1 by the largest finite value, 2 by the 2-norm. SPLIT: store high and low parts.
+#include "values.cuh"
+
+DEVICE bool is_finite(f32 value) { return fabsf(value) <= 3.402823466e38f; }
+DEVICE bool is_finite(f64 value) { return fabs(value) <= 1.7976931348623157e308; }
+
+// The least e with |value| < 2^e, taking subnormals as the smallest normal number.
+DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
+DEVICE int exponent_above(f64 value) { return max(int(__double_as_longlong(value) >> 52 & 0x7FF), 1) - 1022; }
+
+// The size of some finite values, kept relative to the largest so that no square can overflow.
+struct Size {
+    int exponent;  // all are below 2^exponent
+    f32 squares;   // the sum of (value / 2^(exponent - 2))^2
+
+    static DEVICE Size of_nothing() { return {-1021, 0.0f}; }
+
+    DEVICE f32 squares_at(int larger) const {
+        f32 factor;
+        set_power_of_two(factor, max(2 * (exponent - larger), -126));
+        return squares * factor;
+    }
+
+    DEVICE void merge(Size other) {
+        const int larger = max(exponent, other.exponent);
+        if (GUARD == 2) squares = squares_at(larger) + other.squares_at(larger);
+        exponent = larger;
+    }
+
+    template <class Real, int N> DEVICE void absorb(const Real (&values)[N]) {
+        Real finite[N], largest = 0;
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+            finite[i] = is_finite(values[i]) ? values[i] : 0;
+            largest = max(largest, max(finite[i], -finite[i]));
+        }
+        Size added = {exponent_above(largest), 0.0f};
+        if (GUARD == 2) {
+            Real factor;
+            set_power_of_two(factor, 2 - added.exponent);
+#pragma unroll
+            for (int i = 0; i < N; ++i) {
+                const f32 relative = cast<f32>(multiply(finite[i], factor));
+                added.squares += relative * relative;
+            }
+        }
+        merge(added);
+    }
+
+    // The e for which values / 2^e have their largest just below 2^15, or their norm just below 2^7.
+    DEVICE int scale_exponent() const {
+        if (GUARD == 1) return exponent - 15;
+        return exponent - 2 + ((exponent_above(squares) + 1) >> 1) - 7;
+    }
+};
+
+// Where the split's parts go, in bytes from the start of the row.
+struct Parts { i64 high, finite_high, low; };
+
+template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8], const Parts& parts) {
+    if constexpr (SPLIT) {
+        // The cross terms get a copy of the high part without infinities, or inf * 0 would be NaN.
+        f32 high[8], finite_high[8], low[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            high[i] = cast<f32>(values[i]);
+            finite_high[i] = is_finite(high[i]) ? cast<f32>(cast<f16>(high[i])) : 0.0f;
+            low[i] = is_finite(high[i]) ? high[i] - finite_high[i] : 0.0f;
+        }
+        store_vector<f16>(address + parts.high, high);
+        store_vector<f16>(address + parts.finite_high, finite_high);
+        store_vector<f16>(address + parts.low, low);
+    } else if constexpr (same<TARGET, bf16> && !is_complex<Value>) {
+        // The largest FP32 values would round to infinity.
+        constexpr f32 top = 3.38953139e38f;
+        f32 narrow[8], largest = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            narrow[i] = cast<f32>(values[i]);
+            largest = fmaxf(largest, fabsf(narrow[i]));
+        }
+        if (largest > top) {
+#pragma unroll
+            for (int i = 0; i < 8; ++i)
+                if (is_finite(narrow[i]) && fabsf(narrow[i]) > top) narrow[i] = copysignf(top, narrow[i]);
+        }
+        store_vector<bf16>(address, narrow);
+    } else store_vector<TARGET>(address, values);
+}

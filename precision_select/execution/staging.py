@@ -1,0 +1,78 @@
+"""Bringing an operand into the type and layout that cuBLAS reads: converting, scaling, padding, splitting."""
+
+from dataclasses import dataclass, replace
+
+from ..dtypes import DType
+from ..precisions import Guard, Precision, guard_for
+from . import launches
+from .steps import Plan
+from .views import View
+
+SPLIT_PARTS = 3
+# The place along K of the high part, its copy without infinities, and the low part. With the small
+# cross terms first, the tensor cores' truncation reaches only the product of the high parts.
+_PART_ORDER = {"left": (2, 1, 0), "right": (2, 0, 1)}
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An operand with K along its rows (so `b` is transposed), and a column of its rows' exponents."""
+
+    values: View
+    exponents: View | None = None
+
+
+def parts_of(precision: Precision) -> int:
+    return SPLIT_PARTS if precision is Precision.SPLIT_F32 else 1
+
+
+def part_offsets(part_bytes: int, side: str) -> list[int]:
+    return [place * part_bytes for place in _PART_ORDER[side]]
+
+
+def guard_of(view: View, precision: Precision) -> Guard:
+    return guard_for(precision, None if view.format else view.dtype)
+
+
+def stage(plan: Plan, operand: View, precision: Precision, dtype: DType, rows: int, k: int, side: str) -> Staged:
+    """A copy of an operand in scratch memory, padded with zeros to `rows` by `k`. It keeps its orientation."""
+    source = operand.without_repeats()
+    length = k * parts_of(precision)
+    values = plan.reserve_like(source, dtype, rows, length, pad=True)
+    exponents = None
+    if guard_of(source, precision) is not Guard.NONE:
+        exponents = plan.reserve(launches.EXPONENT, (*source.shape[:-1], 1))
+    convert = convert_along_rows if source.runs_along_rows else _convert_along_columns
+    convert(plan, source, Staged(values, exponents), precision, side)
+    batch = operand.shape[:-2]
+    return Staged(values.broadcast((*batch, rows, length)), exponents and exponents.broadcast((*batch, source.rows, 1)))
+
+
+def convert_along_rows(plan: Plan, source: View, staged: Staged, precision: Precision, side: str) -> None:
+    target, parts = _first_part(staged.values, precision, side)
+    plan.steps.append(launches.convert_rows(source, target, guard_of(source, precision), staged.exponents, parts))
+
+
+def _convert_along_columns(plan: Plan, source: View, staged: Staged, precision: Precision, side: str) -> None:
+    target, parts = _first_part(staged.values, precision, side)
+    if staged.exponents is None:
+        plan.steps.append(launches.convert_rows(source.T, target.T))
+    else:
+        guard = guard_of(source, precision)
+        plan.steps += launches.convert_columns(plan, source.T, target.T, guard, staged.exponents.T, parts)
+
+
+def _first_part(values: View, precision: Precision, side: str) -> tuple[View, list[int]]:
+    if precision is not Precision.SPLIT_F32:
+        return values, []
+    first = values.resized(values.rows, values.columns // SPLIT_PARTS)
+    return first, part_offsets(first.columns * first.strides[-1], side)
+
+
+def copy(plan: Plan, view: View) -> View:
+    """An exact copy in scratch memory, without what broadcasting repeats."""
+    shape = tuple(size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True))
+    source = replace(view, shape=shape)
+    target = plan.reserve_like(source, view.dtype, source.rows, source.columns, pad=False)
+    plan.steps.append(launches.finish(target, [source]))
+    return target.broadcast(view.shape)
