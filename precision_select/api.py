@@ -1,0 +1,87 @@
+"""The products, and the decision alone.
+
+All take these keywords:
+
+op         a name for the operation, which built-in requirements and override patterns match
+require    "f32_accumulate", "f32" or "f64": a floor under the precision
+tolerance  the relative error to stay within, in the fastest precision that does
+precision  a name, a `Precision` or an earlier `Decision`; it beats everything else
+gpu        decide as if on this card: a class, a model or a `Gpu`
+out_dtype  the result's type, if not NumPy's promotion of the operands'
+"""
+
+from typing import Any
+
+from . import dispatch
+from .deciding import Keywords
+from .dispatch import multiply, parse_factor
+from .hardware.gpu import Gpu
+from .policies.problem import Decision
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """a @ b under numpy.matmul's rules for shapes, in the fastest precision that is safe where they are."""
+    return multiply(a, b, None, None, out, 1.0, 1.0, False, (op, require, tolerance, precision, gpu, out_dtype))
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    alpha: complex = 1.0,
+    beta: complex = 1.0,
+    out: Any = None,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """alpha * a @ b + beta * c. `c` is broadcast, not read if beta is 0, and written only as `out=c`."""
+    alpha, beta = parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
+    return multiply(a, b, c, None, out, alpha, beta, False, (op, require, tolerance, precision, gpu, out_dtype))
+
+
+def linear(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    out: Any = None,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+) -> Any:
+    """x @ w.T + bias, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
+    return multiply(x, w, None, bias, out, 1.0, 1.0, True, (op, require, tolerance, precision, gpu, out_dtype))
+
+
+def select(
+    a: Any,
+    b: Any,
+    *,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+) -> Decision:
+    """What `matmul` would decide for these arrays, weights or specs. Nothing runs, and no GPU is needed."""
+    return dispatch.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype))

@@ -1,0 +1,1 @@
+"""Reports and measurements, as plain data."""

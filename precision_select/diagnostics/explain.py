@@ -1,0 +1,31 @@
+"""Decisions for a shape, or for every weight of a GGUF file."""
+
+from typing import Any
+
+from .. import dispatch
+from ..deciding import Keywords
+from ..errors import BadValueError
+from ..specs import Spec
+from ..weights.gguf_file import read_gguf
+from .plain import decision_data
+
+
+def explain_product(m: int, n: int, k: int, a_type: Any, b_type: Any, keywords: Keywords) -> dict[str, Any]:
+    a, b = Spec((m, k), a_type), Spec((k, n), b_type)
+    decision = dispatch.select(a, b, keywords)
+    return {"m": m, "n": n, "k": k, "a": a.dtype.name, "b": b.dtype.name, **decision_data(decision)}
+
+
+def explain_model(path: str, tokens: int, activations: Any, keywords: Keywords) -> dict[str, Any]:
+    """Each weight's name is its op. Only the file's header is read."""
+    weights = []
+    for name, entry in read_gguf(path)[1].items():
+        if entry.is_weight:
+            n, k = entry.shape[-2:]
+            operands = Spec((tokens, k), activations), Spec((k, n), entry.type)
+            try:
+                decision = dispatch.select(*operands, keywords._replace(op=name))
+            except BadValueError as error:
+                raise BadValueError(f"for tensor {name!r}: {error}") from error
+            weights.append({"name": name, "type": entry.type.name, "shape": entry.shape, **decision_data(decision)})
+    return {"path": path, "tokens": tokens, "weights": weights}

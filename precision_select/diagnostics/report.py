@@ -1,0 +1,98 @@
+"""The state of this machine: its cards, what typical operations get on them, and whether it all works."""
+
+import contextlib
+import os
+from typing import Any
+
+from .. import api
+from ..hardware.calibration import cache_folder, card_key, measured_rates, read_record
+from ..hardware.catalogue import CLASS_MODELS, parse_gpu
+from ..hardware.devices import survey
+from ..hardware.gpu import Gpu, class_and_evidence
+from ..settings import environment_text, parse_settings, snapshot
+from ..specs import Spec
+from . import installation
+from .plain import decision_data, gpu_data
+from .self_test import self_test
+
+# A description, (m, n, k), the operands' types and the op.
+_TYPICAL = (
+    ("float32, 8192 x 8192 x 8192", (8192, 8192, 8192), "f32", "f32", None),
+    ("float32, 16 x 14336 x 4096", (16, 14336, 4096), "f32", "f32", None),
+    ("float32, 64 x 64 x 64", (64, 64, 64), "f32", "f32", None),
+    ("float16, 8192 x 8192 x 8192", (8192, 8192, 8192), "f16", "f16", None),
+    ("q4_k weight, 2048 tokens", (2048, 14336, 4096), "f32", "q4_k", None),
+    ("q4_k weight, 1 token", (1, 14336, 4096), "f32", "q4_k", None),
+    ("lm_head, 4096 tokens", (4096, 32000, 4096), "f32", "f32", "lm_head"),
+    ("router, 4096 tokens", (4096, 64, 4096), "f32", "f32", "router"),
+)
+# These change cuBLAS's numerics behind our back.
+_FOREIGN_PREFIXES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT")
+
+
+def report(gpu: str | None = None) -> dict[str, Any]:
+    """With `gpu`, the operations are also shown as on that card; with no card at all, as on each class."""
+    saved = snapshot()
+    settings, found = parse_settings(saved), survey()
+    models = [] if found.devices else list(CLASS_MODELS.values())
+    as_if = [parse_gpu(gpu, "--gpu")] if gpu is not None else [parse_gpu(model, "gpu") for model in models]
+    backend_failures = installation.backends() if found.can_run else {}
+    working = [name for name, failure in backend_failures.items() if not failure]
+
+    gpus = []
+    for index, device in enumerate(found.devices):
+        with _current(index) if found.can_run else contextlib.nullcontext():
+            gpus.append(
+                {
+                    "index": index,
+                    "bus_id": device.bus_id,
+                    **_card(device.gpu),
+                    "calibrated": measured_rates(card_key(index), settings.cache_folder) is not None,
+                    "operations": typical_operations(None if found.can_run else settings.env_gpu or device.gpu),
+                    "self_test": self_test(index, device.gpu, working) if found.can_run else None,
+                }
+            )
+    host_test = None if found.can_run else self_test(None, None, ["host"])
+    passed = all(test["passed"] for test in (host_test, *(entry["self_test"] for entry in gpus)) if test)
+    loaded = installation.loaded_cublas()
+    return {
+        "gpus": gpus,
+        "as_if": [{**_card(card), "operations": typical_operations(card)} for card in as_if],
+        "overrides": environment_text(saved[1]),
+        "cublas_variables": {name: text for name, text in os.environ.items() if name.startswith(_FOREIGN_PREFIXES)},
+        "calibration": _stored_calibration(settings.cache_folder),
+        "driver_version": found.nvml.driver_version,
+        "packages": installation.packages(),
+        "libraries": loaded,
+        "problems": installation.problems(found, backend_failures, loaded),
+        "host_self_test": host_test,
+        "verdict": "failed" if not passed else "ok" if found.can_run else "host only",
+    }
+
+
+def typical_operations(gpu: Gpu | str | None) -> list[dict[str, Any]]:
+    return [
+        {"operation": name, **decision_data(api.select(Spec((m, k), a), Spec((k, n), b), op=op, gpu=gpu))}
+        for name, (m, n, k), a, b, op in _TYPICAL
+    ]
+
+
+def _card(gpu: Gpu) -> dict[str, Any]:
+    return {"gpu": gpu_data(gpu), "evidence": class_and_evidence(gpu.name, gpu.brand, gpu.compute_capability)[1]}
+
+
+def _current(index: int) -> contextlib.AbstractContextManager[Any]:
+    import cupy
+
+    return cupy.cuda.Device(index)
+
+
+def _stored_calibration(setting: str | None) -> dict[str, Any]:
+    folder, files = cache_folder(setting), []
+    with contextlib.suppress(OSError):
+        for path in sorted(folder.glob("calibration-*.json")):
+            try:
+                files.append({"path": str(path), "record": read_record(path), "failure": None})
+            except (OSError, ValueError) as error:
+                files.append({"path": str(path), "record": None, "failure": str(error)})
+    return {"folder": str(folder), "files": files}

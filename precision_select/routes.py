@@ -1,0 +1,134 @@
+"""What a checked and decided call does each time that it is repeated."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from .checking import Call, Checked, encoding_of
+from .dtypes import parse_dtype
+from .errors import BadValueError
+from .execution import host
+from .execution.launches import EXPONENT
+from .execution.product import Product
+from .execution.program import product_program
+from .execution.views import Slot, View, dense_strides
+from .libraries import Library, Signature
+from .policies.problem import Decision
+from .weights.weight import Weight
+
+# Takes (a, b, c, bias, out), the slots' addresses, alpha and beta.
+Route: TypeAlias = Callable[[tuple[Any, ...], list[int], complex, complex], Any]
+
+
+class Circumstances(NamedTuple):
+    """What a plan depends on that no signature shows."""
+
+    has_alpha: bool = False
+    alpha_is_zero: bool = False
+    has_complex_factor: bool = False
+    overlapped: frozenset[Slot] = frozenset()
+    c_is_out: bool = False
+
+
+def device_route(
+    call: Call,
+    checked: Checked,
+    decision: Decision,
+    circumstances: Circumstances,
+    library: Library,
+    backend: str,
+) -> Route:
+    device, shape, dtype = checked.device, checked.geometry.result, decision.out_dtype
+    assert device is not None
+    product = _product(call, checked, circumstances)
+    run = product_program(product, decision.precision, decision._piece, backend, device).run
+    empty, describe = library.empty, library.describe
+    scaled_weight = (0 if checked.swapped else 1) if product.b_exponents else None
+
+    def route(operands: tuple[Any, ...], slots: list[int], alpha: complex, beta: complex) -> Any:
+        out = operands[4]
+        if out is None:
+            out = empty(shape, dtype, device)
+            slots[Slot.OUT] = describe(out)[1]
+        else:
+            library.written(out)
+        if scaled_weight is not None:
+            slots[Slot.WEIGHT_EXPONENTS] = operands[scaled_weight]._exponents_address
+        run(library, slots, alpha, beta)
+        return out
+
+    return route
+
+
+def _product(call: Call, checked: Checked, circumstances: Circumstances) -> Product:
+    geometry = checked.geometry
+    assert isinstance(call.a, Signature) and isinstance(call.b, Signature)
+    a, b = _view(Slot.A, call.a), _view(Slot.B, call.b)
+    a = _with_axis(a, 0) if len(a.shape) == 1 else a
+    b = b.T if call.linear else _with_axis(b, 1) if len(b.shape) == 1 else b
+    full = (*geometry.batch, geometry.m, geometry.n)
+
+    def as_result(view: View) -> View:
+        view = view.broadcast(geometry.result)
+        view = _with_axis(view, len(view.shape)) if len(call.b.shape) == 1 else view
+        return _with_axis(view, len(view.shape) - 1) if len(call.a.shape) == 1 else view
+
+    dtype = checked.problem.out_dtype
+    fresh = View(Slot.OUT, dtype, geometry.result, dense_strides(geometry.result, dtype.itemsize))
+    product = Product(
+        a.broadcast((*full[:-1], geometry.k)),
+        b.broadcast((*geometry.batch, geometry.k, geometry.n)),
+        as_result(_view(Slot.OUT, call.out) if call.out else fresh),
+        as_result(_view(Slot.C, call.c)) if call.c else None,
+        as_result(_view(Slot.BIAS, call.bias)) if call.bias else None,
+        circumstances.has_alpha,
+        circumstances.alpha_is_zero,
+        circumstances.overlapped,
+        circumstances.c_is_out,
+        b_is_quantized=checked.problem.is_quantized,
+    )
+    product = product.transposed() if checked.swapped else product
+    if checked.encoding and checked.encoding.prepared:
+        exponents = View(Slot.WEIGHT_EXPONENTS, EXPONENT, (1, product.b.columns), (0, EXPONENT.itemsize))
+        product = replace(product, b_is_prepared=True, b_exponents=exponents if checked.encoding.scaled else None)
+    return product
+
+
+def _view(slot: Slot, signature: Signature) -> View:
+    encoding = encoding_of(signature)
+    dtype = parse_dtype(signature.dtype, "the dtype")
+    blocks = encoding.blocks if encoding else None
+    return View(slot, dtype, tuple(signature.shape), signature.strides, 0, signature.misalignment, blocks)
+
+
+def _with_axis(view: View, axis: int) -> View:
+    shape, strides = view.shape, view.strides
+    return replace(view, shape=(*shape[:axis], 1, *shape[axis:]), strides=(*strides[:axis], 0, *strides[axis:]))
+
+
+def host_route(call: Call, checked: Checked, decision: Decision, library: Library) -> Route:
+    precision, piece, dtype = decision.precision, decision._piece, decision.out_dtype
+
+    def matrix(operand: Any) -> Any:
+        array = operand._host_values() if isinstance(operand, Weight) else library.to_numpy(operand)
+        return array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+
+    def route(operands: tuple[Any, ...], slots: list[int], alpha: complex, beta: complex) -> Any:
+        a, b, c, bias, out = operands
+        if out is not None and not library.is_writable(out):
+            raise BadValueError("out must be writable; got a read-only or broadcast array")
+        a, b = matrix(a), b if isinstance(b, Weight) else matrix(b)
+        a, b = a[None] if a.ndim == 1 else a, b.T if call.linear else b[:, None] if len(b.shape) == 1 else b
+        slabs = b._host_slabs() if isinstance(b, Weight) else [b]
+        parts = [host.multiply(a, slab, precision, piece, dtype) for slab in slabs]
+        sums = (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)).reshape(checked.geometry.result)
+        result = host.finish(sums, alpha, beta, *(None if x is None else matrix(x) for x in (c, bias)), dtype)  # type: ignore[call-arg,arg-type]
+        if out is None:
+            return library.from_numpy(result)
+        library.written(out)
+        library.to_numpy(out)[...] = result
+        return out
+
+    return route

@@ -1,0 +1,119 @@
+"""The overrides in force: nested `override` blocks and the environment."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from .errors import BadTypeError, BadValueError, must_be, one_of
+from .execution.drivers import DRIVERS
+from .hardware.catalogue import parse_gpu
+from .hardware.gpu import Gpu
+from .policies.overrides import Override, parse_override, unquote
+
+VARIABLES = ("PRECISION_SELECT", "PRECISION_SELECT_GPU", "PRECISION_SELECT_LOG", "PRECISION_SELECT_CACHE")
+BACKENDS = ("auto", *DRIVERS)
+_SWITCH = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("", "0", "false", "no", "off"), False),
+}
+
+Frame: TypeAlias = tuple[str | None, Gpu | None, str | None]  # the arguments of one `override`
+Environment: TypeAlias = tuple[Any, ...]  # the values of VARIABLES, as text, bytes or None
+# Hashable and picklable, so that it can key a cache and travel to another thread or worker.
+Snapshot: TypeAlias = tuple[tuple[Frame, ...], Environment]
+
+# The frames, innermost first, and an environment that replaces this process's.
+_scope: ContextVar[tuple[tuple[Frame, ...], Environment | None]] = ContextVar("precision_select", default=((), None))
+_RAW_NAMES = tuple(map(getattr(os.environ, "encodekey", str), VARIABLES))
+
+
+def snapshot() -> Snapshot:
+    frames, environment = _scope.get()
+    if environment is None:
+        try:
+            # `os.environ.get` raises and catches for each unset name: 3 µs in all, a seventh of a small call.
+            environment = tuple(map(os.environ._data.get, _RAW_NAMES))  # type: ignore[attr-defined]
+        except AttributeError:
+            environment = tuple(map(os.environ.get, VARIABLES))
+    return frames, environment
+
+
+@contextlib.contextmanager
+def restored(saved: Snapshot) -> Iterator[None]:
+    """Put a snapshot in force in place of what is."""
+    token = _scope.set(saved)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def on_worker(sent: Snapshot) -> Snapshot:
+    """A caller's settings on another machine, whose own variables fill the gaps and name its cache."""
+    frames, environment = sent
+    theirs, own = environment_text(environment), environment_text(snapshot()[1])
+    theirs.pop("PRECISION_SELECT_CACHE", None)
+    return frames, tuple(map({**own, **theirs}.get, VARIABLES))
+
+
+def override(
+    precision: str | None = None, gpu: Gpu | str | None = None, backend: str | None = None
+) -> contextlib._GeneratorContextManager[None]:
+    """Within the block, for this thread and task: a precision or rule list, a card to decide for, a driver."""
+    if precision is not None:
+        if not isinstance(precision, str):
+            raise BadTypeError(must_be("precision", "a name or a list such as 'bf16,*attn.*=f32'", precision))
+        parse_override(precision, "context", "ps.override")
+    if backend is not None:
+        if not isinstance(backend, str) or backend.strip().lower() not in BACKENDS:
+            raise BadValueError(must_be("backend", one_of(BACKENDS), backend))
+        backend = backend.strip().lower()
+    return _nested((precision and str(precision), None if gpu is None else parse_gpu(gpu, "gpu"), backend))
+
+
+@contextlib.contextmanager
+def _nested(frame: Frame) -> Iterator[None]:
+    frames, environment = _scope.get()
+    token = _scope.set(((frame, *frames), environment))
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A snapshot, checked and parsed."""
+
+    context: tuple[Override, ...]
+    context_gpu: Gpu | None
+    backend: str
+    env: Override
+    env_gpu: Gpu | None
+    print_decisions: bool
+    cache_folder: str | None
+
+
+def environment_text(environment: Environment) -> dict[str, str]:
+    """The variables that are set."""
+    texts = {name: unquote(os.fsdecode(value or "")) for name, value in zip(VARIABLES, environment, strict=True)}
+    return {name: text for name, text in texts.items() if text}
+
+
+def parse_settings(saved: Snapshot) -> Settings:
+    frames, environment = saved
+    rules, gpu, log, cache = (environment_text(environment).get(name, "") for name in VARIABLES)
+    if log.lower() not in _SWITCH:
+        raise BadValueError(must_be("PRECISION_SELECT_LOG", "1 or 0", log))
+    return Settings(
+        context=tuple(parse_override(text, "context", "ps.override") for text, _, _ in frames if text),
+        context_gpu=next((card for _, card, _ in frames if card), None),
+        backend=next((backend for _, _, backend in frames if backend), "auto"),
+        env=parse_override(rules, "env", "PRECISION_SELECT"),
+        env_gpu=parse_gpu(gpu, "PRECISION_SELECT_GPU") if gpu else None,
+        print_decisions=_SWITCH[log.lower()],
+        cache_folder=cache or None,
+    )

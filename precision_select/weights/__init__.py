@@ -1,0 +1,1 @@
+"""Prepared and quantized weights."""

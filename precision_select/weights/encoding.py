@@ -1,0 +1,21 @@
+"""How a weight's values are stored."""
+
+from dataclasses import dataclass
+
+from ..dtypes import DType
+from ..formats import Format
+from ..precisions import Precision
+
+
+@dataclass(frozen=True)
+class Encoding:
+    type: DType | Format  # what it counts as in decisions and promotion
+    blocks: Format | None = None  # set if the array holds this format's bytes, not values
+    prepared: Precision | None = None
+    piece: int | None = None  # of K, as decided when it was prepared
+    scaled: bool = False  # each row has an exponent
+    transposed: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.type, Format)
