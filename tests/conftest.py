@@ -1,0 +1,108 @@
+import functools
+import shutil
+import sys
+
+import pytest
+
+import precision_select as ps
+from precision_select import deciding, dispatch, libraries, settings
+from precision_select.execution import compiler, program, weight_programs
+from precision_select.execution.drivers import cublas, cublaslt
+from precision_select.hardware import calibration, devices
+
+from .emulator import blas, memory, modules
+from .support import Place
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail GPU tests that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.get_closest_marker("gpu") and item.config.getoption("--require-gpu"):
+        report.outcome, report.longrepr = "failed", f"a GPU test was skipped under --require-gpu: {report.longrepr[2]}"
+    return report
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("no GPU, or no CuPy")
+
+
+@functools.cache
+def has_gpu():
+    return devices.survey().can_run
+
+
+def forget_the_hardware():
+    dispatch.forget_decisions()
+    for cached in (
+        devices.survey,
+        devices.cublas_version,
+        libraries.cupy_library,
+        program.product_program,
+        weight_programs.dequantize_program,
+        cublaslt._binding,
+    ):
+        cached.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def clean_settings(monkeypatch, tmp_path):
+    for name in settings.VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
+    calibration._known.clear()
+    for cached in (deciding.warn_once, deciding.log_once, deciding.print_once):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def fake_modules(monkeypatch):
+    """Call it with the modules that stand in for this machine's; None makes an import fail."""
+
+    def install(replacements):
+        for name, module in replacements.items():
+            monkeypatch.setitem(sys.modules, name, module)
+        monkeypatch.setattr(compiler, "_functions", {})
+        monkeypatch.setattr(cublas, "_handles", cublas._Handles())
+        monkeypatch.setattr(cublaslt, "_handle", functools.cache(cublaslt._handle.__wrapped__))
+        monkeypatch.setattr(dispatch, "_describers", {ps.Weight: ps.Weight._describe})
+        libraries._library_of_type.cache_clear()
+        forget_the_hardware()
+
+    yield install
+    libraries._library_of_type.cache_clear()
+    forget_the_hardware()
+
+
+@pytest.fixture
+def no_gpu(fake_modules):
+    fake_modules({"cupy": None, "pynvml": None})
+
+
+@pytest.fixture
+def emulate(fake_modules):
+    """Call it to put an emulated card in the machine."""
+
+    def install(card=modules.H100):
+        if not shutil.which("g++"):
+            pytest.skip("the emulated GPU needs g++")
+        fake_modules({**modules.cupy_modules([card]), "pynvml": modules.nvml_module([card])})
+        blas.calls.clear()
+        return Place("emulated")
+
+    yield install
+    memory.check_margins()
+    blas.calls.clear()
+
+
+@pytest.fixture
+def place(request):
+    kind, _, backend = request.param.partition("-")
+    if kind == "emulated":
+        request.getfixturevalue("emulate")()
+    with ps.override(backend=backend or None):
+        yield Place(request.param)

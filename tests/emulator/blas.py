@@ -1,0 +1,134 @@
+"""An interpreter of cuBLAS's column-major arguments, behind both drivers' bindings."""
+
+import ctypes
+import itertools
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+
+from . import memory
+
+TYPES = {0: "float32", 1: "float64", 2: "float16", 4: "complex64", 5: "complex128", 14: ml_dtypes.bfloat16}
+# By compute type: the input and output types that cuBLAS documents.
+ALLOWED = {
+    64: {(2, 2)},
+    68: {(2, 2), (2, 0), (14, 14), (14, 0), (0, 0), (4, 4)},
+    77: {(0, 0), (4, 4)},
+    70: {(1, 1), (5, 5)},
+}
+calls = []
+
+
+def matrices(address, cuda_type, rows, columns, ld, stride, batch):
+    dtype = np.dtype(TYPES[cuda_type])
+    assert 0 < rows <= ld < 2**31 and 0 < columns < 2**31 and address % dtype.itemsize == 0 and stride >= 0
+    return memory.view(address, dtype, (batch, rows, columns), [dtype.itemsize * step for step in (stride, 1, ld)])
+
+
+def scalar(address, compute_type, is_complex):
+    dtype = np.dtype({64: "float16", 70: "float64"}.get(compute_type, "float32"))
+    parts = np.frombuffer(ctypes.string_at(address, dtype.itemsize * (1 + is_complex)), dtype).tolist()
+    return complex(*parts) if is_complex else parts[0]
+
+
+def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
+    assert types in ALLOWED[compute_type]
+    assert not np.shares_memory(d, a) and not np.shares_memory(d, b)
+    is_complex = d.dtype.kind == "c"
+    alpha, beta = (scalar(address, compute_type, is_complex) for address in (alpha_at, beta_at))
+    wide = np.complex128 if is_complex else np.float64
+    calls.append(SimpleNamespace(a=a, b=b, d=d, compute_type=compute_type, has_bias=bias is not None))
+    with np.errstate(all="ignore"):
+        result = alpha * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
+        if compute_type == 64:  # an FP16 accumulator overflows on the way, not only at the end
+            result[np.isfinite(result) & (np.abs(a.astype(wide)) @ np.abs(b.astype(wide)) > 65504)] = np.inf
+        if beta:
+            result += beta * c.astype(wide)
+        d[...] = result if bias is None else result + bias
+    memory.check_margins()
+
+
+def gemm_strided_batched(handle, trans_a, trans_b, m, n, k, alpha, a, a_type, lda, a_stride, *rest):
+    b, b_type, ldb, b_stride, beta, d, d_type, ldd, d_stride, batch, compute_type, _ = rest
+    assert a_type == b_type
+    left = matrices(a, a_type, *((k, m) if trans_a else (m, k)), lda, a_stride, batch)
+    right = matrices(b, b_type, *((n, k) if trans_b else (k, n)), ldb, b_stride, batch)
+    result = matrices(d, d_type, m, n, ldd, d_stride, batch)
+    left, right = left.mT if trans_a else left, right.mT if trans_b else right
+    multiply(compute_type, (a_type, d_type), alpha, left, right, beta, result, result)
+
+
+def gemm(*arguments):
+    gemm_strided_batched(*arguments[:10], 0, *arguments[10:13], 0, *arguments[13:17], 0, 1, *arguments[17:])
+
+
+classic = SimpleNamespace(
+    create=lambda: 1,
+    destroy=lambda handle: None,
+    setMathMode=lambda handle, mode: None,
+    getVersion=lambda handle: 130100,
+    gemmEx=gemm,
+    gemmStridedBatchedEx=gemm_strided_batched,
+)
+
+
+class Names:
+    def __getattr__(self, name):
+        return name
+
+
+class Lt:
+    """Descriptors are dictionaries of attributes."""
+
+    MatmulDescAttribute = MatrixLayoutAttribute = MatmulPreferenceAttribute = Names()
+    matmul_heuristic_result_dtype = np.dtype([("alignments", "u8", 4), ("workspace_size", "u8")])
+    cuBLASLtError = type("cuBLASLtError", (Exception,), {})
+
+    def __init__(self):
+        self.descriptors, self.numbers = {}, itertools.count(1)
+        self.refuses = lambda operation: False
+
+    def new(self, **attributes):
+        self.descriptors[number := next(self.numbers)] = attributes
+        return number
+
+    def destroy(self, descriptor):
+        del self.descriptors[descriptor]
+
+    def set_attribute(self, descriptor, name, address, size):
+        self.descriptors[descriptor][name] = int.from_bytes(ctypes.string_at(address, size), "little")
+
+    create = matmul_preference_create = new
+    matmul_desc_destroy = matrix_layout_destroy = matmul_preference_destroy = destroy
+    matmul_desc_set_attribute = matrix_layout_set_attribute = matmul_preference_set_attribute = set_attribute
+
+    def get_version(self):
+        return 130100
+
+    def matmul_desc_create(self, compute_type, scale_type):
+        assert scale_type in {64: (2,), 70: (1, 5)}.get(compute_type, (0, 4))
+        return self.new(compute_type=compute_type)
+
+    def matrix_layout_create(self, cuda_type, rows, columns, ld):
+        return self.new(shape=(cuda_type, rows, columns, ld), STRIDED_BATCH_OFFSET=0, BATCH_COUNT=1)
+
+    def matmul_algo_get_heuristic(self, handle, operation, a, b, c, d, preference, count, result, found):
+        promised = [self.descriptors[preference][f"MIN_ALIGNMENT_{name}_BYTES"] for name in "ABCD"]
+        (ctypes.c_uint64 * 4).from_address(result)[:] = promised
+        ctypes.c_int32.from_address(found).value = not self.refuses(self.descriptors[operation])
+
+    def matmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, algo, *_):
+        operation, found = self.descriptors[operation], []
+        pairs = ((a, a_layout), (b, b_layout), (c, c_layout), (d, d_layout))
+        for (address, number), promised in zip(pairs, (ctypes.c_uint64 * 4).from_address(algo), strict=True):
+            assert address % promised == 0
+            layout = self.descriptors[number]
+            found.append(matrices(address, *layout["shape"], layout["STRIDED_BATCH_OFFSET"], layout["BATCH_COUNT"]))
+        left, right = (x.mT if operation[name] else x for x, name in zip(found, ("TRANSA", "TRANSB"), strict=False))
+        types, rows = (self.descriptors[a_layout]["shape"][0], self.descriptors[d_layout]["shape"][0]), left.shape[1]
+        bias = matrices(operation["BIAS_POINTER"], types[1], rows, 1, rows, 0, 1) if "EPILOGUE" in operation else None
+        multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias)
+
+
+lt = Lt()

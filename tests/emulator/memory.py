@@ -1,0 +1,104 @@
+"""Device memory and arrays over it. Fresh memory reads as NaN, and writes outside it are noticed."""
+
+import ctypes
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+MARGIN = 512
+live = weakref.WeakSet()
+
+
+class Memory:
+    def __init__(self, size):
+        self.size = size
+        self.raw = np.full(size + 3 * MARGIN, 0xFF, np.uint8)
+        self.start = MARGIN + -self.raw.ctypes.data % MARGIN
+        self.ptr = self.raw.ctypes.data + self.start
+        live.add(self)
+
+
+def check_margins():
+    for memory in list(live):
+        outside = (memory.raw[: memory.start], memory.raw[memory.start + memory.size :])
+        assert all((margin == 0xFF).all() for margin in outside), "a write outside an allocation"
+
+
+def view(address, dtype, shape, strides):
+    """The elements at an address, which must all lie in one allocation."""
+    size = sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)) + dtype.itemsize
+    assert any(m.ptr <= address and address + size <= m.ptr + m.size for m in list(live)), "outside any allocation"
+    return np.ndarray(shape, dtype, (ctypes.c_char * size).from_address(address), 0, strides)
+
+
+class Pointer:
+    device_id = 0
+
+    def __init__(self, memory, offset=0):
+        self.memory, self.offset, self.ptr = memory, offset, memory.ptr + offset
+
+    def __add__(self, offset):
+        return Pointer(self.memory, self.offset + offset)
+
+
+class Device:
+    def __init__(self, index=0):
+        self.id = index or 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        return False
+
+
+class ndarray:
+    __module__ = "cupy"
+    device = Device()
+
+    def __init__(self, shape, dtype, memptr=None, strides=None):
+        self.data = memptr or Pointer(Memory(int(np.prod(shape)) * np.dtype(dtype).itemsize))
+        memory = self.data.memory
+        self.values = np.ndarray(shape, dtype, memory.raw, memory.start + self.data.offset, strides)
+
+    def __getattr__(self, name):
+        if name in ("shape", "strides", "dtype", "ndim", "size", "nbytes", "flags", "T"):
+            return self._wrap(getattr(self.values, name))
+        if name in ("reshape", "swapaxes", "transpose", "copy", "astype"):
+            return lambda *args, **kwargs: self._wrap(getattr(self.values, name)(*args, **kwargs))
+        raise AttributeError(name)
+
+    def __getitem__(self, index):
+        return self._wrap(self.values[index.values if isinstance(index, ndarray) else index])
+
+    def __len__(self):
+        return len(self.values)
+
+    def __int__(self):
+        return int(self.values)
+
+    def get(self):
+        return self.values.copy()
+
+    def _wrap(self, values):
+        if not isinstance(values, np.ndarray):
+            return values
+        memory = self.data.memory
+        if not (values.size and memory.ptr <= byte_bounds(values)[0] < memory.ptr + memory.size):
+            return asarray(values)
+        return ndarray(values.shape, values.dtype, Pointer(memory, values.ctypes.data - memory.ptr), values.strides)
+
+
+def asarray(values, blocking=False):
+    if isinstance(values, ndarray):
+        return values
+    values = np.asarray(values)
+    array = ndarray(values.shape, values.dtype)
+    array.values[...] = values
+    return array
+
+
+def alloc(size):
+    return SimpleNamespace(ptr=(memory := Memory(size)).ptr, memory=memory)

@@ -1,0 +1,56 @@
+"""The fake modules, for `sys.modules`."""
+
+from types import SimpleNamespace
+
+from . import blas, kernels, memory
+
+H100 = ("NVIDIA H100 80GB HBM3", 14, (9, 0), "0000:18:00.0")
+
+
+def cupy_modules(cards=(H100,)):
+    """`cards`: a name, a brand, a capability and a PCI bus id for each, in CUDA's order."""
+
+    def properties(index):
+        name, _, (major, minor), _ = cards[index]
+        return {"name": name.encode(), "major": major, "minor": minor, "multiProcessorCount": 132}
+
+    runtime = SimpleNamespace(
+        getDevice=lambda: 0,
+        setDevice=lambda index: None,
+        getDeviceCount=lambda: len(cards),
+        getDeviceProperties=properties,
+        deviceGetPCIBusId=lambda index: cards[index][3],
+    )
+    cuda = SimpleNamespace(
+        runtime=runtime,
+        Device=memory.Device,
+        alloc=memory.alloc,
+        get_current_stream=lambda device=None: SimpleNamespace(ptr=0),
+    )
+
+    def raw_kernel(source, entry, options):
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=kernels.compile_kernel(source, entry)))
+
+    return {
+        "cupy": SimpleNamespace(cuda=cuda, ndarray=memory.ndarray, asarray=memory.asarray, RawKernel=raw_kernel),
+        "cupy.cuda.driver": SimpleNamespace(launchKernel=kernels.launch),
+        "cupy_backends.cuda.libs": SimpleNamespace(cublas=blas.classic),
+        "nvmath.bindings": SimpleNamespace(cublasLt=blas.lt),
+    }
+
+
+def nvml_module(cards=(H100,)):
+    """As `cupy_modules`, in NVML's order. A card is its own handle."""
+    return SimpleNamespace(
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlSystemGetDriverVersion=lambda: "580.1",
+        nvmlSystemGetCudaDriverVersion=lambda: 13000,
+        nvmlDeviceGetCount=lambda: len(cards),
+        nvmlDeviceGetHandleByIndex=lambda index: cards[index],
+        nvmlDeviceGetHandleByPciBusId=lambda bus_id: next(card for card in cards if card[3] == bus_id),
+        nvmlDeviceGetName=lambda card: card[0],
+        nvmlDeviceGetBrand=lambda card: card[1],
+        nvmlDeviceGetCudaComputeCapability=lambda card: card[2],
+        nvmlDeviceGetPciInfo=lambda card: SimpleNamespace(busId=f"0000{card[3].upper()}".encode()),
+    )

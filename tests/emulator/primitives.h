@@ -1,0 +1,60 @@
+// Stands in for kernels/primitives.cuh and for CUDA's built-ins.
+#define DEVICE inline
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static
+#define memcpy __builtin_memcpy
+#define fma __builtin_fma
+#define fabs __builtin_fabs
+#define fabsf __builtin_fabsf
+#define fmaxf __builtin_fmaxf
+#define copysignf __builtin_copysignf
+typedef __SIZE_TYPE__ size_t;
+
+struct alignas(8) uint2 { unsigned x, y; };
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct Index { unsigned x; };
+extern "C" {
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+extern unsigned exchanged[1024];
+void __syncthreads();
+}
+
+template <class To, class From> To same_bits(From value) { return __builtin_bit_cast(To, value); }
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+template <class T> T __ldg(const T* address) { return *address; }
+inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
+inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
+inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
+inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const unsigned long long bytes = low | (unsigned long long)high << 32;
+    unsigned result = 0;
+    for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+    return result;
+}
+
+template <class T> T value_of_thread(T own, unsigned thread) {
+    exchanged[threadIdx.x] = same_bits<unsigned>(own);
+    __syncthreads();
+    const T theirs = same_bits<T>(exchanged[thread]);
+    __syncthreads();
+    return theirs;
+}
+template <class T> T __shfl_xor_sync(unsigned, T own, unsigned mask) { return value_of_thread(own, threadIdx.x ^ mask); }
+template <class T> T __shfl_sync(unsigned, T own, unsigned lane, unsigned width) {
+    return value_of_thread(own, threadIdx.x / width * width + lane);
+}
+
+inline float add(float a, float b) { return a + b; }
+inline float multiply(float a, float b) { return a * b; }
+inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float double_to_float(double value) { return value; }
+inline double float_to_double(float value) { return value; }
+inline float half_to_float(unsigned short bits) { return same_bits<_Float16>(bits); }
+inline unsigned pack_halves(float low, float high) {
+    return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
+}
+inline void prefetch(const void*) {}

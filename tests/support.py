@@ -1,0 +1,141 @@
+"""What many tests share: places to run, errors against FP64, and data."""
+
+import functools
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import precision_select as ps
+from precision_select.dtypes import unit_roundoff
+from precision_select.formats import FORMATS
+
+ROOT = Path(__file__).parents[1]
+HOST, EMULATED, EMULATED_CLASSIC = "host", "emulated-cublaslt", "emulated-cublas"
+GPU, GPU_CLASSIC = (pytest.param(f"gpu-{backend}", marks=pytest.mark.gpu) for backend in ("cublaslt", "cublas"))
+
+
+def on(*places):
+    """Run a test once in each of these places, given to it as `place`."""
+    return pytest.mark.parametrize("place", places, indirect=True)
+
+
+everywhere = on(HOST, EMULATED, EMULATED_CLASSIC, GPU, GPU_CLASSIC)
+on_devices = on(EMULATED, GPU)
+on_host_and_devices = on(HOST, EMULATED, GPU)
+on_gpu = on(GPU)
+
+
+@dataclass
+class Place:
+    name: str
+
+    @property
+    def is_host(self):
+        return self.name == HOST
+
+    def put(self, *arrays):
+        """Copies here with the same strides, alignment and overlaps."""
+        copies = {}
+
+        def copy(array):
+            if array is None:
+                return None
+            owner = array
+            while isinstance(owner.base, np.ndarray):
+                owner = owner.base
+            flat = owner.ravel(order="K").view(np.uint8)
+            offset = array.ctypes.data - owner.ctypes.data if array.size else 0
+            if self.is_host:
+                memory = copies.setdefault(id(owner), flat.copy())
+                return np.ndarray(array.shape, array.dtype, memory, offset, array.strides)
+            import cupy
+
+            if array.size == 0:
+                return cupy.ndarray(array.shape, array.dtype)
+            if id(owner) not in copies:
+                copies[id(owner)] = cupy.asarray(flat)
+            return cupy.ndarray(array.shape, array.dtype, copies[id(owner)].data + offset, array.strides)
+
+        placed = [copy(array) for array in arrays]
+        return placed if len(placed) > 1 else placed[0]
+
+
+def to_host(array):
+    return array.get() if hasattr(array, "get") else np.asarray(array)
+
+
+def wide(array):
+    array = to_host(array)
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def normal(*shape, dtype=np.float32, seed=0):
+    random = np.random.default_rng([seed, *shape])
+    values = random.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * random.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
+
+
+def error(result, exact, axis=None):
+    """The relative error in norm; with axis=-1, that of the worst row. NaN compares false with any limit."""
+    assert result.shape == exact.shape
+    return np.max(np.linalg.norm(wide(result) - exact, axis=axis) / np.linalg.norm(exact, axis=axis))
+
+
+# About twice the error on normal data.
+TYPICAL_ERROR = {
+    "f16_f16": 5e-3,
+    "bf16_f32": 5e-3,
+    "f16_f32": 6e-4,
+    "tf32_f32": 6e-4,
+    "split_f32": 1.2e-5,
+    "f32_f32": 3e-6,
+    "f64_f64": 1e-14,
+}
+
+
+def limit(precision, dtype=np.float32):
+    return TYPICAL_ERROR[precision] + unit_roundoff(np.dtype(dtype))
+
+
+def gguf_values(blocks, name):
+    import gguf
+
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(blocks, gguf.GGMLQuantizationType[name.upper()])
+
+
+@functools.cache
+def _moderate_blocks(name):
+    """Random blocks whose scales happen to be finite and neither huge nor tiny."""
+    blocks = np.random.default_rng(0).integers(0, 256, (8192, FORMATS[name].block_bytes), np.uint8)
+    largest = np.abs(gguf_values(blocks, name)).max(axis=1)
+    centre = np.median(largest[np.isfinite(largest)])
+    return blocks[(largest > centre / 16) & (largest < centre * 16)]
+
+
+def random_blocks(name, *shape, seed=0):
+    pool = _moderate_blocks(name)
+    picks = np.random.default_rng(seed).integers(len(pool), size=(*shape[:-1], shape[-1] // FORMATS[name].block_values))
+    return pool[picks].reshape(*shape[:-1], FORMATS[name].row_bytes(shape[-1]))
+
+
+def random_weight(place, name, *shape):
+    """A quantized weight in this place, and its exact values."""
+    blocks = random_blocks(name, *shape)
+    return ps.quantized(place.put(blocks), name, shape=shape), wide(gguf_values(blocks, name))
+
+
+def run_python(code, *arguments, **environment):
+    """The output of a fresh interpreter, which must succeed."""
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    done = subprocess.run([sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

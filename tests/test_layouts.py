@@ -1,0 +1,164 @@
+"""Seeded random shapes, strides, types and options, against FP64."""
+
+import numpy as np
+import pytest
+
+import precision_select as ps
+from precision_select.dtypes import BF16, C64, C128, F16, F32, F64, unit_roundoff
+from precision_select.execution import gemms, planner, program, views
+
+from .emulator import blas
+from .support import EMULATED, EMULATED_CLASSIC, GPU, GPU_CLASSIC, everywhere, limit, normal, on, to_host, wide
+
+REAL = [F32, F32, F32, F16, BF16, F64]
+
+
+def pick(random, options):
+    return options[random.integers(len(options))]
+
+
+def scattered(random, shape, dtype, may_repeat=True):
+    """Normal values in a random layout: permuted, padded, offset, strided, reversed or broadcast."""
+    style = pick(random, ["dense", "dense", "permuted", "padded", "wild"])
+    order = np.arange(len(shape)) if style == "dense" else random.permutation(len(shape))
+    steps = [pick(random, [1, 1, 2, -1]) if style == "wild" else 1 for _ in shape]
+    margins = [pick(random, [0, 1, 8]) if style in ("padded", "wild") else 0 for _ in shape]
+    full = [size * abs(step) + margin for size, step, margin in zip(shape, steps, margins, strict=True)]
+    owner = normal(*(full[axis] for axis in order), dtype=dtype, seed=random.integers(2**31))
+    array = owner.transpose(np.argsort(order))
+    array = array[(*(slice(margin, None) for margin in margins), ...)]
+    array = array[(*(slice(None, None, step) for step in steps), ...)]
+    if may_repeat and style == "wild" and array.size and shape and random.random() < 0.4:
+        array = np.broadcast_to(array.swapaxes(0, axis := random.integers(len(shape)))[:1].swapaxes(0, axis), shape)
+    return array
+
+
+def random_case(seed, sizes):
+    random = np.random.default_rng(seed)
+    m, n, k = (pick(random, sizes) for _ in range(3))
+    batch = [pick(random, [1, 2, 3]) for _ in range(pick(random, [0, 0, 1, 1, 2, 3]))]
+
+    def shape(*matrix):
+        own = [pick(random, [size, size, 1]) for size in batch[random.integers(len(batch) + 1) // 2 :]]
+        return (k,) if random.random() < 0.08 else (*own, *matrix)
+
+    precision = pick(random, list(ps.Precision))
+    is_complex = precision in ("tf32_f32", "f32_f32", "f64_f64") and random.random() < 0.3
+    types = [C64, C128, F32] if is_complex else [*REAL, *[precision.input_dtype] * 3]
+    a, b = (scattered(random, shape(*matrix), pick(random, types)) for matrix in ((m, k), (k, n)))
+    result = (wide(a) @ wide(b)).shape
+    out_dtype = pick(random, [C64, C128] if is_complex else [*REAL, precision.input_dtype])
+    out = scattered(random, result, out_dtype, may_repeat=False) if random.random() < 0.5 else None
+    c = pick(random, [None, None, out, "whole", "broadcast"])
+    if isinstance(c, str):
+        c_shape = result if c == "whole" else [pick(random, [size, 1]) for size in result[len(result) > 1 :]]
+        c = scattered(random, c_shape, pick(random, [out_dtype, out_dtype, pick(random, types)]))
+    factors = [1.0, 1.0, -0.75, 0.0, *([0.5 - 2j] if is_complex else [])]
+    return a, b, c, out, pick(random, factors), pick(random, factors), precision, out_dtype
+
+
+def check_case(place, seed, sizes):
+    a, b, c, out, alpha, beta, precision, out_dtype = random_case(seed, sizes)
+    addend = 0 if c is None else beta * wide(c)
+    exact = alpha * (wide(a) @ wide(b)) + addend
+    size = abs(alpha) * (np.abs(wide(a)) @ np.abs(wide(b))) + np.abs(addend)
+    placed_a, placed_b, placed_c, placed_out = place.put(a, b, c, out)
+    result = ps.gemm(
+        placed_a, placed_b, placed_c, alpha=alpha, beta=beta, out=placed_out, precision=precision, out_dtype=out_dtype
+    )
+    assert result.shape == exact.shape and result.dtype == out_dtype
+    assert out is None or result is placed_out
+    allowed = 2 * limit(precision, out_dtype) * size + 2.0**-24 * (out_dtype == F16)
+    assert np.all(np.abs(wide(result) - exact) <= allowed), f"seed {seed}"
+    for given, placed in ((a, placed_a), (b, placed_b), (None if c is out else c, placed_c)):
+        assert given is None or np.array_equal(wide(placed), wide(given)), "an input was written"
+
+
+@everywhere
+@pytest.mark.parametrize("first", range(0, 200, 25))
+def test_random_layouts(place, first):
+    for seed in range(first, first + 25):
+        check_case(place, seed, [0, 1, 1, 2, 3, 8, 8, 13, 16, 16, 24, 33, 70])
+
+
+@pytest.fixture
+def small_limits(monkeypatch):
+    """Brings padding and cuBLAS's 32-bit limits down to sizes that a test can afford."""
+    for module, name, value in (
+        (planner, "PADDING_WORK", 1),
+        (planner, "PADDING_REUSE", 2),
+        (planner, "MAX_EXTENT", 32),
+        (views, "MAX_LEADING_DIMENSION", 160),
+        (gemms, "MAX_BATCH", 2),
+    ):
+        monkeypatch.setattr(module, name, value)
+    yield
+    program.product_program.cache_clear()
+
+
+@on(EMULATED, EMULATED_CLASSIC, GPU)
+@pytest.mark.parametrize("first", range(200, 300, 25))
+def test_random_layouts_with_padding_and_tiling(place, small_limits, first):
+    for seed in range(first, first + 25):
+        check_case(place, seed, [1, 3, 5, 8, 13, 16, 21, 35])
+    assert all(max(*call.a.shape[1:], *call.b.shape[1:]) <= 96 and len(call.d) <= 2 for call in blas.calls)
+
+
+@everywhere
+@pytest.mark.parametrize("precision", ["f32_f32", "bf16_f32", "f16_f16"])
+@pytest.mark.parametrize("target", ["a", "b", "a.T", "shifted a", "c.T", "row of out as c"])
+def test_out_may_overlap_an_input(place, precision, target):
+    owner, b, c = normal(25, 24), normal(24, 24, seed=1), normal(24, 24, seed=2)
+    a = owner[:24]
+    out = {"a": a, "b": b, "a.T": a.T, "shifted a": owner[1:], "c.T": c.T, "row of out as c": c}[target]
+    c = c[3] if target == "row of out as c" else c
+    exact = wide(a) @ wide(b) + 2 * wide(c)
+    a, b, c, out = place.put(a, b, c, out)
+    ps.gemm(a, b, c, beta=2, out=out, precision=precision)
+    assert np.abs(wide(out) - exact).max() < 20 * limit(precision)
+
+
+@everywhere
+@pytest.mark.parametrize("precision", ["f16_f16", "f32_f32"])
+def test_nothing_around_out_is_written(place, precision):
+    canvas = np.full((12, 21), 7, np.float32)
+    a, b, canvas, out = place.put(normal(9, 16), normal(16, 13), canvas, canvas[2:11, 3:16])
+    ps.matmul(a, b, out=out, precision=precision)
+    assert np.count_nonzero(to_host(canvas) != 7) == 9 * 13 == np.count_nonzero(to_host(out) != 7)
+
+
+@on(EMULATED, EMULATED_CLASSIC)
+@pytest.mark.parametrize(("dtype", "precision"), [(F16, "f16_f32"), (BF16, "bf16"), (F32, "tf32"), (F64, "f64")])
+def test_usable_operands_are_not_copied(place, dtype, precision):
+    a, b = place.put(normal(3, 1, 20, 40, dtype=dtype)[..., 8:24], normal(2, 24, 16, dtype=dtype).mT)
+    result = ps.matmul(a, b, precision=precision)
+    assert len(blas.calls) == 2
+    for call in blas.calls:
+        assert np.shares_memory(call.b, a.values) and np.shares_memory(call.a, b.values)
+        assert np.shares_memory(call.d, result.values)
+
+
+@on(EMULATED)
+def test_a_broadcast_operand_is_converted_once(place):
+    a, b = place.put(normal(5, 9, 16)[:, 1:], np.broadcast_to(normal(16, 8), (5, 16, 8)))
+    ps.matmul(a, b, precision="bf16")
+    (call,) = blas.calls
+    assert len(call.a) == 5 and call.a.strides[0] == 0
+
+
+@on(EMULATED)
+def test_a_batch_that_shares_b_is_one_product(place):
+    ps.matmul(*place.put(normal(4, 5, 6, 16), normal(16, 8)), precision="bf16")
+    assert [call.d.shape for call in blas.calls] == [(1, 8, 120)]
+
+
+@on(EMULATED, GPU, GPU_CLASSIC)
+@pytest.mark.parametrize("precision", ["f16_f16", "f16_f32", "split_f32"])
+@pytest.mark.parametrize("k", [1025, 4100, 17000])
+@pytest.mark.parametrize("out_dtype", [F32, F16])
+def test_long_rows_and_columns(place, precision, k, out_dtype):
+    a, b = normal(3, k) * np.float32([[1], [2**-9], [9]]), normal(k, 5)
+    exact = wide(a) @ wide(b)
+    result = ps.matmul(*place.put(a, b), precision=precision, out_dtype=out_dtype)
+    allowed = 2 * limit(precision) + unit_roundoff(out_dtype)
+    assert np.all(np.linalg.norm(wide(result) - exact, axis=1) < allowed * np.linalg.norm(exact, axis=1))
