@@ -26,13 +26,14 @@ def interleaved_us(
     rounds: int = 7,
     burst_length_us: float = 3000,
     after_round: Callable[[], object] = lambda: None,
+    timer: Callable[[Callable[[], object], int], float] = burst_us,
 ) -> dict[Name, float]:
     """The median time of each. They take turns in a rotating order, so that clocks and heat treat all alike."""
-    calls = {name: max(1, min(200, round(burst_length_us / burst_us(work, 1)))) for name, work in contestants.items()}
+    calls = {name: max(1, min(200, round(burst_length_us / timer(work, 2)))) for name, work in contestants.items()}
     names = list(contestants)
     times: dict[Name, list[float]] = {name: [] for name in names}
     for turn in range(rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            times[name].append(burst_us(contestants[name], calls[name]))
+            times[name].append(timer(contestants[name], calls[name]))
         after_round()
     return {name: statistics.median(found) for name, found in times.items()}

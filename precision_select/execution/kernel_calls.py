@@ -29,7 +29,9 @@ _block = _ParameterBlock()
 
 
 def kernel_call(launch: Launch, device: int) -> Call:
-    from cupy.cuda.driver import launchKernel
+    import cupy
+
+    launch_kernel = cupy.cuda.driver.launchKernel
 
     function, blocks, threads = function_address(launch.kernel, device), launch.blocks, launch.threads
     starts = [(view.slot, view.offset) if view else (Slot.SCRATCH, 0) for view in launch.views]
@@ -41,6 +43,6 @@ def kernel_call(launch: Launch, device: int) -> Call:
     def call(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
         addresses = [slots[slot] + offset for slot, offset in starts]
         pack(_block.buffer, 0, *addresses, alpha.real, alpha.imag, beta.real, beta.imag, fixed)
-        launchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, _block.address, 0)
+        launch_kernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, _block.address, 0)
 
     return call

@@ -99,9 +99,12 @@ class Lt:
     def set_attribute(self, descriptor, name, address, size):
         self.descriptors[descriptor][name] = int.from_bytes(ctypes.string_at(address, size), "little")
 
-    create = matmul_preference_create = new
+    matmul_preference_create = new
     matmul_desc_destroy = matrix_layout_destroy = matmul_preference_destroy = destroy
     matmul_desc_set_attribute = matrix_layout_set_attribute = matmul_preference_set_attribute = set_attribute
+
+    def create(self):
+        return 1
 
     def get_version(self):
         return 130100

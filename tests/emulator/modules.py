@@ -23,6 +23,7 @@ def cupy_modules(cards=(H100,)):
     )
     cuda = SimpleNamespace(
         runtime=runtime,
+        driver=SimpleNamespace(launchKernel=kernels.launch),
         Device=memory.Device,
         alloc=memory.alloc,
         get_current_stream=lambda device=None: SimpleNamespace(ptr=0),
@@ -33,7 +34,6 @@ def cupy_modules(cards=(H100,)):
 
     return {
         "cupy": SimpleNamespace(cuda=cuda, ndarray=memory.ndarray, asarray=memory.asarray, RawKernel=raw_kernel),
-        "cupy.cuda.driver": SimpleNamespace(launchKernel=kernels.launch),
         "cupy_backends.cuda.libs": SimpleNamespace(cublas=blas.classic),
         "nvmath.bindings": SimpleNamespace(cublasLt=blas.lt),
     }

@@ -1,0 +1,63 @@
+"""Inference in a Hugging Face Llama with random FP32 weights: plain, under autocast, and converted."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from precision_select.torch import convert
+
+from .harness import print_table, race, verdict
+
+# The layers of Llama 3.2 1B.
+CONFIG = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "max_position_embeddings": 4096,
+}
+
+
+@torch.inference_mode()
+def measure(plain: Any, converted: Any, sequences: int) -> list[Any]:
+    ids = torch.randint(CONFIG["vocab_size"], (sequences, 4096 // sequences), device="cuda")
+
+    def logits(model: Any) -> Any:
+        return model(ids, use_cache=False).logits
+
+    contestants = {
+        "plain": lambda: logits(plain),
+        "autocast": torch.autocast("cuda", torch.bfloat16)(lambda: logits(plain)),
+        "converted": lambda: logits(converted),
+    }
+    exact = logits(plain)
+    errors = [float((contestants[name]() - exact).norm() / exact.norm()) for name in ("converted", "autocast")]
+    times = race(contestants, 3)
+    return [
+        f"{sequences} x {4096 // sequences}",
+        *(f"{times[name] / 1000:.1f}" for name in contestants),
+        verdict(times["plain"] / times["converted"], 4),
+        *(f"{value:.1e}" for value in errors),
+    ]
+
+
+def rows() -> Iterator[list[Any]]:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        plain = LlamaForCausalLM(LlamaConfig(**CONFIG)).eval()
+    converted = convert(copy.deepcopy(plain))
+    return (measure(plain, converted, sequences) for sequences in (8, 4, 2, 1))
+
+
+def main() -> None:
+    header = ["Sequences x tokens", "FP32, ms", "Autocast, ms", "Converted, ms", "Over FP32"]
+    print_table("Llama", [*header, "Logit error, converted", "Logit error, autocast"], rows())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The workload for compute-sanitizer: every kernel on odd shapes and views."""
+
+import precision_select as ps
+from precision_select.execution import planner
+from precision_select.formats import FORMATS
+
+from .support import Place, error, limit, normal, random_weight, wide
+from .test_layouts import check_case
+
+
+def main():
+    import cupy
+
+    cupy.cuda.set_allocator(None)  # inside the pool's large blocks, a stray access would go unnoticed
+    place = Place("gpu")
+    for seed in range(30):
+        planner.PADDING_WORK = 1 if seed % 2 else 2**27
+        check_case(place, seed, [1, 3, 13, 33, 70, 259])
+    for name, entry in FORMATS.items():
+        if entry.has_decoder:
+            weight, values = random_weight(place, name, 7, 3 * entry.block_values)
+            for tokens, precision in ((3, "f32_f32"), (9, "f16_f16")):
+                x = normal(tokens, weight.shape[1])
+                assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(
+                    precision
+                )
+    print("all results right")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,190 @@
+import copy
+import io
+import logging
+
+import numpy as np
+import pytest
+
+import precision_select as ps
+
+from .support import error, gguf_values, limit, normal, random_blocks, wide
+
+torch = pytest.importorskip("torch")
+from precision_select.torch import convert  # noqa: E402
+
+both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def miss(result, exact):
+    assert result.shape == exact.shape
+    return float((result.detach().to(exact.dtype) - exact.detach()).norm() / exact.detach().norm())
+
+
+@both_devices
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+def test_tensors_in_and_out(device, dtype):
+    dtype = getattr(torch, dtype)
+    a, b, c = (torch.randn(*shape, device=device, dtype=dtype) for shape in ((3, 17, 41), (19, 40), (19,)))
+    result = ps.gemm(a[..., 1:], b.mH, c, alpha=2, beta=3)
+    assert (type(result), result.dtype, result.device) == (torch.Tensor, dtype, a.device)
+    exact = 2 * a[..., 1:].cdouble() @ b.mH.cdouble() + 3 * c
+    assert miss(result, exact) < 5e-3
+    assert ps.matmul(b[0], b[1], out_dtype=torch.complex128).shape == ()
+
+
+@both_devices
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize(
+    ("a", "b"), [((3, 4), (4, 2)), ((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (3, 4, 2)), ((2, 3, 4), (4, 2))]
+)  # fmt: skip
+def test_gradients_of_gemm(device, dtype, a, b):
+    inputs = [torch.randn(s, device=device, dtype=getattr(torch, dtype), requires_grad=True) for s in (a, b, ())]
+
+    def gemm(*tensors):
+        return ps.gemm(*tensors, alpha=0.5 if dtype == "float64" else 1 - 2j, beta=3)
+
+    assert torch.autograd.gradcheck(gemm, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(gemm, inputs, fast_mode=True)
+
+
+@both_devices
+@pytest.mark.parametrize("shape", [(4,), (3, 4), (2, 3, 4)])
+def test_gradients_of_linear(device, shape):
+    inputs = [torch.randn(s, device=device, dtype=torch.float64, requires_grad=True) for s in (shape, (5, 4), (5,))]
+    assert torch.autograd.gradcheck(ps.linear, inputs)
+
+
+@both_devices
+@pytest.mark.parametrize(
+    ("rules", "keywords", "expected"),
+    [
+        ("f16", {}, "bf16_f32"),
+        ("f16,*.gradient=f32", {}, "f32_f32"),
+        ("f32,up.gradient=force:f16", {}, "f16_f16"),
+        ("bf16", {"precision": "f16_f32"}, "f16_f32"),
+    ],
+)
+def test_backward_runs_under_the_overrides_of_forward(device, caplog, rules, keywords, expected):
+    x, w = (torch.randn(64, 256, device=device, requires_grad=True) for _ in range(2))
+    with ps.override(rules):
+        y = ps.linear(x, w, op="mlp.up.weight", **keywords)
+    with ps.override("f64"), caplog.at_level(logging.INFO, "precision_select"):
+        y.backward(upstream := torch.randn_like(y))
+    assert {(m.split()[0], m.partition(": ")[2].split()[0]) for m in caplog.messages} == {("mlp.up.gradient", expected)}
+    assert limit(expected) / 200 < miss(x.grad, upstream.double() @ w.double()) < limit(expected)
+    assert miss(w.grad, upstream.double().T @ x.double()) < limit(expected)
+
+
+@pytest.mark.gpu
+def test_backward_runs_under_the_environment_of_forward(monkeypatch):
+    x, w = (torch.randn(64, 256, device="cuda", requires_grad=True) for _ in range(2))
+    monkeypatch.setenv("PRECISION_SELECT", "f32")
+    y = ps.linear(x, w)
+    monkeypatch.setenv("PRECISION_SELECT", "bf16")
+    y.backward(upstream := torch.randn_like(y))
+    assert miss(x.grad, upstream.double() @ w.double()) < limit("f32_f32")
+
+
+@both_devices
+@pytest.mark.parametrize("kind", ["tensor blocks", "array blocks", "prepared"])
+def test_gradients_flow_through_a_frozen_weight(device, kind):
+    pytest.importorskip("gguf")
+    blocks = random_blocks("q4_k", 48, 256)
+    values = torch.from_numpy(gguf_values(blocks, "q4_k")).to(device)
+    if kind == "prepared":
+        weight = ps.prepare(torch.nn.Parameter(values), precision="f16_f16")
+    elif kind == "tensor blocks":
+        weight = ps.quantized(torch.from_numpy(blocks).to(device), "q4_k", shape=(48, 256))
+    else:
+        weight = ps.quantized(__import__("cupy").asarray(blocks) if device == "cuda" else blocks, "q4_k", (48, 256))
+    x = torch.randn(2, 20, 256, device=device, requires_grad=True)
+    y = ps.linear(x, weight)
+    y.backward(upstream := torch.randn_like(y))
+    assert miss(y, x.double() @ values.double().T) < 5e-3
+    assert miss(x.grad, upstream.double() @ values.double()) < 5e-3
+    assert miss(weight[torch.tensor([3, 1], device=device)], values[[3, 1]]) < 5e-4
+
+
+@both_devices
+def test_out_and_autograd(device):
+    a, out = torch.randn(4, 4, device=device, requires_grad=True), torch.ones(4, 4, device=device)
+    with pytest.raises(ValueError, match="out must be left out where gradients are recorded"):
+        ps.matmul(a, a, out=out)
+    loss = (a * out).sum()
+    with torch.no_grad():
+        assert ps.matmul(a, a, out=out) is out
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensors_do_not_mix_with_arrays():
+    with pytest.raises(TypeError, match=r"b must be where a is \(PyTorch on the host\); got NumPy"):
+        ps.matmul(torch.ones(2, 2), np.ones((2, 2)))
+    with pytest.raises(TypeError, match="must be dense"):
+        ps.matmul(torch.eye(2).to_sparse(), torch.ones(2, 2))
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = torch.nn.Embedding(50, 64)
+        self.mlp = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(64, 96), "down_proj": torch.nn.Linear(96, 64)})
+        self.lm_head = torch.nn.Linear(64, 50, bias=False)
+        self.lm_head.weight = self.embed.weight
+
+    def forward(self, ids):
+        return self.lm_head(self.mlp.down_proj(self.mlp.up_proj(self.embed(ids)).relu()))
+
+
+@both_devices
+def test_a_converted_model_is_still_the_model(device):
+    model, ids = Model(), torch.arange(40, device=device).reshape(2, 20)
+    plain = copy.deepcopy(model).to(device).double()
+    assert convert(convert(model)) is model and model.to(device).lm_head.weight is model.embed.weight
+    assert list(model.state_dict()) == list(plain.state_dict())
+    for each in (model, plain):
+        each(ids).square().sum().backward()
+    assert miss(model.embed.weight.grad, plain.embed.weight.grad) < 1e-2
+
+    for each in (model, plain):
+        each.mlp.up_proj.weight.data.mul_(-2)  # no version counter sees this
+    saved = io.BytesIO()
+    torch.save(model, saved)
+    saved.seek(0)
+    with torch.inference_mode():
+        assert miss(model(ids), plain(ids)) < 1e-2
+    assert miss(torch.load(saved, weights_only=False).double()(ids), plain(ids)) < 1e-6
+    model.load_state_dict((other := Model().to(device)).state_dict())
+    assert miss(model(ids), other(ids).double()) < 1e-2
+
+
+@both_devices
+def test_patterns_match_the_paths_of_a_converted_model(device, monkeypatch, caplog):
+    rules = "f16,*.down_proj=f32"
+    monkeypatch.setenv("PRECISION_SELECT", rules)
+    with ps.override(rules if device == "cpu" else None), caplog.at_level(logging.INFO, "precision_select"):
+        convert(Model().to(device))(torch.arange(4, device=device))
+    chosen = {message.split()[0]: message.partition(": ")[2].split()[0] for message in caplog.messages}
+    assert chosen == {"mlp.up_proj": "f16_f16", "mlp.down_proj": "f32_f32", "lm_head": "bf16_f32"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["cublaslt", "cublas"])
+def test_pytorchs_stream_and_allocator_are_used(backend):
+    import cupy
+
+    a, b = normal(1024, 512), normal(512, 1024)
+    source, right = torch.from_numpy(a).cuda(), torch.from_numpy(b).cuda()
+    left, stream = torch.zeros_like(source), torch.cuda.Stream()
+    with ps.override(backend=backend), cupy.cuda.using_allocator(lambda size: pytest.fail("CuPy's pool was used")):
+        ps.matmul(left, right, precision="f16")
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(200_000_000)  # work on any other stream would overtake the copy
+            result = ps.matmul(left.copy_(source), right, precision="f16").cpu()
+    assert error(result, wide(a) @ wide(b)) < limit("f16_f16")
