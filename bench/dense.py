@@ -75,6 +75,10 @@ def host_time() -> Iterator[list[Any]]:
     times = interleaved_us({"ours": lambda: ps.matmul(a, b), "cupy": lambda: a @ b}, 31, timer=host_us)
     ratio = verdict(times["ours"] / times["cupy"], 1.15, at_most=True)
     yield ["64 x 64 x 64", f"{times['ours']:.1f}", f"{times['cupy']:.1f}", ratio]
+    tall = normal(400, 64)
+    ours, theirs = (iter([tall[:rows] for rows in range(first, 400, 2)]) for first in (100, 101))
+    first = host_us(lambda: ps.matmul(next(ours), b), 150), host_us(lambda: next(theirs) @ b, 150)
+    yield ["a new shape each call", *(f"{value:.0f}" for value in first), f"{first[0] / first[1]:.3g}x"]
 
 
 def swept(shape: tuple[int, ...]) -> list[Any]:

@@ -11,13 +11,11 @@ from precision_select.torch import convert
 
 from .harness import print_table, race, verdict
 
-# The layers of Llama 3.2 1B.
 CONFIG = {
     "hidden_size": 2048,
     "intermediate_size": 8192,
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
-    "num_key_value_heads": 8,
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
@@ -39,6 +37,7 @@ def measure(plain: Any, converted: Any, sequences: int) -> list[Any]:
     errors = [float((contestants[name]() - exact).norm() / exact.norm()) for name in ("converted", "autocast")]
     times = race(contestants, 3)
     return [
+        plain.config.num_key_value_heads,
         f"{sequences} x {4096 // sequences}",
         *(f"{times[name] / 1000:.1f}" for name in contestants),
         verdict(times["plain"] / times["converted"], 4),
@@ -47,15 +46,17 @@ def measure(plain: Any, converted: Any, sequences: int) -> list[Any]:
 
 
 def rows() -> Iterator[list[Any]]:
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        plain = LlamaForCausalLM(LlamaConfig(**CONFIG)).eval()
-    converted = convert(copy.deepcopy(plain))
-    return (measure(plain, converted, sequences) for sequences in (8, 4, 2, 1))
+    # With shared key-value heads, PyTorch has no fused FP32 attention, and attention takes most of the time.
+    for key_value_heads, batches in ((32, (8, 4, 2, 1)), (8, (8, 1))):
+        torch.manual_seed(0)
+        with torch.device("cuda"):
+            plain = LlamaForCausalLM(LlamaConfig(**CONFIG, num_key_value_heads=key_value_heads)).eval()
+        converted = convert(copy.deepcopy(plain))
+        yield from (measure(plain, converted, sequences) for sequences in batches)
 
 
 def main() -> None:
-    header = ["Sequences x tokens", "FP32, ms", "Autocast, ms", "Converted, ms", "Over FP32"]
+    header = ["Key-value heads", "Sequences x tokens", "FP32, ms", "Autocast, ms", "Converted, ms", "Over FP32"]
     print_table("Llama", [*header, "Logit error, converted", "Logit error, autocast"], rows())
 
 

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import cupy
 import torch
@@ -82,7 +83,7 @@ def allowed_times(a: Any, b: Any, tolerance: float) -> dict[str, float]:
 
 def regret() -> Iterator[list[Any]]:
     """The chosen precision's time over the fastest allowed one's, both from the same interleaved run."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ):
         caches = {"before calibration": os.path.join(folder, "empty"), "after calibration": folder}
         os.environ["PRECISION_SELECT_CACHE"] = folder
         ps.calibrate()
@@ -103,7 +104,6 @@ def regret() -> Iterator[list[Any]]:
 
 
 def main() -> None:
-    os.environ["PRECISION_SELECT_CACHE"] = os.devnull
     print_table("4096 x 4096 x 4096 with a tolerance", ["Tolerance", "Precision", "µs", "Error", "Speed-up"], speed())
     print_table("Regret", ["", "Cases", "Median", "Worst", "Worst case"], regret())
 

@@ -37,6 +37,9 @@ class Library:
     def describe(self, array: Any) -> Described:
         return (self, array.shape, (), array.dtype, 0, None, False), 0
 
+    def address(self, array: Any) -> int:
+        return self.describe(array)[1]
+
     def signature(self, array: Any) -> Signature:
         return Signature(*self.describe(array)[0])
 
@@ -96,6 +99,9 @@ class CupyLibrary(Library):
         # An empty array has no memory, and so no device of its own.
         device = data.device_id if address else array.device.id
         return (self, array.shape, array.strides, array.dtype, address & 15, device, False), address
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
 
     def from_numpy(self, array: Any, device: int | None = None) -> Any:
         with self._cupy.cuda.Device(device):

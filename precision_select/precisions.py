@@ -87,8 +87,13 @@ ACCEPTED = [
     for precision, traits in TRAITS.items()
 ]
 
-# Up to this many rows of activations, an FP32 product reads a quantized weight's blocks directly.
-FUSED_ROWS = 8
+# Up to this many rows of activations, a kernel of ours reads a quantized weight's blocks directly.
+FUSED_ROWS = {Precision.F32_F32: 8, Precision.BF16_F32: 64}
+
+
+def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:
+    """Whether FP32 runs on a kernel of ours, since cuBLAS would spend a whole block on each small matrix."""
+    return batch >= 1024 and max(m, n, k) <= 16
 
 
 def parse_precision(value: object, argument: str, also: tuple[str, ...] = ()) -> Precision:

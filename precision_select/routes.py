@@ -44,14 +44,14 @@ def device_route(
     assert device is not None
     product = _product(call, checked, circumstances)
     run = product_program(product, decision.precision, decision._piece, backend, device).run
-    empty, describe = library.empty, library.describe
+    empty, address, out_slot = library.empty, library.address, int(Slot.OUT)
     scaled_weight = (0 if checked.swapped else 1) if product.b_exponents else None
 
     def route(operands: tuple[Any, ...], slots: list[int], alpha: complex, beta: complex) -> Any:
         out = operands[4]
         if out is None:
             out = empty(shape, dtype, device)
-            slots[Slot.OUT] = describe(out)[1]
+            slots[out_slot] = address(out)
         else:
             library.written(out)
         if scaled_weight is not None:

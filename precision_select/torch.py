@@ -35,6 +35,9 @@ class _TorchLibrary(Library):
         address = array.data_ptr()
         return (self, shape, strides, array.dtype, address & 15, array.get_device(), steps_in), address
 
+    def address(self, array: Any) -> int:
+        return array.data_ptr()
+
     def to_numpy(self, array: Any) -> Any:
         array = array.detach()
         return array.view(torch.int16).numpy().view(BF16) if array.dtype is torch.bfloat16 else array.numpy()

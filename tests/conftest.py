@@ -1,5 +1,4 @@
 import functools
-import shutil
 import sys
 
 import pytest
@@ -10,7 +9,7 @@ from precision_select.execution import compiler, program, weight_programs
 from precision_select.execution.drivers import cublas, cublaslt
 from precision_select.hardware import calibration, devices
 
-from .emulator import blas, memory, modules
+from .emulator import blas, kernels, memory, modules
 from .support import Place
 
 
@@ -88,8 +87,8 @@ def emulate(fake_modules):
     """Call it to put an emulated card in the machine."""
 
     def install(card=modules.H100):
-        if not shutil.which("g++"):
-            pytest.skip("the emulated GPU needs g++")
+        if not kernels.has_compiler():
+            pytest.skip("the emulated GPU needs g++ 12 or later")
         fake_modules({**modules.cupy_modules([card]), "pynvml": modules.nvml_module([card])})
         blas.calls.clear()
         return Place("emulated")

@@ -16,10 +16,15 @@ def main():
     for seed in range(30):
         planner.PADDING_WORK = 1 if seed % 2 else 2**27
         check_case(place, seed, [1, 3, 13, 33, 70, 259])
+    a, b = normal(1025, 3, 5), normal(1025, 5, 7)
+    for precision in ("f32_f32", "tf32_f32"):
+        a[-1, -1] = [3.4028e38, 0, 0, 0, 0]
+        b[-1, 0] = 0.5
+        assert error(ps.matmul(*place.put(a, b), precision=precision), wide(a) @ wide(b)) < limit(precision)
     for name, entry in FORMATS.items():
         if entry.has_decoder:
             weight, values = random_weight(place, name, 7, 3 * entry.block_values)
-            for tokens, precision in ((3, "f32_f32"), (9, "f16_f16")):
+            for tokens, precision in ((3, "f32_f32"), (9, "f16_f16"), (11, "bf16_f32")):
                 x = normal(tokens, weight.shape[1])
                 assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(
                     precision

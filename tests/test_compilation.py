@@ -9,7 +9,7 @@ from precision_select.execution.views import Slot, View, dense_strides
 from precision_select.formats import FORMATS
 from precision_select.precisions import Guard
 
-CAPABILITIES = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
+CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 
 
 def dense(dtype, *shape):
@@ -25,6 +25,8 @@ def sample_kernels():
         launches.convert_rows(dense(F64, 8, 256), f16, Guard.NORM, rows),
         launches.convert_rows(dense(BF16, 8, 256), f16, Guard.LARGEST, rows, (0, 1, 2)),
         launches.convert_rows(dense(C64, 8, 256), dense(C128, 8, 256)),
+        launches.repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None),
+        launches.tiny_products(*[dense(F32, 2, 8, 8)] * 3),
         *launches.convert_columns(Plan(), f32, f16, Guard.NORM, columns, ()),
         launches.finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         launches.finish(
@@ -33,8 +35,9 @@ def sample_kernels():
     ]
     for index, entry in enumerate(entry for entry in FORMATS.values() if entry.has_decoder):
         blocks = View(Slot.B, F32, (8, 256), (entry.row_bytes(256), 1), format=entry)
-        fused = launches.fused_product(dense(F16, 1 + index % 8, 256), blocks.T, dense(F32, 1 + index % 8, 8), f16)
-        steps.append(fused if index % 2 else launches.convert_rows(blocks, f16, Guard.NORM, rows))
+        x, out = dense(BF16, 1 + index % 8, 256), dense(F32, 1 + index % 8, 8)
+        fused = launches.fused_product(x, blocks.T, out, f16, tensor_cores=index % 3 == 1)
+        steps.append(fused if index % 3 else launches.convert_rows(blocks, f16, Guard.NORM, rows))
     return [step.kernel for step in steps]
 
 
@@ -42,7 +45,7 @@ def sample_kernels():
 def test_kernels_compile(capability):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
-        pytest.skip("this NVRTC is older than that capability")
+        pytest.skip("this version of NVRTC does not compile for that capability")
     options = [option.encode() for option in (*compiler.OPTIONS, "-ftz=true", f"-arch=sm_{capability}")]
     kernels = sample_kernels()
     files = {path.name for path in (compiler.resources.files(compiler.__package__) / "kernels").iterdir()}

@@ -19,12 +19,13 @@ MANY_SHAPES = """
 import os, cupy, psutil, precision_select as ps
 a, b, usage = cupy.ones((256, 256), "f"), cupy.ones((256, 256), "f"), []
 shapes = [(m, n, 8 * (1 + (m + n) % 8)) for m in range(1, 101) for n in range(1, 101)]
-for _ in range(10):
+for _ in range(2):
     for m, n, k in shapes:
-        ps.matmul(a[:m, :k], b[:k, :n], precision=("bf16", "f16", "f32")[m % 3])
+        for _ in range(5):
+            ps.matmul(a[:m, :k], b[:k, :n], precision=("bf16", "f16", "f32")[m % 3])
     usage.append((psutil.Process().memory_info().rss, cupy.get_default_memory_pool().total_bytes()))
-# The first rounds fill the caches: ours, cuBLAS's and the pool.
-print(*(late - early for early, late in zip(usage[2], usage[-1])))
+# The first round fills the caches: ours, cuBLAS's and the pool.
+print(*(late - early for early, late in zip(*usage)))
 """
 
 
@@ -63,7 +64,7 @@ def test_the_call_after_running_out_of_memory_works(place):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    ours = [f"--kernel-name=kns={name}" for name in ("convert_", "measure_columns", "finish", "fused_product")]
+    ours = [f"--kernel-name=kns={name}" for name in ("convert_", "measure_columns", "finish", "fused_", "repair_tf32")]
     command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", *ours]
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     done = subprocess.run(

@@ -152,6 +152,27 @@ def test_the_largest_float32_stays_finite(place, precision):
     np.testing.assert_allclose(result, wide(a) @ wide(b), rtol=2**-7)
 
 
+@everywhere
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("addend", ["c", "c as out", "bias"])
+@pytest.mark.parametrize(("rows", "columns"), [([0], []), ([], [0]), ([0, 5, 39], [0, 1, 47]), ([7], [9])])
+def test_tf32_keeps_the_largest_float32_in_any_row_or_column(place, dtype, addend, rows, columns):
+    a, b, c = normal(2, 40, 64, dtype=dtype), normal(64, 48, dtype=dtype), normal(2, 40, 48, dtype=dtype)
+    a[..., :2], b[:2] = 0, 0
+    a[1, rows, 0], b[1, columns], b[0, 3], a[0, 2, 5] = np.finfo(dtype).max, np.finfo(dtype).min, 2**-126, np.nan
+    exact, bias = wide(a) @ wide(b), c[0, 0]
+    placed_a, placed_b, placed_c, placed_bias = place.put(a, b, c, bias)
+    if addend == "bias":
+        result, exact = ps.linear(placed_a, placed_b.T, placed_bias, precision="tf32"), exact + bias
+    else:
+        out = placed_c if addend == "c as out" else None
+        result, exact = (
+            ps.gemm(placed_a, placed_b, placed_c, alpha=2, beta=3, out=out, precision="tf32"),
+            2 * exact + 3 * c,
+        )
+    np.testing.assert_allclose(wide(result), exact, atol=0.05)
+
+
 @on(HOST, GPU)
 def test_limit_a_huge_term_swallows_the_rest_of_its_piece(place):
     a = full(2048, 4096, 1)

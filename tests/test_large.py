@@ -82,7 +82,7 @@ def test_extra_memory_is_bounded(place, cupy, precision, m, n, k, out_dtype):
 
 
 @on_gpu
-@pytest.mark.parametrize(("tokens", "most"), [(8, 0), (16, 256 * MIB + 40 * MIB)])
+@pytest.mark.parametrize(("tokens", "most"), [(8, 0), (128, 256 * MIB + 34 * MIB)])
 def test_a_large_weight_is_never_whole_in_memory(place, cupy, tokens, most):
     small, values = random_weight(place, "q4_k", 100, 4096)
     weight = ps.quantized(cupy.tile(small._data, (1283, 1)), "q4_k", shape=(128_300, 4096))

@@ -152,6 +152,17 @@ def test_a_batch_that_shares_b_is_one_product(place):
     assert [call.d.shape for call in blas.calls] == [(1, 8, 120)]
 
 
+@on(EMULATED, GPU)
+@pytest.mark.parametrize("seed", range(6))
+def test_long_batches_of_tiny_matrices(place, seed):
+    random = np.random.default_rng(seed)
+    a, b, out = (scattered(random, shape, F32, False) for shape in ((35, 1, 3, 5), (31, 5, 2), (35, 31, 3, 2)))
+    exact = wide(a) @ wide(b) + seed % 2 * wide(out)
+    a, b, out = place.put(a, b, out)
+    assert np.abs(wide(ps.gemm(a, b, out, beta=seed % 2, out=out)) - exact).max() < 2e-6
+    assert not blas.calls
+
+
 @on(EMULATED, GPU, GPU_CLASSIC)
 @pytest.mark.parametrize("precision", ["f16_f16", "f16_f32", "split_f32"])
 @pytest.mark.parametrize("k", [1025, 4100, 17000])

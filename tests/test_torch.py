@@ -40,8 +40,16 @@ def test_tensors_in_and_out(device, dtype):
 @both_devices
 @pytest.mark.parametrize("dtype", ["float64", "complex128"])
 @pytest.mark.parametrize(
-    ("a", "b"), [((3, 4), (4, 2)), ((4,), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((2, 1, 3, 4), (3, 4, 2)), ((2, 3, 4), (4, 2))]
-)  # fmt: skip
+    ("a", "b"),
+    [
+        ((3, 4), (4, 2)),
+        ((4,), (4,)),
+        ((4,), (2, 4, 3)),
+        ((2, 3, 4), (4,)),
+        ((2, 1, 3, 4), (3, 4, 2)),
+        ((2, 3, 4), (4, 2)),
+    ],
+)
 def test_gradients_of_gemm(device, dtype, a, b):
     inputs = [torch.randn(s, device=device, dtype=getattr(torch, dtype), requires_grad=True) for s in (a, b, ())]
 

@@ -1,4 +1,5 @@
 import gc
+import itertools
 import pickle
 import weakref
 
@@ -75,6 +76,18 @@ def test_decoding_is_fused(place, name, tokens):
     assert not blas.calls
 
 
+@on_devices
+@pytest.mark.parametrize(("name", "tokens"), list(zip(DECODED, itertools.cycle([9, 16, 1, 33, 64]), strict=False)))
+def test_small_batches_are_fused_on_tensor_cores(place, name, tokens):
+    k = 1280 + FORMATS[name].block_values
+    weight, values = random_weight(place, name, 45, k)
+    x, bias = normal(tokens, k), normal(45)
+    assert "fused" in ps.select(place.put(x), weight.T, precision="bf16").reason
+    result = ps.linear(place.put(x), weight, place.put(bias), precision="bf16")
+    assert error(result, wide(x.astype(BF16)) @ wide(values.astype(BF16)).T + bias, -1) < 3e-6
+    assert not blas.calls
+
+
 @everywhere
 @pytest.mark.parametrize("precision", [None, *ps.Precision])
 @pytest.mark.parametrize("shape", [(), (3,), (2, 3), (2, 1, 9), (0,)])
@@ -145,7 +158,7 @@ def test_a_large_weight_is_dequantized_in_parts(place, monkeypatch, precision):
     monkeypatch.setattr(planner, "MAX_DEQUANTIZED_BYTES", 2**15)
     monkeypatch.setattr(weight_module, "_HOST_SLAB_BYTES", 2**15)
     weight, values = random_weight(place, "q4_0", 150, 256)
-    x, y, bias = normal(9, 256), normal(9, 150), normal(150)
+    x, y, bias = normal(65, 256), normal(9, 150), normal(150)
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
     assert error(result, wide(x) @ values.T + bias) < limit(precision)
     assert error(ps.matmul(place.put(y), weight, precision=precision), wide(y) @ values) < limit(precision)

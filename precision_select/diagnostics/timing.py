@@ -29,6 +29,8 @@ def interleaved_us(
     timer: Callable[[Callable[[], object], int], float] = burst_us,
 ) -> dict[Name, float]:
     """The median time of each. They take turns in a rotating order, so that clocks and heat treat all alike."""
+    for work in contestants.values():
+        work()  # the first call plans and compiles
     calls = {name: max(1, min(200, round(burst_length_us / timer(work, 2)))) for name, work in contestants.items()}
     names = list(contestants)
     times: dict[Name, list[float]] = {name: [] for name in names}

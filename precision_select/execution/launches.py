@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..dtypes import F32, SHORT_NAMES, DType, working_dtype
+from ..dtypes import F32, F64, SHORT_NAMES, DType, working_dtype
 from ..precisions import Guard
 from .steps import Kernel, Launch, Plan
 from .views import View, ceil_div, merge_batches, round_up
@@ -19,7 +19,9 @@ _LARGEST_GUARDED_TEAM = 512
 _STRIP_COLUMNS = 64
 _BAND_ROWS = 256
 _MOST_BANDS = 64
-TUNE = dict(held=2, guard_held=4, quant_held=4, wide=16, narrow=8, rows=4, warps=4, unroll=2, prefetch=1)
+_FINISHED_PER_THREAD = 8
+_REPAIRED_LINES = 32
+TUNE = dict(minb=2, reverse=0, held=4)
 
 
 def convert_rows(
@@ -33,11 +35,11 @@ def convert_rows(
     views = _merged(source, target, exponents)
     octets = ceil_div(target.columns, 8)
     if guard is Guard.NONE:
-        held = TUNE["quant_held"] if source.format else TUNE["held"]
+        held = TUNE["held"] if source.format else 2
         team = _team_size(ceil_div(octets, held), _THREADS)
         tiles = ceil_div(octets, held * team)
     else:
-        held = TUNE["guard_held"]
+        held = 2 if parts and not source.format and octets <= 2 * _LARGEST_GUARDED_TEAM else 4
         team, tiles = _team_size(ceil_div(octets, held), _LARGEST_GUARDED_TEAM), 1
     threads = max(team, _THREADS)
     shape = (*_batch(views), target.rows, target.columns)
@@ -90,9 +92,8 @@ def finish(
     vectors = sum(1 << i for i, view in enumerate(views) if view and view.allows_vectors(4 * view.dtype.itemsize))
     if shape[-1] % 4 or not vectors & 1:
         vectors = 0
-    per_thread = TUNE["wide"] if vectors else TUNE["narrow"]
-    team = _team_size(ceil_div(shape[-1], per_thread), _THREADS)
-    tiles = ceil_div(shape[-1], per_thread * team)
+    team = _team_size(ceil_div(shape[-1], _FINISHED_PER_THREAD), _THREADS)
+    tiles = ceil_div(shape[-1], _FINISHED_PER_THREAD * team)
     types = {f"TYPE_{i}": _type_name(view.dtype) if view else "Absent" for i, view in enumerate(views)}
     value = working_dtype(*(view.dtype for view in views if view and view.dtype != EXPONENT))
     return Launch(
@@ -103,7 +104,8 @@ def finish(
             PIECES=len(pieces),
             ALPHA=int(alpha),
             VECTORS=vectors,
-            PER_THREAD=per_thread,
+            REVERSE=TUNE["reverse"],
+            PER_THREAD=_FINISHED_PER_THREAD,
             **types,
         ),
         ceil_div(math.prod(shape[:-1]), _THREADS // team) * tiles,
@@ -114,24 +116,49 @@ def finish(
     )
 
 
-def fused_product(x: View, weight: View, out: View, bias: View | None) -> Launch:
-    """out = x @ weight + bias for single matrices; `x` must allow vectors."""
+def fused_product(x: View, weight: View, out: View, bias: View | None, tensor_cores: bool = False) -> Launch:
+    """out = x @ weight + bias for single matrices. `x` must allow vectors, and be BF16 for the tensor cores."""
+    rows, warps = (32, 8) if tensor_cores else (4, 4)
+    if not tensor_cores and 2 <= out.rows <= 4 and weight.format and weight.format.block_values <= 64:
+        rows = 8  # these formats leave registers free, and are otherwise held up by reading x
     kernel = _kernel(
-        "fused_product",
+        "fused_bf16" if tensor_cores else "fused_f32",
         out.shape,
         SOURCE=_source_name(weight.T),
         X_TYPE=_type_name(x.dtype),
         OUT_TYPE=_type_name(out.dtype),
         HAS_BIAS=int(bias is not None),
         BIAS_TYPE=_type_name(bias.dtype if bias else F32),
-        TOKENS=out.rows,
-        ROWS=TUNE["rows"],
-        WARPS=TUNE["warps"],
-        UNROLL=TUNE["unroll"],
-        PREFETCH=TUNE["prefetch"],
+        TOKENS=round_up(out.rows, 8 if tensor_cores else 1),
+        ROWS=rows,
+        WARPS=warps,
+        MINB=TUNE["minb"],
     )
-    blocks = ceil_div(out.columns, TUNE["rows"])
-    return Launch(kernel, blocks, 32 * TUNE["warps"], out.shape, (x, weight, out, bias), (x.columns,))
+    return Launch(kernel, ceil_div(out.columns, rows), 32 * warps, out.shape, (x, weight, out, bias), (x.columns,))
+
+
+def tiny_products(a: View, b: View, out: View) -> Launch:
+    views = _merged(a, b, out)
+    shape = (*_batch(views), out.rows * out.columns, 1)
+    blocks = ceil_div(math.prod(shape), _THREADS)
+    return Launch(_kernel("tiny_products", shape), blocks, _THREADS, shape, views, (out.columns, a.columns))
+
+
+def repair_tf32(a: View, b: View, out: View, alpha: bool, c: View | None, bias: View | None) -> Launch:
+    """After a TF32 GEMM with these arguments, all of one type: mend what its rounding made infinite."""
+    views = _merged(a, b, out, c, bias)
+    shape = (*_batch(views), out.rows + out.columns - 1, 1)
+    kernel = _kernel(
+        "repair_tf32",
+        shape,
+        TYPE=_type_name(out.dtype),
+        WIDE=_type_name(working_dtype(out.dtype, F64)),
+        ALPHA=int(alpha),
+        HAS_C=int(c is not None),
+        HAS_BIAS=int(bias is not None),
+    )
+    blocks = ceil_div(math.prod(shape), _REPAIRED_LINES)
+    return Launch(kernel, blocks, _THREADS, shape, views, (out.rows, out.columns, a.columns))
 
 
 def _kernel(name: str, shape: Sequence[int], **macros: object) -> Kernel:

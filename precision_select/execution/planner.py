@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..dtypes import F16, F32, DType, complex_of, is_complex, working_dtype
-from ..precisions import FUSED_ROWS, TRAITS, Guard, Precision
-from . import launches, staging
+from ..precisions import TRAITS, Guard, Precision
+from . import launches, own_kernels, staging
 from .gemms import gemm_steps
 from .product import Product
-from .staging import SPLIT_PARTS, Staged
+from .staging import SPLIT_PARTS, Staged, add_finish, without_hazards
 from .steps import Factor, Plan
 from .views import View, ceil_div, round_up
 
@@ -46,28 +46,22 @@ class _Planner:
 
     def add(self, product: Product) -> None:
         m, n, k = product.out.rows, product.out.columns, product.a.columns
-        product = self._without_hazards(product, ("c", "bias"))
+        product = without_hazards(self.plan, product, "c", "bias")
         if k == 0:
-            self._finish(product)
-        elif self._can_fuse(product):
-            self._add_fused(self._without_hazards(product, ("a",)))
+            add_finish(self.plan, product)
+        elif own_kernels.can_fuse(product, self.precision, self.piece):
+            own_kernels.add_fused(self.plan, product, self.precision)
+        elif own_kernels.are_tiny(product, self.precision):
+            own_kernels.add_tiny(self.plan, product)
         else:
             rows = MAX_EXTENT if k <= MAX_EXTENT else 1
             columns = self._columns_at_once(product) if k <= MAX_EXTENT else 1
             if rows < m or columns < n:
-                product = self._without_hazards(product, ("a", "b"))
+                product = without_hazards(self.plan, product, "a", "b")
             in_use = self.plan.scratch_in_use
             for start in range(0, m, rows):
                 self.plan.scratch_in_use = in_use
                 self._add_band(product.rows(start, start + rows), columns)
-
-    def _without_hazards(self, product: Product, inputs: tuple[str, ...]) -> Product:
-        """With copies of those of the inputs that `out` overlaps."""
-        for name in inputs:
-            view = getattr(product, name)
-            if view and view.slot in product.overlapped:
-                product = replace(product, **{name: staging.copy(self.plan, view)})  # type: ignore[arg-type]
-        return product
 
     def _columns_at_once(self, product: Product) -> int:
         if not product.b_is_quantized:
@@ -79,30 +73,6 @@ class _Planner:
         unit = 256 if fitting >= 256 else block
         chunks = ceil_div(product.b.columns, max(fitting // unit, 1) * unit)
         return min(round_up(ceil_div(product.b.columns, chunks), unit), MAX_EXTENT)
-
-    def _can_fuse(self, product: Product) -> bool:
-        return (
-            self.precision is Precision.F32_F32
-            and product.b_is_quantized
-            and product.b.T.runs_along_rows
-            and math.prod(product.out.shape[:-1]) <= FUSED_ROWS
-            and not is_complex(product.a.dtype)
-        )
-
-    def _add_fused(self, product: Product) -> None:
-        x = product.a
-        if not x.allows_vectors():
-            x = self.plan.reserve(F32, x.shape)
-            self.plan.steps.append(launches.convert_rows(product.a, x))
-        results = [view.dtype for view in (product.out, product.bias) if view]
-        direct = not product.has_alpha and product.c is None and working_dtype(*results) == F32
-        sums = product.out if direct else self.plan.reserve(F32, product.out.shape)
-        for index in itertools.product(*map(range, x.shape[:-2])):
-            bias = _matrix_at(product.bias, index) if product.bias and direct else None
-            views = (_matrix_at(view, index) for view in (x, product.b, sums))
-            self.plan.steps.append(launches.fused_product(*views, bias))  # type: ignore[call-arg]
-        if not direct:
-            self._finish(product, sums)
 
     def _pays_to_pad(self, product: Product, reuse: int) -> bool:
         work = math.prod(product.out.shape) * product.a.columns
@@ -189,6 +159,8 @@ class _Planner:
         out = product.out
         if self.precision is Precision.F16_F16 or not out.is_addressable:
             return False
+        if self.precision is Precision.TF32_F32 and product.c_is_out:  # a repair would need c as it was
+            return False
         inputs_aligned = (a_is_padded or product.a.is_aligned) and (b_is_padded or product.b.is_aligned)
         if inputs_aligned and not out.is_aligned and self._pays_to_pad(product, k):
             return False
@@ -200,7 +172,7 @@ class _Planner:
         sums = product.out if in_out else self._reserve_sums(product, a, b, self.sum_dtype)
         complete = in_out and self._gemm_does_it_all(product)
         alpha = Factor.GIVEN if complete and product.has_alpha else Factor.ONE
-        c, bias = (product.c, product.bias) if complete else (None, None)
+        c, bias = addends = (product.c, product.bias) if complete else (None, None)
         beta = Factor.GIVEN if c else Factor.ZERO
         if product.c_is_out:
             c = None
@@ -209,8 +181,10 @@ class _Planner:
             compute_type = self.precision.cublas_compute_type
             self.plan.steps += gemm_steps(left, right, sums, compute_type, alpha, beta, c, bias)
             beta, c, bias = Factor.ONE, None, None
+        if self.precision is Precision.TF32_F32:
+            self.plan.steps.append(launches.repair_tf32(a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends))
         if not complete:
-            self._finish(product, sums, scales=(a, b))
+            add_finish(self.plan, product, sums, scales=(a, b))
 
     def _add_f16_sums(self, product: Product, a: Staged, b: Staged) -> None:
         """Each piece of K gets an FP16 buffer, and the buffers are added in FP32."""
@@ -231,34 +205,8 @@ class _Planner:
             if carry and first + held < len(pieces):
                 self.plan.steps.append(launches.finish(carry, written, carry=so_far))
             else:
-                self._finish(product, *written, carry=so_far, scales=(a, b))
+                add_finish(self.plan, product, *written, carry=so_far, scales=(a, b))
 
     def _reserve_sums(self, product: Product, a: Staged, b: Staged, dtype: DType) -> View:
         pad = self._pays_to_pad(product, a.values.columns)
         return self.plan.reserve_like(product.out, dtype, a.values.rows, b.values.rows, pad)
-
-    def _finish(
-        self,
-        product: Product,
-        *sums: View,
-        carry: View | None = None,
-        scales: tuple[Staged, Staged] | None = None,
-    ) -> None:
-        out = product.out
-        row_exponents, column_exponents = (staged.exponents for staged in scales) if scales else (None, None)
-        step = launches.finish(
-            out,
-            [view.resized(out.rows, out.columns) for view in sums],
-            carry=carry,
-            row_exponents=row_exponents,
-            column_exponents=column_exponents and column_exponents.T,
-            alpha=product.has_alpha,
-            c=product.c,
-            bias=product.bias,
-        )
-        self.plan.steps.append(step)
-
-
-def _matrix_at(view: View, index: tuple[int, ...]) -> View:
-    offset = view.offset + sum(i * stride for i, stride in zip(index, view.strides, strict=False))
-    return replace(view, shape=view.shape[-2:], strides=view.strides[-2:], offset=offset)

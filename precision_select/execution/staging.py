@@ -1,10 +1,12 @@
-"""Bringing an operand into the type and layout that cuBLAS reads: converting, scaling, padding, splitting."""
+"""Bringing operands into the form that cuBLAS reads (converted, scaled, padded, split), and its sums back."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..dtypes import DType
 from ..precisions import Guard, Precision, guard_for
 from . import launches
+from .product import Product
 from .steps import Plan
 from .views import View
 
@@ -69,10 +71,38 @@ def _first_part(values: View, precision: Precision, side: str) -> tuple[View, li
     return first, part_offsets(first.columns * first.strides[-1], side)
 
 
-def copy(plan: Plan, view: View) -> View:
+def without_hazards(plan: Plan, product: Product, *inputs: str) -> Product:
+    """With copies of those of the named inputs that `out` overlaps."""
+    views = {name: getattr(product, name) for name in inputs}
+    copies: dict[str, Any] = {
+        name: _copy(plan, view) for name, view in views.items() if view and view.slot in product.overlapped
+    }
+    return replace(product, **copies)
+
+
+def _copy(plan: Plan, view: View) -> View:
     """An exact copy in scratch memory, without what broadcasting repeats."""
     shape = tuple(size if stride else 1 for size, stride in zip(view.shape, view.strides, strict=True))
     source = replace(view, shape=shape)
     target = plan.reserve_like(source, view.dtype, source.rows, source.columns, pad=False)
     plan.steps.append(launches.finish(target, [source]))
     return target.broadcast(view.shape)
+
+
+def add_finish(
+    plan: Plan, product: Product, *sums: View, carry: View | None = None, scales: tuple[Staged, Staged] | None = None
+) -> None:
+    """The last pass: add the sums, crop them, undo the scales, and apply alpha, c and the bias."""
+    out = product.out
+    row_exponents, column_exponents = (staged.exponents for staged in scales) if scales else (None, None)
+    step = launches.finish(
+        out,
+        [view.resized(out.rows, out.columns) for view in sums],
+        carry=carry,
+        row_exponents=row_exponents,
+        column_exponents=column_exponents and column_exponents.T,
+        alpha=product.has_alpha,
+        c=product.c,
+        bias=product.bias,
+    )
+    plan.steps.append(step)

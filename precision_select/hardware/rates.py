@@ -19,7 +19,7 @@ class Rates:
     f32_f32: float
     f64_f64: float
     bandwidth_gb_s: float
-    launch_us: float = 5.0
+    launch_us: float = 5.8
 
     def tflops(self, precision: Precision) -> float:
         """The rate of the GEMMs that this precision is made of."""

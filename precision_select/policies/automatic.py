@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from ..hardware.catalogue import typical_rates
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Precision
+from ..precisions import TRAITS, Precision, is_tiny_batch
 from .cost import predicted_us
 from .defaults import class_default, lack
 from .problem import Problem, Source
 
 # A lower precision has to be predicted this much faster to be worth its error.
 _WORTHWHILE_GAIN = 1.03
-_TINY_SIDE = 16
+_TINY_LAUNCHES = 4.5
+_THIN_K = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def by_shape(problem: Problem, default: Precision, gpu: Gpu, measured: Rates | N
     """A more accurate substitute, where the default would gain no time over it."""
     if not TRAITS[default].tensor_cores:
         return None
-    if problem.is_decoding:
+    if problem.is_fused_in(Precision.F32_F32):
         return Choice(Precision.F32_F32, "shape", "so few rows leave the product bound by memory")
     rates = measured or typical_rates(gpu)
 
@@ -66,10 +67,12 @@ def by_shape(problem: Problem, default: Precision, gpu: Gpu, measured: Rates | N
         if time(wider) <= _WORTHWHILE_GAIN * time(default):
             choice = Choice(wider, "shape", "FP16 accumulation would gain no time at this shape")
     if problem.is_float32:
-        tiny = time(Precision.F32_F32) <= 2 * rates.launch_us or max(problem.m, problem.n, problem.k) <= _TINY_SIDE
-        in_place = Precision.F32_F32 if tiny or lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
-        if tiny:
-            return Choice(in_place, "shape", "the product is too small for a lower precision to gain time")
+        in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
+        # Tiny: so little arithmetic that launches, or just reading the operands, take longer.
+        is_thin = min(problem.m, problem.n) == 1 or problem.k <= _THIN_K
+        is_tiny = is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k)
+        if is_tiny or time(Precision.F32_F32) <= _TINY_LAUNCHES * rates.launch_us:
+            return Choice(Precision.F32_F32, "shape", "the arithmetic is too little for a lower precision to gain time")
         if time(in_place) <= _WORTHWHILE_GAIN * time(choice.precision if choice else default):
             return Choice(in_place, "shape", "converting the operands would cost the time that it saves")
     return choice

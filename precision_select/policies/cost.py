@@ -1,15 +1,23 @@
-"""The cost model: roughly how long a product takes in a precision, conversions and launches counted."""
+"""The cost model: roughly how long a product takes in a precision, conversions and launches counted.
+
+Its form and constants come from timing every precision over the benchmark's sweep on an H100.
+"""
 
 import math
 
 from ..dtypes import F32, complex_of
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Guard, Precision, guard_for
+from ..precisions import TRAITS, Guard, Precision, guard_for, is_tiny_batch
 from .problem import Problem
 
+# The host's costs, in kernel launches.
+_CALL_LAUNCHES = 2.0
+_GEMM_LAUNCHES = 2.0
+# The GPU's.
 _KERNEL_LATENCY_US = 2.5
-_GEMM_LAUNCHES = 2.0  # a cuBLAS call costs the host as much as this many kernel launches
-_MISALIGNED_SLOWDOWN = 3.0
+_SCALAR_RAMP_US = 6
+_UNALIGNED_TF32_SLOWDOWN = 4.5
+_SMALLEST_TILE = 16
 
 
 def predicted_us(problem: Problem, precision: Precision, piece: int | None, rates: Rates) -> float:
@@ -19,14 +27,18 @@ def predicted_us(problem: Problem, precision: Precision, piece: int | None, rate
     per_byte = 1e-3 / rates.bandwidth_gb_s
     m, n, k = problem.m, problem.n, problem.k
     sizes = (problem.a.matrices * m * k, problem.b.matrices * k * n)
-    if precision is Precision.F32_F32 and problem.is_decoding:
-        return max(rates.launch_us, sizes[1] * problem.b.bytes_per_value * per_byte)
+    results = problem.batch * m * n
+    per_flop = (4 if problem.is_complex else 1) * 1e-6 / rates.tflops(precision)
+    is_tiny = precision is Precision.F32_F32 and problem.is_float32 and is_tiny_batch(problem.batch, m, n, k)
+    if is_tiny or problem.is_fused_in(precision):
+        read = sizes[0] * problem.a.bytes_per_value + sizes[1] * problem.b.bytes_per_value
+        return max(read * per_byte + 2 * results * k * per_flop, rates.launch_us * (_CALL_LAUNCHES + 1))
 
     traits = TRAITS[precision]
     read_as = complex_of(traits.input_dtype) if problem.is_complex else traits.input_dtype
     parts = 3 if precision is Precision.SPLIT_F32 else 1
     width = read_as.itemsize * parts
-    passes = []
+    passes = []  # the bytes that each of our kernels moves
     scaled = False
     for operand, size in zip((problem.a, problem.b), sizes, strict=True):
         guarded = guard_for(precision, operand.dtype) is not Guard.NONE
@@ -34,19 +46,24 @@ def predicted_us(problem: Problem, precision: Precision, piece: int | None, rate
         if guarded or not operand.is_a(read_as):
             passes.append(size * (operand.bytes_per_value + width))
 
-    results = problem.batch * m * n
     pieces = max(1, math.ceil(k / piece)) if piece else 1
     written = traits.accumulate_dtype.itemsize
-    gemm_bytes = sum(sizes) * width + results * written * (2 * pieces - 1)
     if precision is Precision.F16_F16:
-        gemm_bytes = sum(sizes) * width + results * written * pieces
-        passes.append(results * (written * pieces + problem.out_dtype.itemsize + 8 * ((pieces - 1) // 3)))
-    elif scaled or problem.out_dtype not in (read_as, F32) or (traits.tensor_cores and n % 4):
+        rounds = math.ceil(pieces / 3)
+        passes += [results * (written * pieces + 8 * rounds - 4) / rounds] * rounds
+    elif scaled or problem.out_dtype not in (read_as, F32) or (traits.tensor_cores and n % 4 and k % 4 == 0 and n > 4):
         passes.append(results * (written + problem.out_dtype.itemsize))
 
-    flops = 2.0 * results * k * parts * (4 if problem.is_complex else 1)
-    if precision is Precision.TF32_F32 and k % 4:
-        flops *= _MISALIGNED_SLOWDOWN
-    gemm = max(flops * 1e-6 / rates.tflops(precision), gemm_bytes * per_byte)
+    is_vector = 1 in (m, n)
+    tile_area = m * n if is_vector else max(m, _SMALLEST_TILE) * max(n, _SMALLEST_TILE)
+    arithmetic = 2 * problem.batch * tile_area * k * parts * per_flop
+    memory = (sum(sizes) * width + results * written) * per_byte
+    if precision is Precision.TF32_F32:
+        passes.append(32 * problem.batch * m)  # the search for overflows
+        arithmetic *= _UNALIGNED_TF32_SLOWDOWN if k % 4 else 1
+    # Only tensor-core kernels hide their loads behind their arithmetic.
+    gemm = max(arithmetic, memory) if traits.tensor_cores else arithmetic + memory + _SCALAR_RAMP_US
+    if precision is not Precision.F16_F16:
+        gemm += (pieces - 1) * results * written * per_byte
     device = gemm + sum(passes) * per_byte + _KERNEL_LATENCY_US * (len(passes) + pieces)
-    return max(device, rates.launch_us * (len(passes) + _GEMM_LAUNCHES * pieces))
+    return max(device, rates.launch_us * (_CALL_LAUNCHES + len(passes) + _GEMM_LAUNCHES * pieces))

@@ -204,7 +204,7 @@ def _decision(request: Request, choice: Choice) -> Decision:
     problem, precision = request.problem, choice.precision
     piece = _pieces_within_tolerance(request, precision)[0]
     reason = f"{precision} because {choice.because}"
-    if precision is Precision.F32_F32 and problem.is_decoding and request.gpu:
+    if problem.is_fused_in(precision) and request.gpu and piece is None:
         reason += "; a fused kernel reads the quantized blocks and accumulates in FP32"
     elif piece != TRAITS[precision].longest_piece:
         reason += f"; K is summed in pieces of {piece}"

@@ -60,10 +60,10 @@ class Problem:
     def is_float32(self) -> bool:
         return self.a.is_a(F32) and self.b.is_a(F32)
 
-    @property
-    def is_decoding(self) -> bool:
-        """Few enough rows against a quantized weight for the fused kernel."""
-        return self.is_quantized and self.along_blocks and self.batch * self.m <= FUSED_ROWS
+    def is_fused_in(self, precision: Precision) -> bool:
+        """Whether there are few enough rows against a quantized weight for this precision's fused kernel."""
+        few = self.batch * self.m <= FUSED_ROWS.get(precision, -1)
+        return few and self.is_quantized and self.along_blocks and not self.is_complex
 
     @property
     def own_precision(self) -> Precision | None:

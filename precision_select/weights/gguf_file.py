@@ -134,7 +134,7 @@ def read_gguf(path: str) -> tuple[Any, dict[str, TensorEntry]]:
         def _build_tensors(self, start: int, fields: list[Any]) -> None:
             if self.byte_order != "I":
                 raise BadValueError("its byte order is not this machine's; convert it with gguf-convert-endian")
-            entries.update(_tensor_table(gguf, np.asarray(self.data), int(start), fields))
+            entries.update(_tensor_table(gguf, np.asarray(self.data), int(start), int(self.alignment), fields))
 
     try:
         with open(path, "rb") as file:
@@ -160,9 +160,9 @@ _FILE_ERRORS = {
 }
 
 
-def _tensor_table(gguf: Any, data: Any, start: int, fields: list[Any]) -> dict[str, TensorEntry]:
+def _tensor_table(gguf: Any, data: Any, start: int, alignment: int, fields: list[Any]) -> dict[str, TensorEntry]:
     table: dict[str, TensorEntry] = {}
-    by_offset = sorted(fields, key=lambda field: int(field.parts[5][0]))
+    by_offset = sorted(fields, key=lambda field: int(field.parts[5][0]))  # tensors lie end to end, but for alignment
     following = {id(field): after for field, after in itertools.pairwise(by_offset)}
     for field in fields:
         *_, dimensions, code, offset = field.parts
@@ -177,7 +177,7 @@ def _tensor_table(gguf: Any, data: Any, start: int, fields: list[Any]) -> dict[s
         size = math.prod(shape[:-1]) * row_bytes
         after = following.get(id(field))
         room = int(after.parts[5][0]) - int(offset[0]) if after else size
-        if 0 < room < size:
+        if not size <= room < size + alignment:
             raise BadValueError(
                 f"{label} has the wrong block count: shape {shape} in {kind} takes {size} bytes, "
                 f"but {after and after.name!r} starts after {room}"

@@ -37,7 +37,7 @@ class Weight:
         if encoding.transposed:
             seen = seen._replace(shape=swap_last(shape), strides=seen.strides and swap_last(seen.strides))
         self._described: Described = tuple(seen), address
-        self._exponents_address = 0 if exponents is None else self._library.describe(exponents)[1]
+        self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._transpose: Weight | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -104,7 +104,7 @@ class Weight:
         )
         program, dtype = dequantize_program(view, self._encoding.prepared, self._encoding.scaled, stored.device)
         values = library.empty(stored.shape, dtype, stored.device)
-        program.run(library, [0, self._described[1], library.describe(values)[1], 0, 0, self._exponents_address, 0])
+        program.run(library, [0, self._described[1], library.address(values), 0, 0, self._exponents_address, 0])
         return values.swapaxes(-1, -2) if self._encoding.transposed else values
 
     def _host_values(self) -> Any:

@@ -32,6 +32,12 @@ def scalar(address, compute_type, is_complex):
     return complex(*parts) if is_complex else parts[0]
 
 
+def overflow_as_tf32(values):
+    parts = values.copy().view(np.float32)
+    parts[np.abs(parts) >= np.uint32(0x7F7FF000).view(np.float32)] *= np.inf
+    return parts.view(values.dtype)
+
+
 def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
     assert types in ALLOWED[compute_type]
     assert not np.shares_memory(d, a) and not np.shares_memory(d, b)
@@ -40,6 +46,8 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
     wide = np.complex128 if is_complex else np.float64
     calls.append(SimpleNamespace(a=a, b=b, d=d, compute_type=compute_type, has_bias=bias is not None))
     with np.errstate(all="ignore"):
+        if compute_type == 77:
+            a, b = map(overflow_as_tf32, (a, b))
         result = alpha * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
         if compute_type == 64:  # an FP16 accumulator overflows on the way, not only at the end
             result[np.isfinite(result) & (np.abs(a.astype(wide)) @ np.abs(b.astype(wide)) > 65504)] = np.inf

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,6 +14,12 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"
 # A misaligned vector access stops the process, as it would fault on a GPU.
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+
+
+@functools.cache
+def has_compiler():
+    probe = ["g++", "-fsyntax-only", "-x", "c++", "-"]
+    return shutil.which("g++") and not subprocess.run(probe, input=b"_Float16 x;", capture_output=True).returncode
 
 
 def build(source, mode=ctypes.RTLD_LOCAL):

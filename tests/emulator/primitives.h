@@ -48,6 +48,14 @@ template <class T> T __shfl_sync(unsigned, T own, unsigned lane, unsigned width)
     return value_of_thread(own, threadIdx.x / width * width + lane);
 }
 
+inline bool __any_sync(unsigned, bool own) {
+    exchanged[threadIdx.x] = own;
+    __syncthreads();
+    for (unsigned lane = 0; lane < 32; ++lane) own |= exchanged[threadIdx.x / 32 * 32 + lane];
+    __syncthreads();
+    return own;
+}
+
 inline float add(float a, float b) { return a + b; }
 inline float multiply(float a, float b) { return a * b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -57,4 +65,18 @@ inline float half_to_float(unsigned short bits) { return same_bits<_Float16>(bit
 inline unsigned pack_halves(float low, float high) {
     return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
 }
-inline void prefetch(const void*) {}
+
+inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    static unsigned tiles[1024][6];
+    memcpy(tiles[threadIdx.x], a, sizeof(a));
+    tiles[threadIdx.x][4] = b0, tiles[threadIdx.x][5] = b1;
+    __syncthreads();
+    const unsigned warp = threadIdx.x / 32 * 32, lane = threadIdx.x % 32;
+    auto element = [&](unsigned line, unsigned k, unsigned word) {
+        return same_bits<float>(tiles[warp + 4 * line + k % 8 / 2][word] >> 16 * (k % 2) << 16);
+    };
+    for (unsigned i = 0; i < 4; ++i)
+        for (unsigned k = 0; k < 16; ++k)
+            sums[i] += element(lane / 4, k, i / 2 + k / 8 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 8);
+    __syncthreads();
+}

@@ -98,8 +98,10 @@ class _LtGemm:
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         names = lt.MatmulPreferenceAttribute
         from_hopper = survey().devices[device].gpu.compute_capability >= (9, 0)
+        # With a workspace cuBLAS may cut K, whose second launch costs a small product more than it gains.
+        is_small = shape.k <= 256 and shape.batch * shape.d.rows * shape.d.columns <= 256 * 256
         for attribute, value in (
-            (names.MAX_WORKSPACE_BYTES, ctypes.c_uint64((32 if from_hopper else 4) * 2**20)),
+            (names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(0 if is_small else (32 if from_hopper else 4) * 2**20)),
             (names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE)),
             (names.MIN_ALIGNMENT_A_BYTES, ctypes.c_uint32(shape.a.alignment)),
             (names.MIN_ALIGNMENT_B_BYTES, ctypes.c_uint32(shape.b.alignment)),

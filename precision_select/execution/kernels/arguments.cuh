@@ -42,15 +42,20 @@ template <int VIEWS, class Settings> struct Arguments {
     }
 };
 
+template <class Value> DEVICE Value scalar(const f64 (&parts)[2]) {
+    if constexpr (is_complex<Value>) return cast<Value>(c128{parts[0], parts[1]});
+    else return cast<Value>(parts[0]);
+}
+
 // Threads work on a row in teams of 2^team_bits, and a row is cut into `tiles`, a block each.
 struct Team {
     i64 row;
     u32 tile, lane, size;
 
-    DEVICE Team(u32 team_bits, u32 tiles) {
+    DEVICE Team(u32 block, u32 team_bits, u32 tiles) {
         size = 1u << team_bits;
         lane = threadIdx.x & (size - 1);
-        tile = blockIdx.x % tiles;
-        row = i64(blockIdx.x / tiles) * (blockDim.x >> team_bits) + (threadIdx.x >> team_bits);
+        tile = block % tiles;
+        row = i64(block / tiles) * (blockDim.x >> team_bits) + (threadIdx.x >> team_bits);
     }
 };

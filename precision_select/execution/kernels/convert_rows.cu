@@ -24,7 +24,7 @@ DEVICE Size size_of_team(Size size, const Team& team) {
 
 template <class Value> DEVICE void convert(const Args& args) {
     const Settings& settings = args.settings;
-    const Team team(settings.team_bits, settings.tiles);
+    const Team team(blockIdx.x, settings.team_bits, settings.tiles);
     Args::Place place = args.place(team.row);
     char* to = args.at(TO, place);
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
@@ -33,12 +33,15 @@ template <class Value> DEVICE void convert(const Args& args) {
     const char* from = args.at(FROM, place);
     const i64 readable = in_source ? settings.source_columns : 0, writable = place.exists ? args.columns() : 0;
     const i64 step = args.column_step(FROM), stride = 8 * team.size;
-    const i64 first = i64(team.tile) * HELD * stride + 8 * team.lane, rest = first + HELD * stride;
+    const i64 rest = HELD * stride + 8 * team.lane;
+    constexpr int BUNDLES = HELD / SOURCE::OCTETS;
+    auto start = [&](int h) { return i64(bundle_start((size_t(team.tile) * BUNDLES + h / SOURCE::OCTETS) * team.size + team.lane)); };
+    auto beyond = [](int h) { return h % SOURCE::OCTETS * SOURCE::APART; };
 
     SOURCE::Raw raw[HELD];
     Value held[HELD][8], values[8];
 #pragma unroll
-    for (int h = 0; h < HELD; ++h) raw[h] = SOURCE::fetch(from, first + h * stride, readable, step);
+    for (int h = 0; h < HELD; ++h) raw[h] = SOURCE::fetch(from, start(h), readable, step, beyond(h));
 #pragma unroll
     for (int h = 0; h < HELD; ++h) SOURCE::unpack(raw[h], held[h]);
 
@@ -65,7 +68,7 @@ template <class Value> DEVICE void convert(const Args& args) {
     }
 #pragma unroll
     for (int h = 0; h < HELD; ++h)
-        if (first + h * stride < writable) store_inputs(to + (first + h * stride) * sizeof(TARGET), held[h], settings.parts);
+        if (start(h) < writable) store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
 }
 
 extern "C" __global__ void __launch_bounds__(512) convert_rows(const Args args) { convert<VALUE>(args); }

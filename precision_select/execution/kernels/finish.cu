@@ -29,13 +29,8 @@ DEVICE void read(const Args& args, const char* row, const i64 (&columns)[GROUPS]
     }
 }
 
-template <class Value> DEVICE Value scalar(const f64 (&parts)[2]) {
-    if constexpr (is_complex<Value>) return cast<Value>(c128{parts[0], parts[1]});
-    else return cast<Value>(parts[0]);
-}
-
 template <class Value> DEVICE void finish_as(const Args& args) {
-    const Team team(args.settings.team_bits, args.settings.tiles);
+    const Team team(REVERSE ? gridDim.x - 1 - blockIdx.x : blockIdx.x, args.settings.team_bits, args.settings.tiles);
     const Args::Place place = args.place(team.row);
     const i64 first = (i64(team.tile) * GROUPS * team.size + team.lane) * WIDTH, stride = team.size * WIDTH;
     if (!place.exists || first >= args.columns()) return;

@@ -1,6 +1,19 @@
 // One decoder for each GGUF format. `decode` gives the eight values that start at index `at` of a block.
 #include "values.cuh"
 
+// An index, as a thread's own part and a constant part that share no bit. Kept apart through arithmetic with
+// powers of two, they let the compiler see which octets of a thread come from the same address.
+struct At {
+    u32 own, constant;
+
+    DEVICE At operator/(int power) const { return {own / power, constant / power}; }
+    DEVICE At operator%(int power) const { return {own % power, constant % power}; }
+    DEVICE At operator*(int power) const { return {own * power, constant * power}; }
+    DEVICE operator u32() const { return own + constant; }
+};
+
+DEVICE const u8* operator+(const u8* address, At at) { return address + at.own + at.constant; }
+
 // Eight bytes, worked on side by side.
 struct Bytes {
     u32 low, high;
@@ -69,58 +82,60 @@ DEVICE Bytes doubled_fp4(Bytes codes) {
 }
 
 // 2 * RUN codes in RUN bytes: first all the low nibbles, then all the high ones.
-template <int ALIGNMENT, int RUN> DEVICE Bytes nibbles(const u8* codes, u32 at) {
+template <int ALIGNMENT, int RUN> DEVICE Bytes nibbles(const u8* codes, At at) {
     return load_bytes<ALIGNMENT>(codes + at / (2 * RUN) * RUN + at % RUN).field(at / RUN % 2 * 4, 4);
 }
 
 // 128 two-bit codes in each 32 bytes, a plane of 32 at a time.
-template <int ALIGNMENT> DEVICE Bytes bit_pairs(const u8* codes, u32 at, u32 to = 0) {
+template <int ALIGNMENT> DEVICE Bytes bit_pairs(const u8* codes, At at, u32 to = 0) {
     return load_bytes<ALIGNMENT>(codes + at / 128 * 32 + at % 32).field(at / 32 % 4 * 2, 2, to);
 }
 
-template <int V, int B, int Z, bool HAS_OFFSET = false> struct Layout {
-    static constexpr u32 VALUES = V, BYTES = B, ZERO = Z;
+// The values and bytes of a block; the code that means zero; whether octets have an offset; and how many octets,
+// how many values apart, come from the same bytes.
+template <u32 V, u32 B, u32 Z, bool HAS_OFFSET, u32 SHARING, u32 DISTANCE> struct Layout {
+    static constexpr u32 VALUES = V, BYTES = B, ZERO = Z, OCTETS = SHARING, APART = DISTANCE;
     static constexpr bool OFFSET = HAS_OFFSET;
 };
 
 // half scale, 16 bytes of nibbles
-struct q4_0 : Layout<32, 18, 8> {
-    static DEVICE Octet decode(const u8* block, u32 at) { return {nibbles<2, 16>(block + 2, at), load_half(block)}; }
+struct q4_0 : Layout<32, 18, 8, false, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) { return {nibbles<2, 16>(block + 2, at), load_half(block)}; }
 };
 
 // half scale, half offset, 16 bytes of nibbles
-struct q4_1 : Layout<32, 20, 0, true> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q4_1 : Layout<32, 20, 0, true, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         return {nibbles<4, 16>(block + 4, at), load_half(block), load_half(block + 2)};
     }
 };
 
 // half scale, 32 fifth bits, 16 bytes of nibbles
-struct q5_0 : Layout<32, 22, 16> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q5_0 : Layout<32, 22, 16, false, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         return {nibbles<2, 16>(block + 6, at) | fifth_bits(__ldg(block + 2 + at / 8)), load_half(block)};
     }
 };
 
 // half scale, half offset, 32 fifth bits, 16 bytes of nibbles
-struct q5_1 : Layout<32, 24, 0, true> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q5_1 : Layout<32, 24, 0, true, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const Bytes codes = nibbles<8, 16>(block + 8, at) | fifth_bits(__ldg(block + 4 + at / 8));
         return {codes, load_half(block), load_half(block + 2)};
     }
 };
 
 // half scale, 32 signed bytes
-struct q8_0 : Layout<32, 34, 128> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q8_0 : Layout<32, 34, 128, false, 1, 8> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const Bytes codes = load_bytes<2>(block + 2 + at);
         return {{codes.low ^ 0x80808080u, codes.high ^ 0x80808080u}, load_half(block)};
     }
 };
 
 // 16 bytes of 4-bit scale and minimum, 64 bytes of bit pairs, half scale, half scale of the minima
-struct q2_k : Layout<256, 84, 0, true> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q2_k : Layout<256, 84, 0, true, 4, 32> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const u32 group = __ldg(block + at / 16);
         return {bit_pairs<4>(block + 16, at), load_half(block + 80) * f32(group & 15),
                 -load_half(block + 82) * f32(group >> 4)};
@@ -128,9 +143,9 @@ struct q2_k : Layout<256, 84, 0, true> {
 };
 
 // 32 bytes of third bits, 64 of bit pairs, 16 six-bit scales (8 bytes of nibbles, 4 of bit pairs), half scale
-struct q3_k : Layout<256, 110, 4> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
-        const u32 group = at / 16;
+struct q3_k : Layout<256, 110, 4, false, 4, 32> {
+    static DEVICE Octet decode(const u8* block, At at) {
+        const At group = at / 16;
         const int low = __ldg(block + 96 + group % 8) >> (group / 8 * 4) & 15;
         const int high = __ldg(block + 104 + group % 4) >> (group / 4 * 2) & 3;
         const Bytes codes = bit_pairs<2>(block + 32, at) | load_bytes<2>(block + at % 32).field(at / 32, 1, 2);
@@ -140,10 +155,10 @@ struct q3_k : Layout<256, 110, 4> {
 
 // The head of Q4_K and Q5_K: two halves, then 8 six-bit scales and minima. The first four of each fill the low
 // bits of a word; the last four keep their nibbles in the third word and their top bits above the first four.
-DEVICE Octet with_six_bit_scales(const u8* block, u32 at, Bytes codes) {
+DEVICE Octet with_six_bit_scales(const u8* block, At at, Bytes codes) {
     const uint2 first = __ldg(reinterpret_cast<const uint2*>(block));
     const uint2 second = __ldg(reinterpret_cast<const uint2*>(block + 8));
-    const u32 group = at / 32;
+    const At group = at / 32;
     auto pick = [=](u32 word, u32 nibble_word) {
         const u32 late = (nibble_word & 0x0F0F0F0Fu) | (word >> 2 & 0x30303030u);
         return f32(__byte_perm(word & 0x3F3F3F3Fu, late, group) & 0xFF);
@@ -153,55 +168,55 @@ DEVICE Octet with_six_bit_scales(const u8* block, u32 at, Bytes codes) {
 }
 
 // that head, 128 bytes of nibbles
-struct q4_k : Layout<256, 144, 0, true> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q4_k : Layout<256, 144, 0, true, 2, 32> {
+    static DEVICE Octet decode(const u8* block, At at) {
         return with_six_bit_scales(block, at, nibbles<8, 32>(block + 16, at));
     }
 };
 
 // that head, 32 bytes of fifth bits, 128 bytes of nibbles
-struct q5_k : Layout<256, 176, 0, true> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct q5_k : Layout<256, 176, 0, true, 2, 32> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const Bytes fifth = load_bytes<8>(block + 16 + at % 32).field(at / 32, 1, 4);
         return with_six_bit_scales(block, at, nibbles<8, 32>(block + 48, at) | fifth);
     }
 };
 
 // 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, half scale
-struct q6_k : Layout<256, 210, 32> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
-        const int group = __ldg(reinterpret_cast<const signed char*>(block) + 192 + at / 16);
+struct q6_k : Layout<256, 210, 32, false, 4, 32> {
+    static DEVICE Octet decode(const u8* block, At at) {
+        const int group = __ldg(reinterpret_cast<const signed char*>(block + 192 + at / 16));
         return {nibbles<2, 64>(block, at) | bit_pairs<2>(block + 128, at, 4), load_half(block + 208) * f32(group)};
     }
 };
 
 // half scale, 16 bytes of nibbles
-struct iq4_nl : Layout<32, 18, 128> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct iq4_nl : Layout<32, 18, 128, false, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         return {nonlinear_levels(nibbles<2, 16>(block + 2, at)), load_half(block)};
     }
 };
 
 // half scale, 8 six-bit scales (2 bytes of bit pairs, 4 of nibbles), 128 bytes of nibbles
-struct iq4_xs : Layout<256, 136, 128> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct iq4_xs : Layout<256, 136, 128, false, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const Bytes head = load_bytes<8>(block);
-        const u32 group = at / 32;
-        const int scale = (head.high >> 4 * group & 15) | (head.low >> (16 + 2 * group) & 3) << 4;
+        const At group = at / 32;
+        const int scale = (head.high >> group * 4 & 15) | (head.low >> (16 + group * 2) & 3) << 4;
         return {nonlinear_levels(nibbles<8, 16>(block + 8, at)), half_to_float(u16(head.low)) * f32(scale - 32)};
     }
 };
 
 // E8M0 scale, 16 bytes of nibbles
-struct mxfp4 : Layout<32, 17, 128> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct mxfp4 : Layout<32, 17, 128, false, 2, 16> {
+    static DEVICE Octet decode(const u8* block, At at) {
         return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(__ldg(block)) - 128)};
     }
 };
 
 // four unsigned E4M3 scales, 32 bytes of nibbles
-struct nvfp4 : Layout<64, 36, 128> {
-    static DEVICE Octet decode(const u8* block, u32 at) {
+struct nvfp4 : Layout<64, 36, 128, false, 2, 8> {
+    static DEVICE Octet decode(const u8* block, At at) {
         const u32 bits = __ldg(block + at / 16);
         // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.
         const f32 scale = bits == 0x7F ? 0.0f : half_to_float(u16((bits & 0x7F) << 7)) * 128.0f;

@@ -1,9 +1,6 @@
 // Choosing a row's scale, and storing its values in the input type.
 // GUARD: 0 none, 1 by the largest finite value, 2 by the 2-norm. SPLIT: store high and low parts.
-#include "values.cuh"
-
-DEVICE bool is_finite(f32 value) { return fabsf(value) <= 3.402823466e38f; }
-DEVICE bool is_finite(f64 value) { return fabs(value) <= 1.7976931348623157e308; }
+#include "sources.cuh"
 
 // The least e with |value| < 2^e, taking subnormals as the smallest normal number.
 DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
@@ -71,7 +68,7 @@ template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8
         store_vector<f16>(address + parts.high, high);
         store_vector<f16>(address + parts.finite_high, finite_high);
         store_vector<f16>(address + parts.low, low);
-    } else if constexpr (same<TARGET, bf16> && !is_complex<Value>) {
+    } else if constexpr (same<TARGET, bf16> && SOURCE::MAY_EXCEED_BF16) {
         // The largest FP32 values would round to infinity.
         constexpr f32 top = 3.38953139e38f;
         f32 narrow[8], largest = 0;

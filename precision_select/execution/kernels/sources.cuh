@@ -1,21 +1,32 @@
 // Reading eight neighbouring values of a row, dense or quantized. Those past `columns` are zero.
 // `fetch` only starts the loads, so that a thread can have several under way before it unpacks any.
+//
+// A thread reads in bundles: OCTETS octets, APART values apart, that come from the same bytes, which are then
+// loaded once. An octet's column is the `start` of its bundle plus a constant, `beyond`.
 #include "formats.cuh"
 
 // VECTORS: the values are adjacent and every row starts on a 16-byte boundary.
 template <class T, bool VECTORS> struct Dense {
     struct Raw { T values[8]; };
+    static constexpr u32 OCTETS = 1, APART = 8;
+    static constexpr bool MAY_EXCEED_BF16 = sizeof(T) > 2;
 
-    static DEVICE Raw fetch(const char* row, i64 column, i64 columns, i64 step) {
+    static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
+
+    // For a caller that knows that all eight exist.
+    static DEVICE Raw fetch_present(const char* row, size_t start, u32 beyond) {
         Raw raw;
-        if (VECTORS && column + 8 <= columns) load_vector(row + column * sizeof(T), raw.values);
-        else {
-            const int present = int(max(0ll, min(columns - column, 8ll)));
-            const char* first = row + column * step;
+        load_vector(row + bytes_of(start) + bytes_of(beyond), raw.values);
+        return raw;
+    }
+
+    static DEVICE Raw fetch(const char* row, i64 column, i64 columns, i64 step, u32 = 0) {
+        if (VECTORS && column + 8 <= columns) return fetch_present(row, column, 0);
+        const int present = int(max(0ll, min(columns - column, 8ll)));
+        const char* first = row + column * step;
+        Raw raw;
 #pragma unroll
-            for (int i = 0; i < 8; ++i)
-                raw.values[i] = i < present ? *reinterpret_cast<const T*>(first + i * step) : T{};
-        }
+        for (int i = 0; i < 8; ++i) raw.values[i] = i < present ? *reinterpret_cast<const T*>(first + i * step) : T{};
         return raw;
     }
 
@@ -23,28 +34,23 @@ template <class T, bool VECTORS> struct Dense {
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] = cast<Value>(raw.values[i]);
     }
-
-    // The same for a caller that knows the eight values exist: number `octet` of those after `row`.
-    static constexpr u32 BYTES_OF_256 = 256 * sizeof(T);
-    static DEVICE Raw fetch_present(const char* row, u32 octet) {
-        Raw raw;
-        load_vector(row + octet * sizeof(raw), raw.values);
-        return raw;
-    }
 };
 
 template <class Format> struct Blocks {
     typedef Octet Raw;
+    static constexpr u32 OCTETS = Format::OCTETS, APART = Format::APART;
+    static constexpr bool MAY_EXCEED_BF16 = false;
 
-    static constexpr u32 BYTES_OF_256 = 256 / Format::VALUES * Format::BYTES;
-    static DEVICE Raw fetch_present(const char* row, u32 octet) {
-        constexpr u32 in_block = Format::VALUES / 8;
-        return Format::decode(reinterpret_cast<const u8*>(row) + octet / in_block * Format::BYTES, octet % in_block * 8);
+    static DEVICE constexpr size_t bytes_of(size_t values) { return values / Format::VALUES * Format::BYTES; }
+
+    static DEVICE Raw fetch_present(const char* row, size_t start, u32 beyond) {
+        const u8* block = reinterpret_cast<const u8*>(row) + bytes_of(start);
+        return Format::decode(block, {u32(start) % Format::VALUES, beyond});
     }
 
-    static DEVICE Raw fetch(const char* row, i64 column, i64 columns, i64) {
-        const bool present = column < columns;
-        const Octet octet = fetch_present(row, present ? u32(column >> 3) : 0);
+    static DEVICE Raw fetch(const char* row, i64 start, i64 columns, i64, u32 beyond = 0) {
+        const bool present = start < columns;
+        const Octet octet = fetch_present(row, present ? start : 0, beyond);
         return {octet.codes, present ? octet.scale : 0.0f, present ? octet.offset : 0.0f};
     }
 
@@ -58,3 +64,9 @@ template <class Format> struct Blocks {
         }
     }
 };
+
+// The first column of a row's nth bundle.
+template <class Index> DEVICE Index bundle_start(Index bundle) {
+    constexpr u32 side_by_side = SOURCE::APART / 8;
+    return bundle / side_by_side * (SOURCE::OCTETS * SOURCE::APART) + bundle % side_by_side * 8;
+}

@@ -18,6 +18,9 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 template <class T> constexpr bool is_complex = same<T, c64> || same<T, c128>;
 
+DEVICE bool is_finite(f32 value) { return fabsf(value) <= 3.402823466e38f; }
+DEVICE bool is_finite(f64 value) { return fabs(value) <= 1.7976931348623157e308; }
+
 DEVICE f64 add(f64 a, f64 b) { return a + b; }
 DEVICE f64 multiply(f64 a, f64 b) { return a * b; }
 DEVICE f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
