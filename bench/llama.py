@@ -21,8 +21,18 @@ CONFIG = {
 }
 
 
+def without_linear_layers(model: Any) -> Any:
+    """Each returns values made in advance, which leaves the time that no choice of precision can save."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            ready = torch.randn(4096, module.out_features, device="cuda")
+            module.forward = lambda x, ready=ready: ready.view(*x.shape[:-1], -1)
+    return model
+
+
 @torch.inference_mode()
-def measure(plain: Any, converted: Any, sequences: int) -> list[Any]:
+def measure(plain: Any, converted: Any, hollow: Any, sequences: int) -> list[Any]:
     ids = torch.randint(CONFIG["vocab_size"], (sequences, 4096 // sequences), device="cuda")
 
     def logits(model: Any) -> Any:
@@ -32,6 +42,7 @@ def measure(plain: Any, converted: Any, sequences: int) -> list[Any]:
         "plain": lambda: logits(plain),
         "autocast": torch.autocast("cuda", torch.bfloat16)(lambda: logits(plain)),
         "converted": lambda: logits(converted),
+        "hollow": lambda: logits(hollow),
     }
     exact = logits(plain)
     errors = [float((contestants[name]() - exact).norm() / exact.norm()) for name in ("converted", "autocast")]
@@ -51,12 +62,13 @@ def rows() -> Iterator[list[Any]]:
         torch.manual_seed(0)
         with torch.device("cuda"):
             plain = LlamaForCausalLM(LlamaConfig(**CONFIG, num_key_value_heads=key_value_heads)).eval()
-        converted = convert(copy.deepcopy(plain))
-        yield from (measure(plain, converted, sequences) for sequences in batches)
+        converted, hollow = convert(copy.deepcopy(plain)), without_linear_layers(plain)
+        yield from (measure(plain, converted, hollow, sequences) for sequences in batches)
 
 
 def main() -> None:
-    header = ["Key-value heads", "Sequences x tokens", "FP32, ms", "Autocast, ms", "Converted, ms", "Over FP32"]
+    header = ["Key-value heads", "Sequences x tokens", "FP32, ms", "Autocast, ms", "Converted, ms"]
+    header += ["Without linear layers, ms", "Over FP32"]
     print_table("Llama", [*header, "Logit error, converted", "Logit error, autocast"], rows())
 
 

@@ -15,7 +15,7 @@ import torch
 import precision_select as ps
 from precision_select.diagnostics.timing import interleaved_us
 
-from .harness import SWEEP, error, label, print_table, race, sweep_operands, verdict
+from .harness import SWEEP, error, label, print_table, sweep_operands, verdict
 
 TOLERANCES = (2e-3, 1e-4, 2e-5)
 TARGETS = {2e-3: {"TF32": 1.1}, 1e-4: {"CuPy": 3.8, "JAX X3": 1.25}, 2e-5: {"CuPy": 2.8, "JAX X6": 1.7}}
@@ -78,7 +78,7 @@ def allowed_times(a: Any, b: Any, tolerance: float) -> dict[str, float]:
         except ValueError:
             continue
         contestants[precision] = functools.partial(ps.matmul, a, b, precision=decision)
-    return race(contestants, 7)
+    return interleaved_us(contestants, 15, 1000)
 
 
 def regret() -> Iterator[list[Any]]:

@@ -234,6 +234,7 @@ def test_each_distinct_decision_is_logged_once(monkeypatch, caplog, capsys):
         ({"tolerance": 1e-4, "a": "f16", "out_dtype": "f32"}, "f16_f32 class"),
         ({"tolerance": 0.5, "a": "f64"}, "f64_f64 class"),
         ({"tolerance": 0.5, "op": "router", "gpu": "RTX 4090"}, "f32_f32 requirement"),
+        ({"tolerance": 1e-2, "b": "q4_0", "shape": TOKEN}, "f32_f32 shape"),
         ({"tolerance": 1e-5, "b": "q4_0", "shape": TOKEN}, "f32_f32 shape"),
     ],
 )

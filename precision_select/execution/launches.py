@@ -21,7 +21,6 @@ _BAND_ROWS = 256
 _MOST_BANDS = 64
 _FINISHED_PER_THREAD = 8
 _REPAIRED_LINES = 32
-TUNE = dict(minb=2, reverse=0, held=4)
 
 
 def convert_rows(
@@ -35,7 +34,7 @@ def convert_rows(
     views = _merged(source, target, exponents)
     octets = ceil_div(target.columns, 8)
     if guard is Guard.NONE:
-        held = TUNE["held"] if source.format else 2
+        held = 4 if source.format else 2
         team = _team_size(ceil_div(octets, held), _THREADS)
         tiles = ceil_div(octets, held * team)
     else:
@@ -104,7 +103,6 @@ def finish(
             PIECES=len(pieces),
             ALPHA=int(alpha),
             VECTORS=vectors,
-            REVERSE=TUNE["reverse"],
             PER_THREAD=_FINISHED_PER_THREAD,
             **types,
         ),
@@ -119,7 +117,7 @@ def finish(
 def fused_product(x: View, weight: View, out: View, bias: View | None, tensor_cores: bool = False) -> Launch:
     """out = x @ weight + bias for single matrices. `x` must allow vectors, and be BF16 for the tensor cores."""
     rows, warps = (32, 8) if tensor_cores else (4, 4)
-    if not tensor_cores and 2 <= out.rows <= 4 and weight.format and weight.format.block_values <= 64:
+    if not tensor_cores and out.rows > 1 and weight.format and weight.format.block_values <= 64:
         rows = 8  # these formats leave registers free, and are otherwise held up by reading x
     kernel = _kernel(
         "fused_bf16" if tensor_cores else "fused_f32",
@@ -132,7 +130,6 @@ def fused_product(x: View, weight: View, out: View, bias: View | None, tensor_co
         TOKENS=round_up(out.rows, 8 if tensor_cores else 1),
         ROWS=rows,
         WARPS=warps,
-        MINB=TUNE["minb"],
     )
     return Launch(kernel, ceil_div(out.columns, rows), 32 * warps, out.shape, (x, weight, out, bias), (x.columns,))
 

@@ -66,7 +66,7 @@ def class_and_evidence(name: str, brand: int | None, capability: tuple[int, int]
     return GpuClass.UNKNOWN, f"the device name matches no rule, and {no_brand}"
 
 
-def classify(name: str, brand: int | None = None, *, compute_capability: tuple[int, int]) -> Gpu:
+def classify(name: str, brand: int | None = None, compute_capability: tuple[int, int] | None = None) -> Gpu:
     """Classify a card from what NVML and CUDA say about it. Needs no GPU."""
     if not isinstance(name, str):
         raise BadTypeError(must_be("name", "a string", name))

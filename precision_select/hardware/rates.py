@@ -19,7 +19,7 @@ class Rates:
     f32_f32: float
     f64_f64: float
     bandwidth_gb_s: float
-    launch_us: float = 5.8
+    launch_us: float = 7.5  # the host sets it; ours took from 6 to 9
 
     def tflops(self, precision: Precision) -> float:
         """The rate of the GEMMs that this precision is made of."""

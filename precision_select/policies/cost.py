@@ -11,12 +11,13 @@ from ..precisions import TRAITS, Guard, Precision, guard_for, is_tiny_batch
 from .problem import Problem
 
 # The host's costs, in kernel launches.
-_CALL_LAUNCHES = 2.0
-_GEMM_LAUNCHES = 2.0
+_CALL_LAUNCHES = 2.3
+_GEMM_LAUNCHES = 1.7
 # The GPU's.
 _KERNEL_LATENCY_US = 2.5
 _SCALAR_RAMP_US = 6
 _UNALIGNED_TF32_SLOWDOWN = 4.5
+_FUSED_BF16_SLOWDOWN = 2
 _SMALLEST_TILE = 16
 
 
@@ -32,7 +33,9 @@ def predicted_us(problem: Problem, precision: Precision, piece: int | None, rate
     is_tiny = precision is Precision.F32_F32 and problem.is_float32 and is_tiny_batch(problem.batch, m, n, k)
     if is_tiny or problem.is_fused_in(precision):
         read = sizes[0] * problem.a.bytes_per_value + sizes[1] * problem.b.bytes_per_value
-        return max(read * per_byte + 2 * results * k * per_flop, rates.launch_us * (_CALL_LAUNCHES + 1))
+        kernels = 2 if TRAITS[precision].tensor_cores else 1  # on tensor cores, x is converted first
+        device = (_FUSED_BF16_SLOWDOWN if kernels == 2 else 1) * read * per_byte + 2 * results * k * per_flop
+        return max(device, rates.launch_us * (_CALL_LAUNCHES + kernels))
 
     traits = TRAITS[precision]
     read_as = complex_of(traits.input_dtype) if problem.is_complex else traits.input_dtype
@@ -62,8 +65,10 @@ def predicted_us(problem: Problem, precision: Precision, piece: int | None, rate
         passes.append(32 * problem.batch * m)  # the search for overflows
         arithmetic *= _UNALIGNED_TF32_SLOWDOWN if k % 4 else 1
     # Only tensor-core kernels hide their loads behind their arithmetic.
-    gemm = max(arithmetic, memory) if traits.tensor_cores else arithmetic + memory + _SCALAR_RAMP_US
+    gemm = max(arithmetic, memory) if traits.tensor_cores else arithmetic + memory + _SCALAR_RAMP_US * pieces
     if precision is not Precision.F16_F16:
         gemm += (pieces - 1) * results * written * per_byte
     device = gemm + sum(passes) * per_byte + _KERNEL_LATENCY_US * (len(passes) + pieces)
-    return max(device, rates.launch_us * (_CALL_LAUNCHES + len(passes) + _GEMM_LAUNCHES * pieces))
+    host = rates.launch_us * (_CALL_LAUNCHES + len(passes) + _GEMM_LAUNCHES * pieces)
+    # A rounded maximum: where the two are near each other, either may turn out the longer.
+    return max(device, host) * (1 + (min(device, host) / max(device, host)) ** 6) ** (1 / 6)

@@ -18,6 +18,7 @@ from .base import CUDA_TYPES, Driver, RefusedError, factor_addresses, scale_dtyp
 _BIAS_EPILOGUE = 4
 # Split-K may otherwise add its partial sums in a 16-bit output type.
 _REDUCE_IN_COMPUTE_TYPE = 2
+_SMALL_SIDE = 576
 _SCRATCH = int(Slot.SCRATCH)
 
 
@@ -42,6 +43,21 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -
 def _destroy(owned: list[tuple[Callable[[int], None], int]]) -> None:
     for destroy, descriptor in owned:
         destroy(descriptor)
+
+
+def _is_held_up_by_stores(shape: GemmShape) -> bool:
+    """A large FP32 result of 16-bit inputs. On Hopper, one tile then beats the heuristic's choice by 5 to 11%."""
+    is_large = shape.d.rows * shape.d.columns >= 24 * 2**20 and shape.k <= 8192
+    return is_large and (shape.input_dtype.itemsize, shape.output_dtype.itemsize) == (2, 4)
+
+
+def _has_favoured_tile(choice: Any) -> bool:
+    lt, tile, written = _binding(), ctypes.c_uint32(), ctypes.c_size_t()
+    attribute = lt.MatmulAlgoConfigAttribute.TILE_ID
+    lt.matmul_algo_config_get_attribute(
+        choice.ctypes.data, attribute, ctypes.addressof(tile), ctypes.sizeof(tile), ctypes.addressof(written)
+    )
+    return tile.value == lt.MatmulTile.TILE_176x128
 
 
 class _LtGemm:
@@ -97,11 +113,14 @@ class _LtGemm:
         lt = _binding()
         preference = self._own(lt.matmul_preference_create(), lt.matmul_preference_destroy)
         names = lt.MatmulPreferenceAttribute
-        from_hopper = survey().devices[device].gpu.compute_capability >= (9, 0)
+        capability = survey().devices[device].gpu.compute_capability
         # With a workspace cuBLAS may cut K, whose second launch costs a small product more than it gains.
-        is_small = shape.k <= 256 and shape.batch * shape.d.rows * shape.d.columns <= 256 * 256
+        is_small = shape.k <= _SMALL_SIDE and shape.batch * shape.d.rows * shape.d.columns <= _SMALL_SIDE**2
         for attribute, value in (
-            (names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(0 if is_small else (32 if from_hopper else 4) * 2**20)),
+            (
+                names.MAX_WORKSPACE_BYTES,
+                ctypes.c_uint64(0 if is_small else (32 if capability >= (9, 0) else 4) * 2**20),
+            ),
             (names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE)),
             (names.MIN_ALIGNMENT_A_BYTES, ctypes.c_uint32(shape.a.alignment)),
             (names.MIN_ALIGNMENT_B_BYTES, ctypes.c_uint32(shape.b.alignment)),
@@ -109,23 +128,16 @@ class _LtGemm:
             (names.MIN_ALIGNMENT_D_BYTES, ctypes.c_uint32(shape.d.alignment)),
         ):
             _set(lt.matmul_preference_set_attribute, preference, attribute, value)
-        choice, found = np.zeros(1, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        wanted = 8 if capability == (9, 0) and _is_held_up_by_stores(shape) else 1
+        choices, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         a, b, d = self._layouts
         lt.matmul_algo_get_heuristic(
-            self._handle,
-            self._operation,
-            a,
-            b,
-            d,
-            d,
-            preference,
-            1,
-            choice.ctypes.data,
-            ctypes.addressof(found),
+            self._handle, self._operation, a, b, d, d, preference, wanted, choices.ctypes.data, ctypes.addressof(found)
         )
         if not found.value:
             raise RefusedError("it has no kernel for this layout")
-        return choice
+        offered = [choices[index : index + 1] for index in range(found.value)]
+        return next(filter(_has_favoured_tile, offered), offered[0]) if wanted > 1 else offered[0]
 
     def call(self, step: Gemm, workspace_offset: int) -> Call:
         lt = _binding()

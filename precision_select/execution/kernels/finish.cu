@@ -30,7 +30,8 @@ DEVICE void read(const Args& args, const char* row, const i64 (&columns)[GROUPS]
 }
 
 template <class Value> DEVICE void finish_as(const Args& args) {
-    const Team team(REVERSE ? gridDim.x - 1 - blockIdx.x : blockIdx.x, args.settings.team_bits, args.settings.tiles);
+    // Backwards, to start with what the GEMM left in the cache.
+    const Team team(gridDim.x - 1 - blockIdx.x, args.settings.team_bits, args.settings.tiles);
     const Args::Place place = args.place(team.row);
     const i64 first = (i64(team.tile) * GROUPS * team.size + team.lane) * WIDTH, stride = team.size * WIDTH;
     if (!place.exists || first >= args.columns()) return;

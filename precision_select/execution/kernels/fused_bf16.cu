@@ -3,7 +3,7 @@
 // The instruction gives each row to four lanes, and any order of K will do as long as x takes the same.
 #include "fused.cuh"
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 32 ? 2 : MINB) fused_bf16(const Args args) {
+extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 32 ? 2 : 1) fused_bf16(const Args args) {
     const u32 warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
     const i64 first_row = i64(blockIdx.x) * ROWS;
     constexpr u32 SHARE = 4 * 8 * SOURCE::OCTETS, TURN = WARPS * SHARE;
