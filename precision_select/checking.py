@@ -93,11 +93,7 @@ def _common_place(named: dict[str, Signature]) -> tuple[Library | None, int | No
         if is_weight and name in ("c", "bias", "out"):
             raise BadTypeError(f"{name} must be an array; got a Weight")
         if other.device != first.device or not (is_weight or other.library is first.library):
-            error = (
-                BadValueError
-                if None not in (first.device, other.device) and other.device != first.device
-                else BadTypeError
-            )
+            error = BadTypeError if other.library is not first.library else BadValueError
             advice = (
                 "build the Weight from an array that is there, or pass device= to load_gguf"
                 if is_weight

@@ -1,6 +1,6 @@
 """What a checked and decided call does each time that it is repeated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -111,20 +111,26 @@ def _with_axis(view: View, axis: int) -> View:
 def host_route(call: Call, checked: Checked, decision: Decision, library: Library) -> Route:
     precision, piece, dtype = decision.precision, decision._piece, decision.out_dtype
 
-    def matrix(operand: Any) -> Any:
-        array = operand._host_values() if isinstance(operand, Weight) else library.to_numpy(operand)
-        return array.astype(array.dtype.newbyteorder("="), copy=False) if not array.dtype.isnative else array
+    def values(operand: Any) -> Any:
+        if operand is None or isinstance(operand, Weight):
+            return operand and operand._host_values()
+        array = library.to_numpy(operand)
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def slabs(b: Any) -> Iterable[Any]:
+        if isinstance(b, Weight):
+            return (b.T if call.linear else b)._host_slabs()
+        b = values(b).T if call.linear else values(b)
+        return [b[:, None] if b.ndim == 1 else b]
 
     def route(operands: tuple[Any, ...], slots: list[int], alpha: complex, beta: complex) -> Any:
         a, b, c, bias, out = operands
         if out is not None and not library.is_writable(out):
             raise BadValueError("out must be writable; got a read-only or broadcast array")
-        a, b = matrix(a), b if isinstance(b, Weight) else matrix(b)
-        a, b = a[None] if a.ndim == 1 else a, b.T if call.linear else b[:, None] if len(b.shape) == 1 else b
-        slabs = b._host_slabs() if isinstance(b, Weight) else [b]
-        parts = [host.multiply(a, slab, precision, piece, dtype) for slab in slabs]
+        a = np.atleast_2d(values(a))
+        parts = [host.multiply(a, slab, precision, piece, dtype) for slab in slabs(b)]
         sums = (parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)).reshape(checked.geometry.result)
-        result = host.finish(sums, alpha, beta, *(None if x is None else matrix(x) for x in (c, bias)), dtype)  # type: ignore[call-arg,arg-type]
+        result = host.finish(sums, alpha, beta, values(c), values(bias), dtype)
         if out is None:
             return library.from_numpy(result)
         library.written(out)

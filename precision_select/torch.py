@@ -191,7 +191,9 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
     op: str
 
     def forward(self, input: Any) -> Any:
-        return api.linear(input, self.weight, self.bias, op=self.op)
+        # The compiler cannot trace our launches, so it is told to run them as they are.
+        linear = torch.compiler.disable(api.linear) if torch.compiler.is_compiling() else api.linear
+        return linear(input, self.weight, self.bias, op=self.op)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, op={self.op!r}"

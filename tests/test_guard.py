@@ -147,9 +147,10 @@ def test_non_finite_exactly_where_numpy_is(place, precision, alpha):
 def test_the_largest_float32_stays_finite(place, precision):
     """As in a mask made of finfo.min."""
     a, b = full(128, 128, 0), full(128, 128, 0)
-    a[:, 0], b[0, 1] = np.finfo(np.float32).min, 0.5
-    result = wide(ps.matmul(*place.put(a, b), precision=precision))
-    np.testing.assert_allclose(result, wide(a) @ wide(b), rtol=2**-7)
+    a[:, 0], b[0, 1:3] = np.finfo(np.float32).min, (0.5, 1)
+    for left, right in ((a, b), (b.T.copy(), a.T.copy())):
+        result = wide(ps.matmul(*place.put(left, right), precision=precision))
+        np.testing.assert_allclose(result, wide(left) @ wide(right), rtol=2**-7)
 
 
 @everywhere

@@ -171,6 +171,11 @@ def test_a_converted_model_is_still_the_model(device):
     assert miss(model(ids), other(ids).double()) < 1e-2
 
 
+def test_a_converted_model_can_be_compiled():
+    model, ids = convert(Model()), torch.arange(4)
+    assert torch.equal(torch.compile(model, backend="eager")(ids), model(ids))
+
+
 @both_devices
 def test_patterns_match_the_paths_of_a_converted_model(device, monkeypatch, caplog):
     rules = "f16,*.down_proj=f32"

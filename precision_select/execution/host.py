@@ -3,11 +3,10 @@
 import math
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
-from ..dtypes import BF16, F16, F32, F64, DType, complex_of, is_complex, working_dtype
-from ..precisions import Guard, Precision, guard_for
+from ..dtypes import BF16, F16, F32, F64, DType, complex_of, is_complex, is_double, working_dtype
+from ..precisions import TRAITS, Guard, Precision, guard_for
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -24,6 +23,8 @@ def round_operand(values: Array, precision: Precision, axis: int) -> tuple[Array
     with np.errstate(all="ignore"):
         if guard is not Guard.NONE:
             values = values.astype(working_dtype(values.dtype), copy=False)
+            if precision is not Precision.SPLIT_F32 and values.dtype == F32:
+                values = _short_of_overflow(values, precision)
             exponents = _scale_exponents(values, guard, axis)
             values = np.ldexp(values, -exponents)
         values = values.astype(dtype, copy=False)
@@ -33,8 +34,7 @@ def round_operand(values: Array, precision: Precision, axis: int) -> tuple[Array
         elif precision is Precision.TF32_F32:
             values = _round_to_tf32(values)
         elif precision is Precision.BF16_F32:
-            top = np.float32(ml_dtypes.finfo(BF16).max)
-            values = _through(np.where(np.isfinite(values), np.clip(values, -top, top), values), BF16)
+            values = _through(_short_of_overflow(values, precision), BF16)
         elif precision.input_dtype == F16:
             values = _through(values, F16)
     return values, exponents
@@ -53,7 +53,7 @@ def multiply(a: Array, b: Array, precision: Precision, piece: int | None, result
             sums += product(a[..., start : start + piece], b[..., start : start + piece, :])
         exponents = [found for found in (row_exponents, column_exponents) if found is not None]
         if exponents:
-            wide = F64 if working_dtype(result_dtype) in (F64, complex_of(F64)) else F32
+            wide = F64 if is_double(result_dtype) else F32
             sums = np.ldexp(sums.astype(wide, copy=False), sum(exponents))
     return sums
 
@@ -81,6 +81,12 @@ def _scale_exponents(values: Array, guard: Guard, axis: int) -> Array:
         return exponents - 15
     squares = np.square(np.ldexp(sizes, -exponents)).sum(axis, keepdims=True, dtype=F64)
     return exponents + (np.frexp(squares)[1] + 1) // 2 - 7
+
+
+def _short_of_overflow(values: Array, precision: Precision) -> Array:
+    """The largest FP32 values would round up to infinity in fewer bits, so they are rounded down instead."""
+    largest = np.float32(2.0**128 * (1 - 2.0 ** -TRAITS[precision].input_bits))
+    return np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
 
 
 def _through(values: Array, dtype: DType) -> Array:

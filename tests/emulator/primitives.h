@@ -43,7 +43,9 @@ template <class T> T value_of_thread(T own, unsigned thread) {
     __syncthreads();
     return theirs;
 }
-template <class T> T __shfl_xor_sync(unsigned, T own, unsigned mask) { return value_of_thread(own, threadIdx.x ^ mask); }
+template <class T> T __shfl_xor_sync(unsigned, T own, unsigned mask) {
+    return value_of_thread(own, threadIdx.x ^ mask);
+}
 template <class T> T __shfl_sync(unsigned, T own, unsigned lane, unsigned width) {
     return value_of_thread(own, threadIdx.x / width * width + lane);
 }

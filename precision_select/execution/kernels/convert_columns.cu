@@ -79,9 +79,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
         const i64 column = band.strip_column + threadIdx.x;
         const bool present = column < args.settings.source_columns;
 #pragma unroll 8
-        for (i64 index = 0; index < (present ? args.rows() : 0); ++index) size.merge(band.sizes(args, index)[threadIdx.x]);
+        for (i64 index = 0; index < (present ? args.rows() : 0); ++index)
+            size.merge(band.sizes(args, index)[threadIdx.x]);
         exponents[threadIdx.x] = size.scale_exponent();
-        if (present && band.index == 0) reinterpret_cast<int*>(args.at(EXPONENTS, band.matrix))[column] = size.scale_exponent();
+        if (present && band.index == 0)
+            reinterpret_cast<int*>(args.at(EXPONENTS, band.matrix))[column] = size.scale_exponent();
     }
     __syncthreads();
     if (band.column >= args.columns()) return;
@@ -95,9 +97,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d) {
 #pragma unroll
-            for (int i = 0; i < 8; ++i) values[d][i] = scales[i].times(values[d][i]);
+            for (int i = 0; i < 8; ++i) values[d][i] = guarded(values[d][i], scales[i]);
             const i64 target_row = row + d * ROWS_AT_ONCE;
-            if (target_row < band.end_row) store_inputs(to + target_row * args.row_step(TO), values[d], args.settings.parts);
+            if (target_row < band.end_row)
+                store_inputs(to + target_row * args.row_step(TO), values[d], args.settings.parts);
         }
     }
 }

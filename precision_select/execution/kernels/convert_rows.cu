@@ -35,7 +35,9 @@ template <class Value> DEVICE void convert(const Args& args) {
     const i64 step = args.column_step(FROM), stride = 8 * team.size;
     const i64 rest = HELD * stride + 8 * team.lane;
     constexpr int BUNDLES = HELD / SOURCE::OCTETS;
-    auto start = [&](int h) { return i64(bundle_start((size_t(team.tile) * BUNDLES + h / SOURCE::OCTETS) * team.size + team.lane)); };
+    auto start = [&](int h) {
+        return i64(bundle_start((size_t(team.tile) * BUNDLES + h / SOURCE::OCTETS) * team.size + team.lane));
+    };
     auto beyond = [](int h) { return h % SOURCE::OCTETS * SOURCE::APART; };
 
     SOURCE::Raw raw[HELD];
@@ -58,17 +60,18 @@ template <class Value> DEVICE void convert(const Args& args) {
         if (in_source && team.lane == 0) *exponent_at = exponent;
         const PowerOfTwo<Value> scale(-exponent);
 #pragma unroll
-        for (int i = 0; i < 8 * HELD; ++i) held[i / 8][i % 8] = scale.times(held[i / 8][i % 8]);
+        for (int i = 0; i < 8 * HELD; ++i) held[i / 8][i % 8] = guarded(held[i / 8][i % 8], scale);
         for (i64 column = rest; column < writable; column += stride) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
 #pragma unroll
-            for (int i = 0; i < 8; ++i) values[i] = scale.times(values[i]);
+            for (int i = 0; i < 8; ++i) values[i] = guarded(values[i], scale);
             store_inputs(to + column * sizeof(TARGET), values, settings.parts);
         }
     }
 #pragma unroll
     for (int h = 0; h < HELD; ++h)
-        if (start(h) < writable) store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
+        if (start(h) < writable)
+            store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
 }
 
 extern "C" __global__ void __launch_bounds__(512) convert_rows(const Args args) { convert<VALUE>(args); }

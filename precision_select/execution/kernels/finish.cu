@@ -48,8 +48,8 @@ template <class Value> DEVICE void finish_as(const Args& args) {
         read<PIECE, TYPE_1>(args, args.at(PIECE, place) + piece * args.settings.piece_stride, columns, add_in);
 
     const int row_exponent = same<TYPE_3, Absent> ? 0 : *reinterpret_cast<const int*>(args.at(ROW_EXPONENTS, place));
-    read<COLUMN_EXPONENTS, TYPE_4>(args, args.at(COLUMN_EXPONENTS, place), columns,
-                                   [&](int g, int i, int exponent) { sums[g][i] = scaled(sums[g][i], row_exponent + exponent); });
+    auto unscale = [&](int g, int i, int exponent) { sums[g][i] = scaled(sums[g][i], row_exponent + exponent); };
+    read<COLUMN_EXPONENTS, TYPE_4>(args, args.at(COLUMN_EXPONENTS, place), columns, unscale);
     const Value alpha = scalar<Value>(args.alpha), beta = scalar<Value>(args.beta);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
@@ -65,7 +65,7 @@ template <class Value> DEVICE void finish_as(const Args& args) {
 #pragma unroll
     for (int g = 0; g < GROUPS; ++g) {
         if (first + g * stride >= args.columns()) break;
-        if constexpr (WIDTH > 1 && sizeof(Value)) store_vector<TYPE_0>(out + columns[g] * sizeof(TYPE_0), sums[g]);
+        if constexpr (WIDTH > 1) store_vector<TYPE_0>(out + columns[g] * sizeof(TYPE_0), sums[g]);
         else *reinterpret_cast<TYPE_0*>(out + columns[g] * args.column_step(OUT)) = cast<TYPE_0>(sums[g][0]);
     }
 }

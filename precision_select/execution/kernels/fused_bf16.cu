@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 32 ? 2 : 1) f
 #pragma unroll
     for (int r = 0; r < ROWS / 8; ++r) rows[r] = weight_row(args, first_row + 8 * r + line);
 #pragma unroll
-    for (int t = 0; t < TOKENS / 8; ++t) tokens[t] = args.start[X] + min(i64(8 * t + line), args.rows() - 1) * args.row_step(X);
+    for (int t = 0; t < TOKENS / 8; ++t)
+        tokens[t] = args.start[X] + min(i64(8 * t + line), args.rows() - 1) * args.row_step(X);
 
     f32 sums[ROWS / 16][TOKENS / 8][4] = {};
 #pragma unroll 1
@@ -35,14 +36,17 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 32 ? 2 : 1) f
                 f32 values[8];
                 SOURCE::unpack(raw[o][r], values);
 #pragma unroll
-                for (int i = 0; i < 4; ++i) weights[r / 2][i / 2][i % 2 * 2 + r % 2] = pack_bfloats(values[2 * i], values[2 * i + 1]);
+                for (int i = 0; i < 4; ++i)
+                    weights[r / 2][i / 2][i % 2 * 2 + r % 2] = pack_bfloats(values[2 * i], values[2 * i + 1]);
             }
 #pragma unroll
             for (int t = 0; t < TOKENS / 8; ++t) {
                 u32 x[4] = {};
-                if (present) load_vector(tokens[t] + (turn * TURN + start) * sizeof(bf16) + o * SOURCE::APART * sizeof(bf16), x);
+                if (present)
+                    load_vector(tokens[t] + (turn * TURN + start) * sizeof(bf16) + o * SOURCE::APART * sizeof(bf16), x);
 #pragma unroll
-                for (int i = 0; i < ROWS / 8; ++i) multiply_tiles(sums[i / 2][t], weights[i / 2][i % 2], x[i % 2 * 2], x[i % 2 * 2 + 1]);
+                for (int i = 0; i < ROWS / 8; ++i)
+                    multiply_tiles(sums[i / 2][t], weights[i / 2][i % 2], x[i % 2 * 2], x[i % 2 * 2 + 1]);
             }
         }
     }

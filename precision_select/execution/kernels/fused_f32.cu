@@ -21,7 +21,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 4 ? 4 : 3) fu
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) {
 #pragma unroll
-            for (int o = 0; o < SOURCE::OCTETS; ++o) raw[o][r] = SOURCE::fetch_present(rows[r], start, o * SOURCE::APART);
+            for (int o = 0; o < SOURCE::OCTETS; ++o)
+                raw[o][r] = SOURCE::fetch_present(rows[r], start, o * SOURCE::APART);
             rows[r] += SOURCE::bytes_of(TURN);
         }
 #pragma unroll

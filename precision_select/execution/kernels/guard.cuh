@@ -52,6 +52,17 @@ struct Size {
     }
 };
 
+// The largest FP32 values would round up to infinity in fewer bits, so they are rounded down instead.
+template <int BITS> constexpr f32 LARGEST = 0x1p127f * (2 - 2.0f / (1 << BITS));
+template <int BITS> DEVICE f32 short_of_overflow(f32 value) {
+    return fabsf(value) > LARGEST<BITS> && is_finite(value) ? copysignf(LARGEST<BITS>, value) : value;
+}
+
+template <class Real> DEVICE Real guarded(Real value, const PowerOfTwo<Real>& scale) {
+    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) value = short_of_overflow<11>(value);
+    return scale.times(value);
+}
+
 // Where the split's parts go, in bytes from the start of the row.
 struct Parts { i64 high, finite_high, low; };
 
@@ -68,19 +79,16 @@ template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8
         store_vector<f16>(address + parts.high, high);
         store_vector<f16>(address + parts.finite_high, finite_high);
         store_vector<f16>(address + parts.low, low);
-    } else if constexpr (same<TARGET, bf16> && SOURCE::MAY_EXCEED_BF16) {
-        // The largest FP32 values would round to infinity.
-        constexpr f32 top = 3.38953139e38f;
+    } else if constexpr (same<TARGET, bf16> && SOURCE::SPANS_FP32) {
         f32 narrow[8], largest = 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             narrow[i] = cast<f32>(values[i]);
             largest = fmaxf(largest, fabsf(narrow[i]));
         }
-        if (largest > top) {
+        if (largest > LARGEST<8>) {
 #pragma unroll
-            for (int i = 0; i < 8; ++i)
-                if (is_finite(narrow[i]) && fabsf(narrow[i]) > top) narrow[i] = copysignf(top, narrow[i]);
+            for (int i = 0; i < 8; ++i) narrow[i] = short_of_overflow<8>(narrow[i]);
         }
         store_vector<bf16>(address, narrow);
     } else store_vector<TARGET>(address, values);

@@ -9,7 +9,7 @@
 template <class T, bool VECTORS> struct Dense {
     struct Raw { T values[8]; };
     static constexpr u32 OCTETS = 1, APART = 8;
-    static constexpr bool MAY_EXCEED_BF16 = sizeof(T) > 2;
+    static constexpr bool SPANS_FP32 = sizeof(T) > 2;  // it can hold the largest FP32 values
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
 
@@ -39,7 +39,7 @@ template <class T, bool VECTORS> struct Dense {
 template <class Format> struct Blocks {
     typedef Octet Raw;
     static constexpr u32 OCTETS = Format::OCTETS, APART = Format::APART;
-    static constexpr bool MAY_EXCEED_BF16 = false;
+    static constexpr bool SPANS_FP32 = false;
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values / Format::VALUES * Format::BYTES; }
 
@@ -60,7 +60,8 @@ template <class Format> struct Blocks {
             // A byte under the exponent of 2^23 is 2^23 plus the byte, which is faster than a conversion.
             const u32 bits = __byte_perm(i < 4 ? raw.codes.low : raw.codes.high, 0x4B000000u, 0x7440 + i % 4);
             const f32 level = __uint_as_float(bits) - f32(0x800000 + Format::ZERO);
-            values[i] = cast<Value>(Format::OFFSET ? multiply_add(raw.scale, level, raw.offset) : multiply(raw.scale, level));
+            const f32 value = Format::OFFSET ? multiply_add(raw.scale, level, raw.offset) : multiply(raw.scale, level);
+            values[i] = cast<Value>(value);
         }
     }
 };

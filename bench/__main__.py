@@ -1,0 +1,7 @@
+"""Every benchmark that needs no file, each in a process of its own so that none warms another's caches."""
+
+import subprocess
+import sys
+
+for name in ("dense", "weights", "tolerance", "calibration", "llama", "accuracy", "split_parts"):
+    subprocess.run([sys.executable, "-m", f"bench.{name}"], check=True)
