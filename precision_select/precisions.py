@@ -71,7 +71,9 @@ class Traits:
 _16F, _32F, _64F, _TF32 = ComputeType
 
 TRAITS = {
-    Precision.F16_F16: Traits(("f16", "fp16"), F16, F16, _16F, 11, Guard.NORM, longest_piece=4096),
+    Precision.F16_F16: Traits(
+        ("f16", "fp16"), F16, F16, _16F, 11, Guard.NORM, longest_piece=4096, min_capability=(5, 3)
+    ),
     Precision.BF16_F32: Traits(("bf16", "bfloat16"), BF16, F32, _32F, 8, min_capability=(8, 0)),
     Precision.F16_F32: Traits((), F16, F32, _32F, 11, Guard.LARGEST),
     Precision.TF32_F32: Traits(("tf32",), F32, F32, _TF32, 11, min_capability=(8, 0), takes_complex=True),

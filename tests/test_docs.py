@@ -57,7 +57,8 @@ def test_commands(users_files, capsys, line):
 def test_the_own_gemm_example(capsys):
     pytest.importorskip("torch")
     runpy.run_path(str(ROOT / "examples/own_gemm.py"))
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["f16_f16", "bf16_f32", "finite:"]
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.partition(" because")[0] for line in lines] == ["f16_f16", "bf16_f32", "finite: True"]
 
 
 def page(name):

@@ -87,17 +87,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
     }
     __syncthreads();
     if (band.column >= args.columns()) return;
-    PowerOfTwo<VALUE> scales[8];
-#pragma unroll
-    for (int i = 0; i < 8; ++i) scales[i] = PowerOfTwo<VALUE>(-exponents[band.column - band.strip_column + i]);
     char* to = args.at(TO, band.matrix) + band.column * sizeof(TARGET);
     for (i64 row = band.first_row; row < band.end_row; row += DEPTH * ROWS_AT_ONCE) {
         VALUE values[DEPTH][8];
         band.read(args, row, values);
 #pragma unroll
-        for (int d = 0; d < DEPTH; ++d) {
+        for (int i = 0; i < 8; ++i) {
+            VALUE down[DEPTH];
 #pragma unroll
-            for (int i = 0; i < 8; ++i) values[d][i] = guarded(values[d][i], scales[i]);
+            for (int d = 0; d < DEPTH; ++d) down[d] = values[d][i];
+            apply_scale(down, exponents[band.column - band.strip_column + i]);
+#pragma unroll
+            for (int d = 0; d < DEPTH; ++d) values[d][i] = down[d];
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; ++d) {
             const i64 target_row = row + d * ROWS_AT_ONCE;
             if (target_row < band.end_row)
                 store_inputs(to + target_row * args.row_step(TO), values[d], args.settings.parts);

@@ -58,13 +58,11 @@ template <class Value> DEVICE void convert(const Args& args) {
         // Lanes merge in different orders, so their sums can differ in the last bit: the first one decides.
         const int exponent = __shfl_sync(~0u, size_of_team(size, team).scale_exponent(), 0, min(team.size, 32u));
         if (in_source && team.lane == 0) *exponent_at = exponent;
-        const PowerOfTwo<Value> scale(-exponent);
 #pragma unroll
-        for (int i = 0; i < 8 * HELD; ++i) held[i / 8][i % 8] = guarded(held[i / 8][i % 8], scale);
+        for (int h = 0; h < HELD; ++h) apply_scale(held[h], exponent);
         for (i64 column = rest; column < writable; column += stride) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
-#pragma unroll
-            for (int i = 0; i < 8; ++i) values[i] = guarded(values[i], scale);
+            apply_scale(values, exponent);
             store_inputs(to + column * sizeof(TARGET), values, settings.parts);
         }
     }
@@ -74,4 +72,7 @@ template <class Value> DEVICE void convert(const Args& args) {
             store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
 }
 
-extern "C" __global__ void __launch_bounds__(512) convert_rows(const Args args) { convert<VALUE>(args); }
+// Two of the largest blocks must fit a multiprocessor, or its loads stop whenever the one waits at its barrier.
+extern "C" __global__ void __launch_bounds__(512, GUARD && sizeof(VALUE) == 4 ? 2 : 0) convert_rows(const Args args) {
+    convert<VALUE>(args);
+}

@@ -58,9 +58,17 @@ template <int BITS> DEVICE f32 short_of_overflow(f32 value) {
     return fabsf(value) > LARGEST<BITS> && is_finite(value) ? copysignf(LARGEST<BITS>, value) : value;
 }
 
-template <class Real> DEVICE Real guarded(Real value, const PowerOfTwo<Real>& scale) {
-    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) value = short_of_overflow<11>(value);
-    return scale.times(value);
+// Divide values that share a scale by 2^exponent.
+template <class Real, int N> DEVICE void apply_scale(Real (&values)[N], int exponent) {
+    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) {
+        if (exponent >= 128 - 15) {
+#pragma unroll
+            for (int i = 0; i < N; ++i) values[i] = short_of_overflow<11>(values[i]);
+        }
+    }
+    const PowerOfTwo<Real> scale(-exponent);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = scale.times(values[i]);
 }
 
 // Where the split's parts go, in bytes from the start of the row.

@@ -102,7 +102,6 @@ DEVICE void set_power_of_two(f64& value, int exponent) { value = __longlong_as_d
 template <class Real> struct PowerOfTwo {
     Real first, second;
 
-    PowerOfTwo() = default;
     DEVICE explicit PowerOfTwo(int exponent) {
         constexpr int reach = same<Real, f32> ? 252 : 2044;
         exponent = max(-reach, min(exponent, reach));
