@@ -125,9 +125,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
         _, _, needs_c, needs_bias = ctx.needs_input_grad[:4]
-        of_c = None
-        if needs_c:
-            of_c = gradient * ctx.beta.conjugate() if ctx.beta else torch.zeros_like(gradient)
+        of_c = gradient * ctx.beta.conjugate() if needs_c else None
         with restored(ctx.settings):
             found = (*_operand_gradients(ctx, gradient), of_c, gradient if needs_bias else None)
         fitted = (None if value is None else _fit(value, *like) for value, like in zip(found, ctx.inputs, strict=True))

@@ -45,11 +45,13 @@ def store(rates, key=None):
     ],
 )
 def test_measured_rates_beat_the_brand(emulate, card, rates, before, after):
-    emulate(card)
+    place = emulate(card)
     assert outcome() == before and not os.path.exists(os.environ["PRECISION_SELECT_CACHE"])
     store(rates)
     assert outcome() == after and outcome(op="lm_head").startswith("bf16_f32")
     assert outcome(gpu=ps.detect()[0]) == before
+    small = place.put(normal(8, 8))
+    assert ps.select(small, ps.prepare(small).T).precision == after.split()[0]
     with ps.override("class"):
         assert outcome() == before
 

@@ -186,6 +186,11 @@ def test_specs_mean_the_host_where_there_is_no_gpu(no_gpu, monkeypatch):
     assert (select(gpu=None).gpu, select(gpu=None).precision) == (None, "f32_f32")
 
 
+def test_the_host_is_not_credited_with_a_fused_kernel(no_gpu):
+    quantized, dense = select(TOKEN, b="q4_0", gpu=None), select(TOKEN, gpu=None)
+    assert quantized.expected_error == dense.expected_error and "fused" not in quantized.reason
+
+
 @pytest.mark.parametrize(
     ("precision", "a", "expected"),
     [

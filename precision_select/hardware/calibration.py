@@ -64,15 +64,18 @@ def measured_rates(key: CardKey | None, setting: str | None) -> Rates | None:
     if key is None:
         return None
     if (setting, key) not in _known:
-        path = cache_folder(setting) / key.file_name
-        _known[setting, key] = None
-        try:
-            _known[setting, key] = _rates_of(read_record(path), key)
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (OSError, ValueError) as error:
-            warnings.warn(f"ignoring the calibration in {path}: {error}", stacklevel=2)
+        _known[setting, key] = _stored_rates(cache_folder(setting) / key.file_name, key)
     return _known[setting, key]
+
+
+def _stored_rates(path: Path, key: CardKey) -> Rates | None:
+    try:
+        return _rates_of(read_record(path), key)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        warnings.warn(f"ignoring the calibration in {path}: {error}", stacklevel=2)
+        return None
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ class Choice:
     because: str
 
 
-def by_class(problem: Problem, gpu: Gpu) -> Choice:
+def _by_class(problem: Problem, gpu: Gpu) -> Choice:
     precision = class_default(problem, gpu, gpu.gpu_class == GpuClass.GEFORCE)
     if problem.own_precision:
         because = "float64 and complex operands keep their own precision"
@@ -40,14 +40,15 @@ def by_class(problem: Problem, gpu: Gpu) -> Choice:
     return Choice(precision, "class", because)
 
 
-def automatic(problem: Problem, gpu: Gpu, measured: Rates | None) -> Choice:
-    choice = by_class(problem, gpu)
+def by_card(problem: Problem, gpu: Gpu, measured: Rates | None) -> Choice:
+    """The class's default, unless calibration contradicts it."""
+    choice = _by_class(problem, gpu)
     if measured:
         penalty = measured.f32_accumulate_penalty
         if (precision := class_default(problem, gpu, penalty)) is not choice.precision:
             because = f"calibration found that {gpu.name} pays {'a' if penalty else 'no'} penalty"
             choice = Choice(precision, "calibration", f"{because} for FP32 accumulation")
-    return by_shape(problem, choice.precision, gpu, measured) or choice
+    return choice
 
 
 def by_shape(problem: Problem, default: Precision, gpu: Gpu, measured: Rates | None) -> Choice | None:

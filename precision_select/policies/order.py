@@ -8,7 +8,7 @@ from ..hardware.gpu import Gpu
 from ..hardware.rates import Rates
 from ..precisions import RANK, TRAITS, Guard, Precision, guard_for
 from .accuracy import expected_error, piece_lengths
-from .automatic import Choice, automatic, by_class, by_shape
+from .automatic import Choice, by_card, by_shape
 from .cost import predicted_us
 from .defaults import class_default, lack
 from .overrides import CLASS, Override, Rule
@@ -37,6 +37,8 @@ class Request:
 
 def decide(request: Request) -> tuple[Decision, str | None]:
     """The decision, and a warning if a card lacks what was asked of it."""
+    if request.gpu is None:  # the host has no fused kernels
+        request = replace(request, problem=replace(request.problem, along_blocks=False))
     if request.prepared:
         return _decision(request, _by_preparation(request, request.prepared)), None
     if request.precision:
@@ -72,9 +74,14 @@ def _unnamed(request: Request) -> Choice:
     if request.gpu is None:
         precision = request.problem.own_precision or Precision.F32_F32
         return Choice(precision, "class", "the host computes in the operands' own precision, FP32 at least")
-    if request.any_shape and not request.measured:
-        return by_class(request.problem, request.gpu)
-    return automatic(_timed_problem(request), request.gpu, request.measured)
+    choice = by_card(request.problem, request.gpu, request.measured)
+    return _substitute(request, choice.precision) or choice
+
+
+def _substitute(request: Request, default: Precision) -> Choice | None:
+    if request.gpu is None or request.any_shape:
+        return None
+    return by_shape(request.problem, default, request.gpu, request.measured)
 
 
 def _timed_problem(request: Request) -> Problem:
@@ -99,9 +106,8 @@ def _lift(request: Request, floor: Floor, may_substitute: bool) -> Choice:
     precision = floor.least
     if TRAITS[precision].tensor_cores:
         precision = class_default(request.problem, request.gpu, f32_accumulate_penalty=False)
-        if may_substitute and request.gpu and not request.any_shape:
-            substitute = by_shape(request.problem, precision, request.gpu, request.measured)
-            precision = substitute.precision if substitute else precision
+        if may_substitute and (substitute := _substitute(request, precision)):
+            precision = substitute.precision
     return Choice(precision, "requirement", floor.origin)
 
 
@@ -204,7 +210,7 @@ def _decision(request: Request, choice: Choice) -> Decision:
     problem, precision = request.problem, choice.precision
     piece = _pieces_within_tolerance(request, precision)[0]
     reason = f"{precision} because {choice.because}"
-    if problem.is_fused_in(precision) and request.gpu and piece is None:
+    if problem.is_fused_in(precision) and piece is None:
         reason += "; a fused kernel reads the quantized blocks and accumulates in FP32"
     elif piece != TRAITS[precision].longest_piece:
         reason += f"; K is summed in pieces of {piece}"
