@@ -2,7 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Prints cu13, cu12 or nothing, by what the driver and the cards can run.
-FIND_CUDA := from precision_select.diagnostics.installation import cuda_extra, survey; print(cuda_extra(survey()) or "")
+FIND_CUDA := from precision_select.diagnostics.installation import cuda_extra; \
+	from precision_select.hardware.devices import survey; print(cuda_extra(survey()) or "")
 
 .PHONY: demo test
 
@@ -16,7 +17,7 @@ test: $(VENV)/installed-for-tests
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable .
-	cuda=$$($(BIN)/python -c '$(FIND_CUDA)') && echo "CUDA extra: $${cuda:-none}" && \
+	@cuda=$$($(BIN)/python -c '$(FIND_CUDA)') && echo "CUDA extra: $${cuda:-none}" && \
 		if [ -n "$$cuda" ]; then $(BIN)/python -m pip install --quiet --editable ".[$$cuda]"; fi
 	touch $@
 
