@@ -10,8 +10,8 @@ typedef Arguments<7, Settings> Args;
 
 constexpr int WIDTH = VECTORS >> OUT & 1 ? 4 : 1, GROUPS = PER_THREAD / WIDTH;
 
-// Calls `use(group, i, value)` for each of the thread's elements of a view.
-template <int VIEW, class T, class Use>
+// Calls `use(group, i, value)` for each of the thread's elements of a view, cast from T to As.
+template <int VIEW, class T, class As, class Use>
 DEVICE void read(const Args& args, const char* row, const i64 (&columns)[GROUPS], Use use) {
     if constexpr (!same<T, Absent>) {
         T values[GROUPS][WIDTH];
@@ -25,7 +25,7 @@ DEVICE void read(const Args& args, const char* row, const i64 (&columns)[GROUPS]
             }
         }
 #pragma unroll
-        for (int i = 0; i < PER_THREAD; ++i) use(i / WIDTH, i % WIDTH, values[i / WIDTH][i % WIDTH]);
+        for (int i = 0; i < PER_THREAD; ++i) use(i / WIDTH, i % WIDTH, cast<As>(values[i / WIDTH][i % WIDTH]));
     }
 }
 
@@ -41,15 +41,15 @@ template <class Value> DEVICE void finish_as(const Args& args) {
     for (int g = 0; g < GROUPS; ++g) columns[g] = first + g * stride < args.columns() ? first + g * stride : first;
 
     Value sums[GROUPS][WIDTH] = {};
-    auto add_in = [&](int g, int i, auto value) { sums[g][i] = add(sums[g][i], cast<Value>(value)); };
-    read<CARRY, TYPE_2>(args, args.at(CARRY, place), columns, add_in);
+    auto add_in = [&](int g, int i, Value value) { sums[g][i] = add(sums[g][i], value); };
+    read<CARRY, TYPE_2, Value>(args, args.at(CARRY, place), columns, add_in);
 #pragma unroll
     for (int piece = 0; piece < PIECES; ++piece)
-        read<PIECE, TYPE_1>(args, args.at(PIECE, place) + piece * args.settings.piece_stride, columns, add_in);
+        read<PIECE, TYPE_1, Value>(args, args.at(PIECE, place) + piece * args.settings.piece_stride, columns, add_in);
 
     const int row_exponent = same<TYPE_3, Absent> ? 0 : *reinterpret_cast<const int*>(args.at(ROW_EXPONENTS, place));
     auto unscale = [&](int g, int i, int exponent) { sums[g][i] = scaled(sums[g][i], row_exponent + exponent); };
-    read<COLUMN_EXPONENTS, TYPE_4>(args, args.at(COLUMN_EXPONENTS, place), columns, unscale);
+    read<COLUMN_EXPONENTS, TYPE_4, int>(args, args.at(COLUMN_EXPONENTS, place), columns, unscale);
     const Value alpha = scalar<Value>(args.alpha), beta = scalar<Value>(args.beta);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
@@ -57,9 +57,9 @@ template <class Value> DEVICE void finish_as(const Args& args) {
         if (same<TYPE_4, Absent> && !same<TYPE_3, Absent>) sum = scaled(sum, row_exponent);
         if (ALPHA) sum = multiply(alpha, sum);
     }
-    read<C, TYPE_5>(args, args.at(C, place), columns,
-                    [&](int g, int i, auto value) { add_in(g, i, multiply(beta, cast<Value>(value))); });
-    read<BIAS, TYPE_6>(args, args.at(BIAS, place), columns, add_in);
+    read<C, TYPE_5, Value>(args, args.at(C, place), columns,
+                           [&](int g, int i, Value value) { add_in(g, i, multiply(beta, value)); });
+    read<BIAS, TYPE_6, Value>(args, args.at(BIAS, place), columns, add_in);
 
     char* out = args.at(OUT, place);
 #pragma unroll
