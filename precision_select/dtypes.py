@@ -1,5 +1,6 @@
 """The element types that arrays may have."""
 
+import functools
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -70,6 +71,7 @@ def promote(first: DType, second: DType) -> DType:
     return first if first == second else working_dtype(first, second)
 
 
+@functools.cache
 def unit_roundoff(dtype: DType) -> float:
     """The largest relative error of rounding to this type."""
     return float(ml_dtypes.finfo(dtype).eps) / 2

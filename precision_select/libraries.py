@@ -64,15 +64,15 @@ class Library:
     def written(self, array: Any) -> None:
         """Told of each array that was passed as `out`."""
 
-    def empty(self, shape: Shape, dtype: DType, device: int | None) -> Any:
-        return np.empty(shape, dtype)
-
     def contiguous(self, array: Any) -> Any:
         """C-ordered, and on a device aligned as a fresh array is; a copy only if it has to be."""
         return np.ascontiguousarray(array)
 
     def take(self, array: Any, rows: Any) -> Any:
         return array[rows]
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
+        raise NotImplementedError
 
     def stream(self, device: int) -> int:
         raise NotImplementedError
@@ -110,7 +110,7 @@ class CupyLibrary(Library):
     def download(self, array: Any) -> Any:
         return array.get()
 
-    def empty(self, shape: Shape, dtype: DType, device: int | None) -> Any:
+    def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
         if device == self._runtime.getDevice():
             return self._cupy.ndarray(shape, dtype)
         with self._cupy.cuda.Device(device):

@@ -89,8 +89,13 @@ ACCEPTED = [
     for precision, traits in TRAITS.items()
 ]
 
+SPLIT_PARTS = 3  # products that the split is made of, side by side along K
 # Up to this many rows of activations, a kernel of ours reads a quantized weight's blocks directly.
 FUSED_ROWS = {Precision.F32_F32: 8, Precision.BF16_F32: 64}
+
+
+def parts_of(precision: Precision) -> int:
+    return SPLIT_PARTS if precision is Precision.SPLIT_F32 else 1
 
 
 def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:

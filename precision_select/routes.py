@@ -13,7 +13,7 @@ from .execution import host
 from .execution.launches import EXPONENT
 from .execution.product import Product
 from .execution.program import product_program
-from .execution.views import Slot, View, dense_strides
+from .execution.views import Slot, View, dense_view
 from .libraries import Library, Signature
 from .policies.problem import Decision
 from .weights.weight import Weight
@@ -75,8 +75,7 @@ def _product(call: Call, checked: Checked, circumstances: Circumstances) -> Prod
         view = _with_axis(view, len(view.shape)) if len(call.b.shape) == 1 else view
         return _with_axis(view, len(view.shape) - 1) if len(call.a.shape) == 1 else view
 
-    dtype = checked.problem.out_dtype
-    fresh = View(Slot.OUT, dtype, geometry.result, dense_strides(geometry.result, dtype.itemsize))
+    fresh = dense_view(Slot.OUT, checked.problem.out_dtype, geometry.result)
     product = Product(
         a.broadcast((*full[:-1], geometry.k)),
         b.broadcast((*geometry.batch, geometry.k, geometry.n)),

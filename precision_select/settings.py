@@ -25,8 +25,9 @@ Environment: TypeAlias = tuple[Any, ...]  # the values of VARIABLES, as text, by
 # Hashable and picklable, so that it can key a cache and travel to another thread or worker.
 Snapshot: TypeAlias = tuple[tuple[Frame, ...], Environment]
 
-# The frames, innermost first, and an environment that replaces this process's.
-_scope: ContextVar[tuple[tuple[Frame, ...], Environment | None]] = ContextVar("precision_select", default=((), None))
+# The frames, innermost first, and perhaps an environment that replaces this process's.
+_Scope: TypeAlias = tuple[tuple[Frame, ...], Environment | None]
+_scope: ContextVar[_Scope] = ContextVar("precision_select", default=((), None))
 _RAW_NAMES = tuple(map(getattr(os.environ, "encodekey", str), VARIABLES))
 
 
@@ -34,7 +35,7 @@ def snapshot() -> Snapshot:
     frames, environment = _scope.get()
     if environment is None:
         try:
-            # `os.environ.get` raises and catches for each unset name: 3 µs in all, a seventh of a small call.
+            # `os.environ.get` raises and catches for each unset name, which a small product would feel.
             environment = tuple(map(os.environ._data.get, _RAW_NAMES))  # type: ignore[attr-defined]
         except AttributeError:
             environment = tuple(map(os.environ.get, VARIABLES))
@@ -42,7 +43,7 @@ def snapshot() -> Snapshot:
 
 
 @contextlib.contextmanager
-def restored(saved: Snapshot) -> Iterator[None]:
+def restored(saved: _Scope) -> Iterator[None]:
     """Put a snapshot in force in place of what is."""
     token = _scope.set(saved)
     try:
@@ -77,11 +78,8 @@ def override(
 @contextlib.contextmanager
 def _nested(frame: Frame) -> Iterator[None]:
     frames, environment = _scope.get()
-    token = _scope.set(((frame, *frames), environment))
-    try:
+    with restored(((frame, *frames), environment)):
         yield
-    finally:
-        _scope.reset(token)
 
 
 @dataclass(frozen=True)
@@ -105,7 +103,8 @@ def environment_text(environment: Environment) -> dict[str, str]:
 
 def parse_settings(saved: Snapshot) -> Settings:
     frames, environment = saved
-    rules, gpu, log, cache = (environment_text(environment).get(name, "") for name in VARIABLES)
+    texts = environment_text(environment)
+    rules, gpu, log, cache = (texts.get(name, "") for name in VARIABLES)
     if log.lower() not in _SWITCH:
         raise BadValueError(must_be("PRECISION_SELECT_LOG", "1 or 0", log))
     return Settings(

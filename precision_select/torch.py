@@ -61,8 +61,8 @@ class _TorchLibrary(Library):
         # Autograd must learn that a tensor which it may have saved has changed.
         torch.autograd.graph.increment_version(array)
 
-    def empty(self, shape: Shape, dtype: DType, device: int | None) -> Any:
-        return torch.empty(shape, dtype=_DTYPES[dtype], device="cpu" if device is None else device)
+    def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
+        return torch.empty(shape, dtype=_DTYPES[dtype], device=device)
 
     def contiguous(self, array: Any) -> Any:
         usable = array.is_contiguous() and (array.data_ptr() % 16 == 0 or not array.is_cuda)

@@ -5,7 +5,7 @@ import pytest
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
 from precision_select.execution import compiler, launches
 from precision_select.execution.steps import Plan
-from precision_select.execution.views import Slot, View, dense_strides
+from precision_select.execution.views import Slot, View, dense_view
 from precision_select.formats import FORMATS
 from precision_select.precisions import Guard
 
@@ -13,7 +13,7 @@ CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 
 
 def dense(dtype, *shape):
-    return View(Slot.A, dtype, shape, dense_strides(shape, dtype.itemsize))
+    return dense_view(Slot.A, dtype, shape)
 
 
 def sample_kernels():

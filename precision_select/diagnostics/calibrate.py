@@ -11,10 +11,10 @@ from ..execution import launches
 from ..execution.gemms import gemm_steps
 from ..execution.program import Program, first_accepted
 from ..execution.steps import Plan
-from ..execution.views import Slot, View, dense_strides
-from ..hardware.calibration import CardKey, store
+from ..execution.views import Slot, dense_view
+from ..hardware.calibration import card_key, store
 from ..hardware.catalogue import typical_rates
-from ..hardware.devices import cublas_version, require_gpu
+from ..hardware.devices import require_gpu
 from ..hardware.rates import Rates
 from ..libraries import cupy_library
 from ..policies.defaults import lack
@@ -70,14 +70,11 @@ def calibrate() -> dict[str, Any]:
         "driver_version": found.nvml.driver_version,
         "date": datetime.date.today().isoformat(),
     }
-    key = CardKey(device.gpu.name, device.multiprocessors or 0, cublas_version())
+    key = card_key(index)
+    assert key is not None  # cuBLAS has just run
     record = store(key, rates, details, settings.cache_folder)
     forget_decisions()
     return record
-
-
-def _dense(slot: Slot, dtype: Any, shape: tuple[int, ...]) -> View:
-    return View(slot, dtype, shape, dense_strides(shape, dtype.itemsize))
 
 
 def _bound(program: Program, source: Any, target: Any) -> Callable[[], object]:
@@ -86,7 +83,7 @@ def _bound(program: Program, source: Any, target: Any) -> Callable[[], object]:
 
 
 def _copy(source: Any, target: Any, device: int) -> Callable[[], object]:
-    step = launches.finish(_dense(Slot.OUT, F32, source.shape), [_dense(Slot.A, F32, source.shape)])
+    step = launches.finish(dense_view(Slot.OUT, F32, source.shape), [dense_view(Slot.A, F32, source.shape)])
     return _bound(Program(Plan([step]), device), source, target)
 
 
@@ -95,8 +92,8 @@ def _bare_gemm(
 ) -> Callable[[], object]:
     """cuBLAS alone, with no conversion and no guard."""
     operands = values.reshape(-1)[: 2 * side * side].astype(precision.input_dtype, copy=False)
-    both = _dense(Slot.A, precision.input_dtype, (2 * side, side))
-    result = _dense(Slot.OUT, precision.accumulate_dtype, (side, side))
+    both = dense_view(Slot.A, precision.input_dtype, (2 * side, side))
+    result = dense_view(Slot.OUT, precision.accumulate_dtype, (side, side))
     steps = gemm_steps(both.cut(0, 0, side), both.cut(0, side, 2 * side).T, result, precision.cublas_compute_type)
     plan = Plan(list(steps))
     program = first_accepted(lambda _: plan, precision, backend, device)

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass
 
 from ..dtypes import F16, F32, DType, complex_of, is_complex, working_dtype
-from ..precisions import TRAITS, Guard, Precision
+from ..precisions import SPLIT_PARTS, TRAITS, Guard, Precision, parts_of
 from . import launches, own_kernels, staging
 from .gemms import gemm_steps
 from .product import Product
-from .staging import SPLIT_PARTS, Staged, add_finish, without_hazards
+from .staging import Staged, add_finish, without_hazards
 from .steps import Factor, Plan
 from .views import View, ceil_div, round_up
 
@@ -66,7 +66,7 @@ class _Planner:
     def _columns_at_once(self, product: Product) -> int:
         if not product.b_is_quantized:
             return MAX_EXTENT
-        column_bytes = round_up(product.b.rows * staging.parts_of(self.precision), 64) * self.input_dtype.itemsize
+        column_bytes = round_up(product.b.rows * parts_of(self.precision), 64) * self.input_dtype.itemsize
         # Whole blocks, where the columns run along them; otherwise whole tiles of the GEMM if they fit.
         block = product.b.format.block_values if product.b.format and product.b.runs_along_rows else 8
         fitting = MAX_DEQUANTIZED_BYTES // column_bytes

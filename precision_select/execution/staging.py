@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..dtypes import DType
-from ..precisions import Guard, Precision, guard_for
+from ..precisions import SPLIT_PARTS, Guard, Precision, guard_for, parts_of
 from . import launches
 from .product import Product
 from .steps import Plan
 from .views import View
 
-SPLIT_PARTS = 3
 # The place along K of the high part, its copy without infinities, and the low part. With the small
 # cross terms first, the tensor cores' truncation reaches only the product of the high parts.
 _PART_ORDER = {"left": (2, 1, 0), "right": (2, 0, 1)}
@@ -22,10 +21,6 @@ class Staged:
 
     values: View
     exponents: View | None = None
-
-
-def parts_of(precision: Precision) -> int:
-    return SPLIT_PARTS if precision is Precision.SPLIT_F32 else 1
 
 
 def part_offsets(part_bytes: int, side: str) -> list[int]:

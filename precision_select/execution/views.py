@@ -61,16 +61,14 @@ class View:
 
     def broadcast(self, shape: Shape) -> "View":
         extra = len(shape) - len(self.shape)
-        kept = (0 if size == 1 != wanted else stride for size, stride, wanted in self._with(shape[extra:]))
+        axes = zip(self.shape, self.strides, shape[extra:], strict=True)
+        kept = (0 if size == 1 != wanted else stride for size, stride, wanted in axes)
         return replace(self, shape=shape, strides=(0,) * extra + tuple(kept))
 
     def without_repeats(self) -> "View":
         """With each broadcast batch dimension back at size 1."""
         batch = (size if stride else 1 for size, stride in zip(self.shape[:-2], self.strides, strict=False))
         return replace(self, shape=(*batch, *self.shape[-2:]))
-
-    def _with(self, shape: Shape) -> "zip[tuple[int, int, int]]":
-        return zip(self.shape, self.strides, shape, strict=True)
 
     @property
     def runs_along_rows(self) -> bool:
@@ -131,6 +129,10 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def dense_view(slot: Slot, dtype: DType, shape: Shape) -> View:
+    return View(slot, dtype, shape, dense_strides(shape, dtype.itemsize))
 
 
 def merge_batches(views: Sequence[View]) -> list[View]:

@@ -2,7 +2,7 @@
 
 import math
 
-from ..dtypes import BF16, F16, F32, F64, unit_roundoff, working_dtype
+from ..dtypes import F16, F32, F64, unit_roundoff, working_dtype
 from ..precisions import TRAITS, Precision
 from .problem import Operand, Problem
 
@@ -18,7 +18,6 @@ _DRIFT = {
 _SHORTEST_SUM = 16
 _FUSED_ACCUMULATORS = 32  # one for each lane of a warp
 _PIECE_LENGTHS = sorted({64 * factor << shift for factor in range(1, 8) for shift in range(14)}, reverse=True)
-_STORED_BITS = {F16: 11, BF16: 8, F32: 24}
 
 
 def expected_error(problem: Problem, precision: Precision, piece: int | None) -> float:
@@ -43,9 +42,6 @@ def piece_lengths(problem: Problem, precision: Precision) -> list[int | None]:
 
 
 def _input_error(operand: Operand, precision: Precision) -> float:
-    kept = TRAITS[precision].input_bits
-    if operand.dtype is None:
-        stored = 24  # dequantized values are FP32
-    else:
-        stored = _STORED_BITS.get(operand.dtype, 24 if operand.dtype.name == "complex64" else 53)
-    return 0.0 if stored <= kept else 2.0**-kept
+    rounding = 2.0 ** -TRAITS[precision].input_bits
+    stored = F32 if operand.dtype is None else operand.dtype  # dequantized values are FP32
+    return rounding if unit_roundoff(stored) < rounding else 0.0

@@ -7,7 +7,7 @@ import math
 
 from ..dtypes import F32, complex_of
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Guard, Precision, guard_for, is_tiny_batch
+from ..precisions import TRAITS, Guard, Precision, guard_for, is_tiny_batch, parts_of
 from .problem import Problem
 
 # The host's costs, in kernel launches.
@@ -39,7 +39,7 @@ def predicted_us(problem: Problem, precision: Precision, piece: int | None, rate
 
     traits = TRAITS[precision]
     read_as = complex_of(traits.input_dtype) if problem.is_complex else traits.input_dtype
-    parts = 3 if precision is Precision.SPLIT_F32 else 1
+    parts = parts_of(precision)
     width = read_as.itemsize * parts
     passes = []  # the bytes that each of our kernels moves
     scaled = False

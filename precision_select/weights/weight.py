@@ -27,7 +27,7 @@ class Weight:
 
     def __init__(self, data: Any, shape: Shape, encoding: Encoding, exponents: Any = None) -> None:
         """`shape` and `data` are as stored, even when the weight is transposed."""
-        self._data, self._stored_shape, self._encoding, self._exponents = data, shape, encoding, exponents
+        self._data, self._encoding, self._exponents = data, encoding, exponents
         self._library = require_library(data, "the data")
         fields, address = self._library.describe(data)
         stored = Signature(*fields)
@@ -41,7 +41,7 @@ class Weight:
         self._transpose: Weight | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weight, (self._data, self._stored_shape, self._encoding, self._exponents)
+        return Weight, (self._data, self._stored.shape, self._encoding, self._exponents)
 
     def __repr__(self) -> str:
         prepared = f", prepared for {self._encoding.prepared}" if self._encoding.prepared else ""
@@ -62,7 +62,7 @@ class Weight:
         """The transpose, sharing the memory."""
         if self._transpose is None:
             encoding = replace(self._encoding, transposed=not self._encoding.transposed)
-            self._transpose = Weight(self._data, self._stored_shape, encoding, self._exponents)
+            self._transpose = Weight(self._data, self._stored.shape, encoding, self._exponents)
         return self._transpose
 
     def dequantize(self) -> Any:
