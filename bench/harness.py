@@ -1,5 +1,6 @@
 """What the benchmarks share: data, errors, interleaved timing and Markdown tables."""
 
+import random
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from precision_select.diagnostics.timing import interleaved_us
 
 _random = cupy.random.default_rng(0)
 
-# (batch, m, n, k)
+# (batch, m, n, k). The cost model's constants were fitted on these.
 SWEEP = [
     *((1, side, side, side) for side in (16, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)),
     *((1, m, 4096, 4096) for m in (1, 8, 64, 256, 1024)),
@@ -23,13 +24,35 @@ SWEEP = [
 ]
 
 
+def held_out_shapes(count: int = 40) -> list[tuple[int, int, int, int]]:
+    """Shapes that the cost model has never seen: log-uniform sizes, a third of them odd, a fifth batched."""
+    draw, shapes = random.Random(1), []
+    while len(shapes) < count:
+        unit, batch = draw.choice((1, 8, 64)), draw.choice((1, 1, 1, 1, round(2 ** draw.uniform(1, 8))))
+        m, n, k = (max(1, round(2 ** draw.uniform(4, 14) / unit)) * unit for _ in range(3))
+        if batch * m * n * k <= 2**36 and batch * max(m * k, n * k, m * n) <= 2**26:
+            shapes.append((batch, m, n, k))
+    return shapes
+
+
 def normal(*shape: int) -> Any:
     return _random.standard_normal(shape, dtype=cupy.float32)
 
 
-def sweep_operands(batch: int, m: int, n: int, k: int) -> tuple[Any, Any]:
+def sweep_operands(batch: int, m: int, n: int, k: int, transposed: bool = True) -> tuple[Any, Any]:
+    """For `a @ b.T`, or for a plain `a @ b`."""
     lead = (batch,) if batch > 1 else ()
-    return normal(*lead, m, k), normal(*lead, n, k).swapaxes(-1, -2)
+    return normal(*lead, m, k), normal(*lead, n, k).swapaxes(-1, -2) if transposed else normal(*lead, k, n)
+
+
+def cupy_tf32(a: Any, b: Any) -> Any:
+    """a @ b as under CUPY_TF32=1. CuPy reads that once, so only its private switch lets both take turns in one run."""
+    linalg = cupy._core._routines_linalg
+    linalg.set_compute_type(cupy.float32, linalg.COMPUTE_TYPE_TF32)
+    try:
+        return a @ b
+    finally:
+        linalg.set_compute_type(cupy.float32, linalg.COMPUTE_TYPE_DEFAULT)
 
 
 def label(*shape: int) -> str:
@@ -55,9 +78,10 @@ def host_us(work: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def verdict(value: float, target: float, unit: str = "x", at_most: bool = False) -> str:
-    met = value <= target if at_most else value >= target
-    return f"{value:.3g}{unit} ({'at most' if at_most else 'target'} {target:g}{'' if met else ', MISSED'})"
+def timed_with_errors(contestants: Mapping[str, Callable[[], Any]], exact: Any) -> dict[str, str]:
+    """Each one's microseconds, and its error in brackets."""
+    errors = {name: error(cupy.from_dlpack(work()), exact) for name, work in contestants.items()}
+    return {name: f"{time:.0f} ({errors[name]:.1e})" for name, time in race(contestants).items()}
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

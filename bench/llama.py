@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from precision_select.torch import convert
 
-from .harness import print_table, race, verdict
+from .harness import print_table, race
 
 CONFIG = {
     "hidden_size": 2048,
@@ -51,7 +51,7 @@ def measure(plain: Any, converted: Any, hollow: Any, sequences: int) -> list[Any
         plain.config.num_key_value_heads,
         f"{sequences} x {4096 // sequences}",
         *(f"{times[name] / 1000:.1f}" for name in contestants),
-        verdict(times["plain"] / times["converted"], 4),
+        f"{times['plain'] / times['converted']:.2f}",
         *(f"{value:.1e}" for value in errors),
     ]
 

@@ -10,15 +10,13 @@ from typing import Any
 from unittest import mock
 
 import cupy
-import torch
 
 import precision_select as ps
 from precision_select.diagnostics.timing import interleaved_us
 
-from .harness import SWEEP, error, label, print_table, sweep_operands, verdict
+from .harness import cupy_tf32, error, held_out_shapes, label, print_table, sweep_operands
 
 TOLERANCES = (2e-3, 1e-4, 2e-5)
-TARGETS = {2e-3: {"TF32": 1.1}, 1e-4: {"CuPy": 3.8, "JAX X3": 1.25}, 2e-5: {"CuPy": 2.8, "JAX X6": 1.7}}
 
 
 def wall_us(work: Callable[[], Any], calls: int) -> float:
@@ -35,14 +33,6 @@ def wall_us(work: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def tf32_product(a: Any, b: Any) -> Any:
-    torch.backends.cuda.matmul.allow_tf32 = True
-    try:
-        return torch.mm(a, b)
-    finally:
-        torch.backends.cuda.matmul.allow_tf32 = False
-
-
 def speed() -> Iterator[list[Any]]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -50,24 +40,22 @@ def speed() -> Iterator[list[Any]]:
     a, b = sweep_operands(1, 4096, 4096, 4096)
     ja, jb = jax.numpy.asarray(a.get()), jax.numpy.asarray(b.T.get())
     contestants = {
-        "TF32": functools.partial(tf32_product, torch.from_dlpack(a), torch.from_dlpack(b)),
+        **{
+            f"`tolerance={t:g}`, in `{ps.select(a, b, tolerance=t).precision}`": functools.partial(
+                ps.matmul, a, b, tolerance=t
+            )
+            for t in TOLERANCES
+        },
+        "CuPy with TF32": lambda: cupy_tf32(a, b),
         "CuPy": lambda: a @ b,
-        **{str(t): functools.partial(ps.matmul, a, b, tolerance=t) for t in TOLERANCES},
     }
     for name in ("X3", "X6"):
         product = jax.jit(lambda x, y, name=name: jax.numpy.dot(x, y.T, precision=f"BF16_BF16_F32_{name}"))
-        contestants[f"JAX {name}"] = functools.partial(product, ja, jb)
+        contestants[f"JAX, `BF16_BF16_F32_{name}`"] = functools.partial(product, ja, jb)
     exact = a.astype("d") @ b.astype("d")
     errors = {name: error(cupy.from_dlpack(work()), exact) for name, work in contestants.items()}
-    times = interleaved_us(contestants, 15, 6000, timer=wall_us)
-    for tolerance, targets in TARGETS.items():
-        ours = times[str(tolerance)]
-        against = (
-            f"{verdict(times[peer] / ours, target)} over {peer} ({times[peer]:.0f} µs, {errors[peer]:.1e})"
-            for peer, target in targets.items()
-        )
-        precision = ps.select(a, b, tolerance=tolerance).precision
-        yield [f"{tolerance:.0e}", f"`{precision}`", f"{ours:.0f}", f"{errors[str(tolerance)]:.1e}", "; ".join(against)]
+    for name, took in interleaved_us(contestants, 15, 6000, timer=wall_us).items():
+        yield [name, f"{took:.0f}", f"{errors[name]:.1e}"]
 
 
 def allowed_times(a: Any, b: Any, tolerance: float) -> dict[str, float]:
@@ -88,8 +76,8 @@ def regret() -> Iterator[list[Any]]:
         os.environ["PRECISION_SELECT_CACHE"] = folder
         ps.calibrate()
         regrets: dict[str, dict[str, float]] = {state: {} for state in caches}
-        for shape in SWEEP:
-            a, b = sweep_operands(*shape)
+        for index, shape in enumerate(held_out_shapes()):
+            a, b = sweep_operands(*shape, transposed=index % 2 == 0)
             for tolerance in TOLERANCES:
                 times = allowed_times(a, b, tolerance)
                 for state, cache in caches.items():
@@ -97,15 +85,14 @@ def regret() -> Iterator[list[Any]]:
                     chosen, best = ps.select(a, b, tolerance=tolerance).precision, min(times, key=times.__getitem__)
                     case = f"{label(*shape)} at {tolerance:.0e}: `{chosen}` for `{best}`"
                     regrets[state][case] = times[chosen] / times[best]
-    for (state, found), most in zip(regrets.items(), (1.3, 1.15), strict=True):
-        median, worst = statistics.median(found.values()), max(found, key=found.__getitem__)
-        shown = verdict(median, 1.02, "", at_most=True) if state.startswith("after") else f"{median:.3g}"
-        yield [state, len(found), shown, verdict(found[worst], most, "", at_most=True), worst]
+    for state, found in regrets.items():
+        deciles, worst = statistics.quantiles(found.values(), n=10), max(found, key=found.__getitem__)
+        yield [state, len(found), f"{deciles[4]:.2f}", f"{deciles[8]:.2f}", f"{found[worst]:.2f}", worst]
 
 
 def main() -> None:
-    print_table("4096 x 4096 x 4096 with a tolerance", ["Tolerance", "Precision", "µs", "Error", "Speed-up"], speed())
-    print_table("Regret", ["", "Cases", "Median", "Worst", "Worst case"], regret())
+    print_table("4096 x 4096 x 4096 with a tolerance", ["Product", "µs", "Error"], speed())
+    print_table("Regret", ["", "Cases", "Median", "9th decile", "Worst", "Worst case"], regret())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The products, and the decision alone.
+"""The products, the decision alone, and a weight prepared for one.
 
 All take these keywords:
 
@@ -12,11 +12,12 @@ out_dtype  the result's type, if not NumPy's promotion of the operands'
 
 from typing import Any
 
-from . import dispatch
-from .deciding import Keywords
-from .dispatch import multiply, parse_factor
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
+from .runtime import lookup, preparing
+from .runtime.lookup import multiply, parse_factor
+from .runtime.options import Keywords
+from .weights.weight import Weight
 
 
 def matmul(
@@ -84,4 +85,21 @@ def select(
     out_dtype: Any = None,
 ) -> Decision:
     """What `matmul` would decide for these arrays, weights or specs. Nothing runs, and no GPU is needed."""
-    return dispatch.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype))
+    return lookup.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype))
+
+
+def prepare(
+    array: Any,
+    *,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+) -> Weight:
+    """Convert, pad and scale a dense (n, k) weight once, for the precision that `select`'s keywords give.
+
+    The weight keeps no reference to `array`. `out_dtype` only tells `tolerance` what the results will be.
+    """
+    return preparing.prepare(array, Keywords(op, require, tolerance, precision, gpu, out_dtype))

@@ -4,14 +4,14 @@ import functools
 import math
 from typing import Any
 
-from .checking import Call, check_call
-from .deciding import Keywords, parse_keywords
-from .dispatch import multiply
 from .dtypes import parse_dtype, unit_roundoff, working_dtype
 from .errors import BadTypeError, BadValueError, must_be, optional_import
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
-from .settings import Snapshot, on_worker, parse_settings, restored, snapshot
+from .runtime.lookup import multiply
+from .runtime.options import Keywords, checked_options
+from .runtime.settings import Snapshot, on_worker, restored, snapshot
+from .runtime.validation import Arguments, validate
 from .specs import Spec
 
 __all__ = ["matmul"]
@@ -36,24 +36,23 @@ def matmul(
     specs = [_spec(array, name, da) for name, array in (("a", a), ("b", b))]
     keywords, saved = Keywords(op, require, tolerance, precision, gpu, out_dtype), snapshot()
     # Bad options should fail here, not later on every worker.
-    checked = check_call(Call(specs[0], specs[1]), keywords)
-    request = parse_keywords(keywords, checked.problem)
-    parse_settings(saved)
+    options = checked_options(saved, keywords)
+    validated = validate(Arguments(specs[0], specs[1]), options.out_dtype)
 
     left, right = a[None, :] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    batch = tuple(range(len(checked.geometry.batch)))
+    batch = tuple(range(len(validated.geometry.batch)))
     m, k, n = len(batch), len(batch) + 1, len(batch) + 2
     axes = [(*batch[len(batch) + 2 - x.ndim :], *own) for x, own in ((left, (m, k)), (right, (k, n)))]
     _, (left, right) = da.core.unify_chunks(left, axes[0], right, axes[1])
 
-    dtype = checked.problem.out_dtype
-    wide = working_dtype(dtype, *checked.problem.dtypes)
-    if request.tolerance is not None:
+    dtype = validated.problem.out_dtype
+    wide = working_dtype(dtype, *validated.problem.dtypes)
+    if options.tolerance is not None:
         # The sum over the blocks and the last rounding take their share first.
         spent = (left.numblocks[-1] - 1) * unit_roundoff(wide) + (unit_roundoff(dtype) if dtype != wide else 0)
-        if request.tolerance <= spent:
+        if options.tolerance <= spent:
             raise BadValueError(must_be("tolerance", f"above {spent:.3g} for this {dtype.name} result", tolerance))
-        keywords = keywords._replace(tolerance=request.tolerance - spent)
+        keywords = keywords._replace(tolerance=options.tolerance - spent)
     partial_products = da.blockwise(
         functools.partial(_block_product, keywords._replace(out_dtype=wide), saved),
         (*batch, m, k, n),

@@ -36,7 +36,8 @@ def find_dtype(value: Any) -> DType | None:
     if value is None:
         return None
     try:
-        return _BY_NAME.get(np.dtype(value).name)
+        dtype = np.dtype(value)
+        return dtype if dtype in SHORT_NAMES else _BY_NAME.get(dtype.name)
     except (TypeError, ValueError, SyntaxError):
         return None
 

@@ -1,9 +1,12 @@
-"""The table of precisions. Validation, messages, the command line and the docs derive from it."""
+"""The table of precisions. Other code asks what a precision has, never which one it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum
+from typing import NamedTuple
 
-from .dtypes import BF16, F16, F32, F64, DType
+from . import rounding
+from .dtypes import BF16, F16, F32, F64, DType, unit_roundoff
 from .errors import BadTypeError, BadValueError, must_be, one_of
 
 
@@ -54,52 +57,181 @@ class Precision(StrEnum):
         return parse_precision(value, "precision")
 
 
+class Method(NamedTuple):
+    """What a decision tells those who run it."""
+
+    precision: Precision
+    piece: int | None  # the longest run of K in one accumulator; None leaves K whole
+
+
 @dataclass(frozen=True)
 class Traits:
+    """All that sets a precision apart."""
+
     aliases: tuple[str, ...]
+    provides: tuple[str, ...]  # the requirements that it meets
+    rate: str  # the field of `Rates` that its GEMMs run at
+
     input_dtype: DType
     accumulate_dtype: DType
     compute_type: ComputeType
+    round_on_host: Callable[[rounding.Array], rounding.Array]
+
     input_bits: int  # significant bits that an input keeps
+    drift: float  # error added by each term of one accumulator's sum
+    omitted_error: float = 0  # of the products of parts that are left out
+
     guard: Guard = Guard.NONE
+    reads_unscaled: tuple[DType, ...] = ()  # operands that need no guard
+    parts: int = 1  # products that it is made of, side by side along K
     longest_piece: int | None = None  # of K, in one accumulator
-    min_capability: tuple[int, int] = (0, 0)
-    tensor_cores: bool = True
     takes_complex: bool = False
+
+    min_capability: tuple[int, int] = (0, 0)
+    tensor_cores: bool = True  # used where the card has them
+    needs_tensor_cores: bool = False
+    fused_rows: int = 0  # up to this many rows, a kernel of ours reads a quantized weight's blocks directly
+    fused_accumulators: int = 1  # among which that kernel shares K
+    has_tiny_kernel: bool = False  # see `is_tiny_batch`
+
+    @property
+    def accuracy(self) -> tuple[float, int, bool]:
+        """Greater is more accurate: by accumulator, then by input bits, then by range."""
+        return -unit_roundoff(self.accumulate_dtype), self.input_bits, self.guard is Guard.NONE
+
+    @property
+    def rounds_in_gemm(self) -> bool:
+        """Whether cuBLAS itself drops bits of the inputs as it reads them."""
+        return 2.0**-self.input_bits > unit_roundoff(self.input_dtype)
+
+    @property
+    def has_narrow_sums(self) -> bool:
+        """Whether pieces of K have to be added outside cuBLAS, in FP32."""
+        return self.accumulate_dtype.itemsize < F32.itemsize
+
+    def guard_for(self, stored: DType | None) -> Guard:
+        """The guard of an operand of this type; None stands for a quantized one."""
+        return Guard.NONE if stored is not None and stored in self.reads_unscaled else self.guard
 
 
 _16F, _32F, _64F, _TF32 = ComputeType
+# Constant data is the worst case, as every step then rounds the same way. `python -m bench.accuracy --fit`
+# finds 1.1e-8 on tensor cores and 1.6e-8 without.
+F32_DRIFT = 2e-8
 
 TRAITS = {
     Precision.F16_F16: Traits(
-        ("f16", "fp16"), F16, F16, _16F, 11, Guard.NORM, longest_piece=4096, min_capability=(5, 3)
+        aliases=("f16", "fp16"),
+        provides=(),
+        rate="f16_f16",
+        input_dtype=F16,
+        accumulate_dtype=F16,
+        compute_type=_16F,
+        round_on_host=rounding.to_f16,
+        input_bits=11,
+        drift=2.0**-11 / 16,  # one rounding for 16 terms, each of which a huge term can swallow
+        guard=Guard.NORM,
+        longest_piece=4096,
+        min_capability=(5, 3),
     ),
-    Precision.BF16_F32: Traits(("bf16", "bfloat16"), BF16, F32, _32F, 8, min_capability=(8, 0)),
-    Precision.F16_F32: Traits((), F16, F32, _32F, 11, Guard.LARGEST),
-    Precision.TF32_F32: Traits(("tf32",), F32, F32, _TF32, 11, min_capability=(8, 0), takes_complex=True),
-    Precision.SPLIT_F32: Traits(("split",), F16, F32, _32F, 22, Guard.LARGEST, longest_piece=4096),
-    Precision.F32_F32: Traits(("f32", "fp32", "float32"), F32, F32, _32F, 24, tensor_cores=False, takes_complex=True),
-    Precision.F64_F64: Traits(("f64", "fp64", "float64"), F64, F64, _64F, 53, tensor_cores=False, takes_complex=True),
+    Precision.BF16_F32: Traits(
+        aliases=("bf16", "bfloat16"),
+        provides=("f32_accumulate",),
+        rate="bf16_f32",
+        input_dtype=BF16,
+        accumulate_dtype=F32,
+        compute_type=_32F,
+        round_on_host=rounding.to_bf16,
+        input_bits=8,
+        drift=F32_DRIFT,
+        min_capability=(8, 0),
+        fused_rows=64,
+    ),
+    Precision.F16_F32: Traits(
+        aliases=(),
+        provides=("f32_accumulate",),
+        rate="f16_f32",
+        input_dtype=F16,
+        accumulate_dtype=F32,
+        compute_type=_32F,
+        round_on_host=rounding.to_f16,
+        input_bits=11,
+        drift=F32_DRIFT,
+        guard=Guard.LARGEST,
+        reads_unscaled=(F16,),
+    ),
+    Precision.TF32_F32: Traits(
+        aliases=("tf32",),
+        provides=("f32_accumulate",),
+        rate="tf32_f32",
+        input_dtype=F32,
+        accumulate_dtype=F32,
+        compute_type=_TF32,
+        round_on_host=rounding.to_tf32,
+        input_bits=11,
+        drift=F32_DRIFT,
+        takes_complex=True,
+        min_capability=(8, 0),
+    ),
+    Precision.SPLIT_F32: Traits(
+        aliases=("split",),
+        provides=("f32_accumulate",),
+        rate="f16_f32",
+        input_dtype=F16,
+        accumulate_dtype=F32,
+        compute_type=_32F,
+        round_on_host=rounding.to_two_f16,
+        input_bits=22,
+        drift=F32_DRIFT,
+        omitted_error=2.0**-22,
+        guard=Guard.LARGEST,
+        parts=3,
+        longest_piece=4096,
+        needs_tensor_cores=True,
+    ),
+    Precision.F32_F32: Traits(
+        aliases=("f32", "fp32", "float32"),
+        provides=("f32_accumulate", "f32"),
+        rate="f32_f32",
+        input_dtype=F32,
+        accumulate_dtype=F32,
+        compute_type=_32F,
+        round_on_host=rounding.unchanged,
+        input_bits=24,
+        drift=F32_DRIFT,
+        takes_complex=True,
+        tensor_cores=False,
+        fused_rows=8,
+        fused_accumulators=32,
+        has_tiny_kernel=True,
+    ),
+    Precision.F64_F64: Traits(
+        aliases=("f64", "fp64", "float64"),
+        provides=("f32_accumulate", "f32", "f64"),
+        rate="f64_f64",
+        input_dtype=F64,
+        accumulate_dtype=F64,
+        compute_type=_64F,
+        round_on_host=rounding.unchanged,
+        input_bits=53,
+        drift=2.0**-53,
+        takes_complex=True,
+        tensor_cores=False,
+    ),
 }
 
-RANK = {precision: rank for rank, precision in enumerate(Precision)}
+BY_ACCURACY = sorted(Precision, key=lambda precision: TRAITS[precision].accuracy)
 BY_NAME = {name: precision for precision in Precision for name in (precision, *TRAITS[precision].aliases)}
 ACCEPTED = [
     f"{precision} ({', '.join(traits.aliases)})" if traits.aliases else str(precision)
     for precision, traits in TRAITS.items()
 ]
-
-SPLIT_PARTS = 3  # products that the split is made of, side by side along K
-# Up to this many rows of activations, a kernel of ours reads a quantized weight's blocks directly.
-FUSED_ROWS = {Precision.F32_F32: 8, Precision.BF16_F32: 64}
-
-
-def parts_of(precision: Precision) -> int:
-    return SPLIT_PARTS if precision is Precision.SPLIT_F32 else 1
+# Past this many rows, no kernel of ours takes a product from cuBLAS.
+FEW_ROWS = max(traits.fused_rows for traits in TRAITS.values())
 
 
 def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:
-    """Whether FP32 runs on a kernel of ours, since cuBLAS would spend a whole block on each small matrix."""
+    """Whether a kernel of ours should run it, since cuBLAS would spend a whole block on each small matrix."""
     return batch >= 1024 and max(m, n, k) <= 16
 
 
@@ -114,10 +246,3 @@ def parse_precision(value: object, argument: str, also: tuple[str, ...] = ()) ->
     if name not in BY_NAME:
         raise BadValueError(must_be(argument, accepted, value))
     return BY_NAME[name]
-
-
-def guard_for(precision: Precision, stored: DType | None) -> Guard:
-    """The guard of an operand of this type; None stands for a quantized one."""
-    if precision is Precision.F16_F32 and stored is not None and stored == F16:
-        return Guard.NONE
-    return TRAITS[precision].guard

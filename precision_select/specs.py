@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from .dtypes import SHORT_NAMES, DType, find_dtype
 from .errors import BadTypeError, BadValueError, must_be, one_of
@@ -43,8 +43,7 @@ class Spec:
         object.__setattr__(self, "dtype", parse_operand_type(dtype, "dtype"))
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     """A product as a batch of (m, k) by (k, n); `result` lacks the axes that vectors lack."""
 
     batch: Shape
@@ -71,6 +70,13 @@ def product_geometry(a: Shape, b: Shape) -> Geometry:
 
 def swap_last(values: Shape) -> Shape:
     return (*values[:-2], values[-1], values[-2])
+
+
+def dense_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = [itemsize]
+    for size in shape[:0:-1]:
+        strides.append(strides[-1] * size)
+    return tuple(strides[::-1]) if shape else ()
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:

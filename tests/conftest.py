@@ -4,12 +4,12 @@ import sys
 import pytest
 
 import precision_select as ps
-from precision_select import deciding, dispatch, libraries, settings
-from precision_select.execution import compiler, program, weight_programs
-from precision_select.execution.drivers import cublas, cublaslt
+from precision_select import arrays
+from precision_select.backends.resources import resources_of
 from precision_select.hardware import calibration, devices
+from precision_select.runtime import lookup, observers, requests, settings
 
-from .emulator import blas, kernels, memory, modules
+from .emulator import kernels, memory, modules
 from .support import Place
 
 
@@ -36,15 +36,8 @@ def has_gpu():
 
 
 def forget_the_hardware():
-    dispatch.forget_decisions()
-    for cached in (
-        devices.survey,
-        devices.cublas_version,
-        libraries.cupy_library,
-        program.product_program,
-        weight_programs.dequantize_program,
-        cublaslt._binding,
-    ):
+    lookup.forget_decisions()
+    for cached in (devices.survey, devices.cublas_version, arrays.cupy_library, arrays._library_of_type, resources_of):
         cached.cache_clear()
 
 
@@ -54,7 +47,7 @@ def clean_settings(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
     calibration._known.clear()
-    for cached in (deciding.warn_once, deciding.log_once, deciding.print_once):
+    for cached in (requests.warn_once, observers.announce_once):
         cached.cache_clear()
 
 
@@ -65,16 +58,19 @@ def fake_modules(monkeypatch):
     def install(replacements):
         for name, module in replacements.items():
             monkeypatch.setitem(sys.modules, name, module)
-        monkeypatch.setattr(compiler, "_functions", {})
-        monkeypatch.setattr(cublas, "_handles", cublas._Handles())
-        monkeypatch.setattr(cublaslt, "_handle", functools.cache(cublaslt._handle.__wrapped__))
-        monkeypatch.setattr(dispatch, "_describers", {ps.Weight: ps.Weight._describe})
-        libraries._library_of_type.cache_clear()
+        monkeypatch.setattr(lookup, "_describers", {ps.Weight: ps.Weight._describe})
         forget_the_hardware()
 
     yield install
-    libraries._library_of_type.cache_clear()
     forget_the_hardware()
+
+
+@pytest.fixture
+def observed():
+    """What each call of the test decided and planned, in order."""
+    found = []
+    with observers.observing(found.append):
+        yield found
 
 
 @pytest.fixture
@@ -84,18 +80,17 @@ def no_gpu(fake_modules):
 
 @pytest.fixture
 def emulate(fake_modules):
-    """Call it to put an emulated card in the machine."""
+    """Call it to put emulated cards in the machine."""
 
-    def install(card=modules.H100):
+    def install(*cards):
+        cards = cards or [modules.H100]
         if not kernels.has_compiler():
             pytest.skip("the emulated GPU needs g++ 12 or later")
-        fake_modules({**modules.cupy_modules([card]), "pynvml": modules.nvml_module([card])})
-        blas.calls.clear()
+        fake_modules({**modules.cupy_modules(cards), "pynvml": modules.nvml_module(cards)})
         return Place("emulated")
 
     yield install
     memory.check_margins()
-    blas.calls.clear()
 
 
 @pytest.fixture

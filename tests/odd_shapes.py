@@ -1,8 +1,8 @@
 """The workload for compute-sanitizer: every kernel on odd shapes and views."""
 
 import precision_select as ps
-from precision_select.execution import planner
 from precision_select.formats import FORMATS
+from precision_select.planning import gemm_plans
 
 from .support import Place, error, limit, normal, random_weight, wide
 from .test_layouts import check_case
@@ -14,7 +14,7 @@ def main():
     cupy.cuda.set_allocator(None)  # inside the pool's large blocks, a stray access would go unnoticed
     place = Place("gpu")
     for seed in range(30):
-        planner.PADDING_WORK = 1 if seed % 2 else 2**27
+        gemm_plans.PADDING_WORK = 1 if seed % 2 else 2**27
         check_case(place, seed, [1, 3, 13, 33, 70, 259])
     a, b = normal(1025, 3, 5), normal(1025, 5, 7)
     for precision in ("f32_f32", "tf32_f32"):

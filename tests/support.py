@@ -65,6 +65,13 @@ class Place:
         return placed if len(placed) > 1 else placed[0]
 
 
+def gemms_of(observed):
+    """The cuBLAS calls in the plans of these observations, of which there must be some."""
+    plans = [observation.plan for observation in observed if observation.plan]
+    assert plans
+    return [gemm for plan in plans for gemm in plan.gemms]
+
+
 def to_host(array):
     return array.get() if hasattr(array, "get") else np.asarray(array)
 

@@ -5,11 +5,23 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select import dispatch
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
+from precision_select.runtime import lookup
 
 from .emulator import blas
-from .support import EMULATED, ROOT, error, limit, normal, on, on_devices, on_host_and_devices, run_python, wide
+from .support import (
+    EMULATED,
+    ROOT,
+    error,
+    gemms_of,
+    limit,
+    normal,
+    on,
+    on_devices,
+    on_host_and_devices,
+    run_python,
+    wide,
+)
 
 A = normal(4, 4)
 
@@ -125,7 +137,7 @@ def test_a_repeated_call_plans_nothing_but_sees_a_changed_variable(place, monkey
     a, b = place.put(normal(16, 64), normal(64, 16))
     plain = ps.matmul(a, b)
     with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "check_call", None)
+        patch.setattr(lookup, "build_route", None)
         assert error(ps.matmul(*place.put(normal(16, 64), normal(64, 16))), wide(plain)) == 0
     monkeypatch.setenv("PRECISION_SELECT", "bf16")
     assert error(ps.matmul(a, b), wide(plain)) > 1e-3
@@ -147,10 +159,10 @@ def test_backends_fall_back_or_refuse_with_their_list(emulate, monkeypatch, miss
                 ps.linear(*arrays)
 
 
-@on(EMULATED)
-def test_a_bias_is_fused_where_it_can_be(place):
+@on_devices
+def test_a_bias_is_fused_where_it_can_be(place, observed):
     ps.linear(*place.put(normal(2, 8, 16), normal(12, 16), normal(12)), precision="bf16")
-    assert [call.has_bias for call in blas.calls] == [True]
+    assert [gemm.shape.has_bias for gemm in gemms_of(observed)] == [True]
 
 
 def test_importing_and_host_products_load_nothing_heavy():

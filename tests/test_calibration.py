@@ -8,11 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import precision_select as ps
-from precision_select import dispatch
 from precision_select.cli import main
 from precision_select.diagnostics.report import report
 from precision_select.hardware import calibration
 from precision_select.hardware.rates import Rates
+from precision_select.runtime import lookup
 
 from .support import ROOT, error, normal, wide
 
@@ -32,7 +32,7 @@ def store(rates, key=None):
     key, folder = key or calibration.card_key(0), os.environ["PRECISION_SELECT_CACHE"]
     calibration.store(key, rates, {}, folder)
     calibration._known.clear()
-    dispatch.forget_decisions()
+    lookup.forget_decisions()
     return calibration.cache_folder(folder) / key.file_name
 
 
@@ -123,6 +123,20 @@ def test_a_file_of_format_1_opens_and_the_report_shows_it(emulate, monkeypatch, 
     found = report()
     assert found["gpus"][0]["calibrated"] and found["calibration"]["files"][0]["record"]["version"] == 1
     assert main([]) == 0 and "132 multiprocessors, cuBLAS 130100" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("absent", ["launch_us", "int8"])
+def test_a_file_from_before_a_rate_was_added_opens(emulate, monkeypatch, capsys, absent):
+    emulate(L40)
+    path = store(WITH_PENALTY)
+    record = json.loads(path.read_text())
+    record["rates"].pop(absent, None)
+    path.write_text(json.dumps(record))
+    later = dataclasses.make_dataclass("Rates", [("int8", float, 1.0)], bases=(Rates,), frozen=True)
+    monkeypatch.setattr(calibration, "Rates", later)
+    with warnings.catch_warnings(action="error"):
+        assert outcome() == "f16_f16 calibration"
+    assert main([]) == 0 and "1000 GB/s" in capsys.readouterr().out
 
 
 def test_calibration_needs_a_gpu(no_gpu):

@@ -1,3 +1,4 @@
+import importlib.metadata
 import json
 import pickle
 import sys
@@ -6,8 +7,8 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select.cli import main
-from precision_select.diagnostics import installation, plot
+from precision_select.cli import main, plot
+from precision_select.diagnostics import installation
 from precision_select.diagnostics.compare import errors_against
 
 from .emulator import blas, modules
@@ -177,6 +178,13 @@ def test_bad_input_gets_one_line(no_gpu, run, tmp_path, line, message):
 def test_a_missing_extra_is_named(run, monkeypatch, line, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in run(line, status=2)
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"precision-select {ps.__version__}\n"
+    assert ps.__version__ == importlib.metadata.version("precision-select")
 
 
 def test_the_package_runs_as_a_module():

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select import dispatch
-from precision_select.execution import program
+from precision_select.runtime.lookup import forget_decisions
 
 from .support import GPU, GPU_CLASSIC, error, limit, normal, on, on_gpu, random_weight, run_python, wide
 
@@ -82,11 +81,6 @@ def test_importing_forking_and_multiplying_in_the_child(library):
     assert run_python(FORK, library) == "64.0\n"
 
 
-def turn_the_caches_over():
-    dispatch.forget_decisions()
-    program.product_program.cache_clear()
-
-
 @on_gpu
 @pytest.mark.parametrize("precision", ps.Precision)
 @pytest.mark.parametrize("kind", ["dense", "long k", "quantized"])
@@ -102,7 +96,7 @@ def test_a_cupy_graph_replays_on_new_data(place, precision, kind):
         stream.begin_capture()
         result = ps.linear(x, w, bias, precision=precision)
         graph = stream.end_capture()
-        turn_the_caches_over()
+        forget_decisions()
         bystanders = [cupy.full(2**power, 7, "B") for power in range(9, 25) for _ in range(4)]
         for seed in (2, 3):
             x[...] = cupy.asarray(fresh := normal(m, k, seed=seed))
@@ -120,7 +114,7 @@ def test_a_pytorch_graph_replays_on_new_data(precision):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = ps.linear(x, w, bias, precision=precision)
-    turn_the_caches_over()
+    forget_decisions()
     torch.cuda.empty_cache()
     bystanders = [torch.full((2**power,), 7, dtype=torch.uint8, device="cuda") for power in range(9, 25)]
     x.normal_()

@@ -12,7 +12,7 @@ from precision_select.formats import FORMATS
 from precision_select.hardware.catalogue import CATALOGUE
 from precision_select.policies.requirements import BUILT_IN
 from precision_select.precisions import TRAITS
-from precision_select.settings import VARIABLES
+from precision_select.runtime.settings import VARIABLES
 
 from .support import ROOT, normal
 

@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import precision_select as ps
-from precision_select import dispatch
-from precision_select.execution import program
+from precision_select.backends.resources import resources_of
+from precision_select.runtime.lookup import forget_decisions
 
 from .emulator import blas
 from .support import EMULATED, ROOT, error, limit, normal, on, on_gpu, run_python, wide
@@ -41,8 +41,9 @@ def test_a_dropped_plan_frees_its_descriptors(place):
     before = len(blas.lt.descriptors)
     ps.matmul(*place.put(normal(4, 8), normal(8, 4)))
     assert len(blas.lt.descriptors) > before
-    dispatch.forget_decisions()
-    program.product_program.cache_clear()
+    forget_decisions()
+    resources_of.cache_clear()
+    gc.collect()
     assert len(blas.lt.descriptors) == before
 
 

@@ -4,11 +4,23 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.cuda import views
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64, unit_roundoff
-from precision_select.execution import gemms, planner, program, views
+from precision_select.planning import gemm_plans, gemms
 
-from .emulator import blas
-from .support import EMULATED, EMULATED_CLASSIC, GPU, GPU_CLASSIC, everywhere, limit, normal, on, to_host, wide
+from .support import (
+    EMULATED,
+    EMULATED_CLASSIC,
+    GPU,
+    GPU_CLASSIC,
+    everywhere,
+    gemms_of,
+    limit,
+    normal,
+    on,
+    to_host,
+    wide,
+)
 
 REAL = [F32, F32, F32, F16, BF16, F64]
 
@@ -85,23 +97,22 @@ def test_random_layouts(place, first):
 def small_limits(monkeypatch):
     """Brings padding and cuBLAS's 32-bit limits down to sizes that a test can afford."""
     for module, name, value in (
-        (planner, "PADDING_WORK", 1),
-        (planner, "PADDING_REUSE", 2),
-        (planner, "MAX_EXTENT", 32),
+        (gemm_plans, "PADDING_WORK", 1),
+        (gemm_plans, "PADDING_REUSE", 2),
+        (gemm_plans, "MAX_EXTENT", 32),
         (views, "MAX_LEADING_DIMENSION", 160),
         (gemms, "MAX_BATCH", 2),
     ):
         monkeypatch.setattr(module, name, value)
-    yield
-    program.product_program.cache_clear()
 
 
 @on(EMULATED, EMULATED_CLASSIC, GPU)
 @pytest.mark.parametrize("first", range(200, 300, 25))
-def test_random_layouts_with_padding_and_tiling(place, small_limits, first):
+def test_random_layouts_with_padding_and_tiling(place, small_limits, observed, first):
     for seed in range(first, first + 25):
         check_case(place, seed, [1, 3, 5, 8, 13, 16, 21, 35])
-    assert all(max(*call.a.shape[1:], *call.b.shape[1:]) <= 96 and len(call.d) <= 2 for call in blas.calls)
+    shapes = [gemm.shape for gemm in gemms_of(observed)]
+    assert shapes and all(max(shape.d.rows, shape.d.columns, shape.k) <= 96 and shape.batch <= 2 for shape in shapes)
 
 
 @everywhere
@@ -127,40 +138,38 @@ def test_nothing_around_out_is_written(place, precision):
     assert np.count_nonzero(to_host(canvas) != 7) == 9 * 13 == np.count_nonzero(to_host(out) != 7)
 
 
-@on(EMULATED, EMULATED_CLASSIC)
+@on(EMULATED, EMULATED_CLASSIC, GPU)
 @pytest.mark.parametrize(("dtype", "precision"), [(F16, "f16_f32"), (BF16, "bf16"), (F32, "tf32"), (F64, "f64")])
-def test_usable_operands_are_not_copied(place, dtype, precision):
+def test_usable_operands_are_not_copied(place, observed, dtype, precision):
     a, b = place.put(normal(3, 1, 20, 40, dtype=dtype)[..., 8:24], normal(2, 24, 16, dtype=dtype).mT)
-    result = ps.matmul(a, b, precision=precision)
-    assert len(blas.calls) == 2
-    for call in blas.calls:
-        assert np.shares_memory(call.b, a.values) and np.shares_memory(call.a, b.values)
-        assert np.shares_memory(call.d, result.values)
+    ps.matmul(a, b, precision=precision)
+    slots = [(gemm.b.slot, gemm.a.slot, gemm.d.slot) for gemm in gemms_of(observed)]
+    assert slots == [(views.Slot.A, views.Slot.B, views.Slot.OUT)] * 2
 
 
-@on(EMULATED)
-def test_a_broadcast_operand_is_converted_once(place):
+@on(EMULATED, GPU)
+def test_a_broadcast_operand_is_converted_once(place, observed):
     a, b = place.put(normal(5, 9, 16)[:, 1:], np.broadcast_to(normal(16, 8), (5, 16, 8)))
     ps.matmul(a, b, precision="bf16")
-    (call,) = blas.calls
-    assert len(call.a) == 5 and call.a.strides[0] == 0
+    (gemm,) = gemms_of(observed)
+    assert gemm.shape.batch == 5 and gemm.shape.a.stride == 0
 
 
-@on(EMULATED)
-def test_a_batch_that_shares_b_is_one_product(place):
+@on(EMULATED, GPU)
+def test_a_batch_that_shares_b_is_one_product(place, observed):
     ps.matmul(*place.put(normal(4, 5, 6, 16), normal(16, 8)), precision="bf16")
-    assert [call.d.shape for call in blas.calls] == [(1, 8, 120)]
+    assert [(gemm.shape.batch, gemm.shape.d.columns) for gemm in gemms_of(observed)] == [(1, 120)]
 
 
 @on(EMULATED, GPU)
 @pytest.mark.parametrize("seed", range(6))
-def test_long_batches_of_tiny_matrices(place, seed):
+def test_long_batches_of_tiny_matrices(place, observed, seed):
     random = np.random.default_rng(seed)
     a, b, out = (scattered(random, shape, F32, False) for shape in ((35, 1, 3, 5), (31, 5, 2), (35, 31, 3, 2)))
     exact = wide(a) @ wide(b) + seed % 2 * wide(out)
     a, b, out = place.put(a, b, out)
     assert np.abs(wide(ps.gemm(a, b, out, beta=seed % 2, out=out)) - exact).max() < 2e-6
-    assert not blas.calls
+    assert not gemms_of(observed)
 
 
 @on(EMULATED, GPU, GPU_CLASSIC)

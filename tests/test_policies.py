@@ -7,6 +7,7 @@ import pytest
 import precision_select as ps
 from precision_select.hardware.catalogue import CATALOGUE
 
+from .emulator import modules
 from .support import normal
 
 LARGE, SKINNY, TINY = (8192, 8192, 8192), (16, 14336, 4096), (64, 64, 64)
@@ -179,6 +180,16 @@ def test_the_real_card_limits_a_pretended_one(emulate):
     with pytest.raises(ValueError, match=r"Tesla T4 has 7\.5"):
         ps.matmul(a, a, gpu="H100", precision="bf16")
     assert select(gpu=None).gpu.name == "Tesla T4" and outcome(gpu="H100") == "bf16_f32 class"
+
+
+def test_specs_follow_the_current_device(emulate):
+    emulate(modules.H100, ("NVIDIA GeForce RTX 4090", 5, (8, 9), "0000:01:00.0"))
+    import cupy
+
+    assert select(gpu=None).precision == "bf16_f32"
+    with cupy.cuda.Device(1):
+        assert (select(gpu=None).precision, select(gpu=None).gpu) == ("f16_f16", CATALOGUE["RTX 4090"])
+    assert select(gpu=None).gpu == CATALOGUE["H100"]
 
 
 def test_specs_mean_the_host_where_there_is_no_gpu(no_gpu, monkeypatch):

@@ -187,6 +187,15 @@ def test_patterns_match_the_paths_of_a_converted_model(device, monkeypatch, capl
 
 
 @pytest.mark.gpu
+def test_the_private_name_for_pytorchs_stream_agrees_with_the_public_one():
+    from precision_select.arrays.torch_tensors import TORCH
+
+    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
+            assert TORCH.stream(0) == stream.cuda_stream
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cublaslt", "cublas"])
 def test_pytorchs_stream_and_allocator_are_used(backend):
     import cupy

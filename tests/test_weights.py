@@ -8,16 +8,16 @@ import pytest
 
 import precision_select as ps
 from precision_select.dtypes import BF16, F16, F32, F64
-from precision_select.execution import planner, program
 from precision_select.formats import FORMATS
+from precision_select.planning import gemm_plans
 from precision_select.weights import weight as weight_module
 
-from .emulator import blas
 from .support import (
     EMULATED,
     HOST,
     error,
     everywhere,
+    gemms_of,
     gguf_values,
     limit,
     normal,
@@ -66,26 +66,26 @@ def test_inputs_are_ggufs_values_rounded_to_the_target_type(place, name, precisi
 @on_devices
 @pytest.mark.parametrize("name", DECODED)
 @pytest.mark.parametrize("tokens", [1, 8])
-def test_decoding_is_fused(place, name, tokens):
+def test_decoding_is_fused(place, observed, name, tokens):
     k = 1280 + FORMATS[name].block_values
     weight, values = random_weight(place, name, 23, k)
     x, bias = normal(tokens, k), normal(23)
     decision = ps.select(place.put(x), weight.T)
     assert (decision.precision, decision.source) == ("f32_f32", "shape") and "fused" in decision.reason
     assert error(ps.linear(place.put(x), weight, place.put(bias)), wide(x) @ values.T + bias, -1) < 1e-6
-    assert not blas.calls
+    assert not gemms_of(observed)
 
 
 @on_devices
 @pytest.mark.parametrize(("name", "tokens"), list(zip(DECODED, itertools.cycle([9, 16, 1, 33, 64]), strict=False)))
-def test_small_batches_are_fused_on_tensor_cores(place, name, tokens):
+def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens):
     k = 1280 + FORMATS[name].block_values
     weight, values = random_weight(place, name, 45, k)
     x, bias = normal(tokens, k), normal(45)
     assert "fused" in ps.select(place.put(x), weight.T, precision="bf16").reason
     result = ps.linear(place.put(x), weight, place.put(bias), precision="bf16")
     assert error(result, wide(x.astype(BF16)) @ wide(values.astype(BF16)).T + bias, -1) < 3e-6
-    assert not blas.calls
+    assert not gemms_of(observed)
 
 
 @everywhere
@@ -154,16 +154,17 @@ def test_a_sum_beyond_fp16(place, keywords, tokens):
 
 @on_host_and_devices
 @pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", "split_f32"])
-def test_a_large_weight_is_dequantized_in_parts(place, monkeypatch, precision):
-    monkeypatch.setattr(planner, "MAX_DEQUANTIZED_BYTES", 2**15)
+def test_a_large_weight_is_dequantized_in_parts(place, observed, monkeypatch, precision):
+    monkeypatch.setattr(gemm_plans, "MAX_DEQUANTIZED_BYTES", 2**15)
     monkeypatch.setattr(weight_module, "_HOST_SLAB_BYTES", 2**15)
     weight, values = random_weight(place, "q4_0", 150, 256)
     x, y, bias = normal(65, 256), normal(9, 150), normal(150)
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
     assert error(result, wide(x) @ values.T + bias) < limit(precision)
     assert error(ps.matmul(place.put(y), weight, precision=precision), wide(y) @ values) < limit(precision)
-    assert all(call.a.nbytes <= 2**15 for call in blas.calls)
-    program.product_program.cache_clear()
+    if not place.is_host:
+        weights = [gemm.shape.a for gemm in gemms_of(observed)]
+        assert len(weights) > 2 and all(2 * weight.rows * weight.columns <= 2**15 for weight in weights)
 
 
 @on_devices
@@ -181,7 +182,7 @@ def test_other_formats_go_through_the_host_once(place, name):
 @pytest.mark.parametrize("precision", ps.Precision)
 @pytest.mark.parametrize("order", "CF")
 def test_prepared_weights(place, monkeypatch, precision, order):
-    monkeypatch.setattr(planner, "PADDING_WORK", 1)
+    monkeypatch.setattr(gemm_plans, "PADDING_WORK", 1)
     dense = np.asarray(normal(45, 77) * np.logspace(-15, 15, 45, dtype=F32)[:, None], order=order)
     weight, x = ps.prepare(place.put(dense), precision=precision), normal(33, 77)
     assert weight.shape == (45, 77) and weight.T.shape == (77, 45)
@@ -191,7 +192,6 @@ def test_prepared_weights(place, monkeypatch, precision, order):
     assert result.dtype == F32 and error(result, wide(x) @ wide(dense).T, axis=0) < limit(precision)
     assert error(weight.dequantize(), wide(dense), axis=1) < limit(precision)
     np.testing.assert_array_equal(to_host(weight[[44, 0]]), to_host(weight.dequantize())[[44, 0]])
-    program.product_program.cache_clear()
 
 
 @on_host_and_devices

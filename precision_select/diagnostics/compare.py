@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from .. import api
+from ..arrays import require_library
+from ..arrays.base import NUMPY
+from ..arrays.cupy_arrays import cupy_library, cupy_stream
 from ..dtypes import F64, complex_of, is_complex
 from ..errors import BadValueError
 from ..hardware.devices import survey
 from ..hardware.gpu import Gpu
-from ..libraries import NUMPY, cupy_library, cupy_stream, require_library
 from ..policies.problem import Decision
 from ..precisions import Precision
 from ..weights.weight import Weight

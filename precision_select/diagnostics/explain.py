@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import dispatch
-from ..deciding import Keywords
 from ..errors import BadValueError
+from ..runtime import lookup
+from ..runtime.options import Keywords
 from ..specs import Spec
 from ..weights.gguf_file import read_gguf
 from .plain import decision_data
@@ -12,7 +12,7 @@ from .plain import decision_data
 
 def explain_product(m: int, n: int, k: int, a_type: Any, b_type: Any, keywords: Keywords) -> dict[str, Any]:
     a, b = Spec((m, k), a_type), Spec((k, n), b_type)
-    decision = dispatch.select(a, b, keywords)
+    decision = lookup.select(a, b, keywords)
     return {"m": m, "n": n, "k": k, "a": a.dtype.name, "b": b.dtype.name, **decision_data(decision)}
 
 
@@ -24,7 +24,7 @@ def explain_model(path: str, tokens: int, activations: Any, keywords: Keywords) 
             n, k = entry.shape[-2:]
             operands = Spec((tokens, k), activations), Spec((k, n), entry.type)
             try:
-                decision = dispatch.select(*operands, keywords._replace(op=name))
+                decision = lookup.select(*operands, keywords._replace(op=name))
             except BadValueError as error:
                 raise BadValueError(f"for tensor {name!r}: {error}") from error
             weights.append({"name": name, "type": entry.type.name, "shape": entry.shape, **decision_data(decision)})

@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import BadValueError, UnavailableError, optional_import
 from ..hardware.catalogue import parse_gpu
 from ..hardware.devices import current_device, survey
-from ..settings import Snapshot, on_worker, parse_settings, restored, snapshot
+from ..runtime.settings import Snapshot, on_worker, parse_settings, restored, snapshot
 from .plain import gpu_data
 from .report import typical_operations
 

@@ -8,8 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..execution.drivers import DRIVERS
-from ..execution.drivers.base import version_text
+from ..backends.blas import version_text
+from ..backends.choice import DRIVERS
 from ..hardware.devices import Survey
 
 _PACKAGES = ("precision-select", "numpy", "cupy-cuda12x", "cupy-cuda13x", "cupy", "nvmath-python", "nvidia-ml-py")

@@ -2,29 +2,43 @@
 
 import contextlib
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import api
 from ..hardware.calibration import cache_folder, card_key, measured_rates, read_record
 from ..hardware.catalogue import CLASS_MODELS, parse_gpu
 from ..hardware.devices import survey
 from ..hardware.gpu import Gpu, class_and_evidence
-from ..settings import environment_text, parse_settings, snapshot
+from ..runtime.settings import environment_text, parse_settings, snapshot
 from ..specs import Spec
 from . import installation
 from .plain import decision_data, gpu_data
 from .self_test import self_test
 
-# A description, (m, n, k), the operands' types and the op.
+
+class _Typical(NamedTuple):
+    description: str
+    m: int
+    n: int
+    k: int
+    a: str = "f32"
+    b: str = "f32"
+    op: str | None = None
+
+    @property
+    def specs(self) -> tuple[Spec, Spec]:
+        return Spec((self.m, self.k), self.a), Spec((self.k, self.n), self.b)
+
+
 _TYPICAL = (
-    ("float32, 8192 x 8192 x 8192", (8192, 8192, 8192), "f32", "f32", None),
-    ("float32, 16 x 14336 x 4096", (16, 14336, 4096), "f32", "f32", None),
-    ("float32, 64 x 64 x 64", (64, 64, 64), "f32", "f32", None),
-    ("float16, 8192 x 8192 x 8192", (8192, 8192, 8192), "f16", "f16", None),
-    ("q4_k weight, 2048 tokens", (2048, 14336, 4096), "f32", "q4_k", None),
-    ("q4_k weight, 1 token", (1, 14336, 4096), "f32", "q4_k", None),
-    ("lm_head, 4096 tokens", (4096, 32000, 4096), "f32", "f32", "lm_head"),
-    ("router, 4096 tokens", (4096, 64, 4096), "f32", "f32", "router"),
+    _Typical("float32, 8192 x 8192 x 8192", 8192, 8192, 8192),
+    _Typical("float32, 16 x 14336 x 4096", 16, 14336, 4096),
+    _Typical("float32, 64 x 64 x 64", 64, 64, 64),
+    _Typical("float16, 8192 x 8192 x 8192", 8192, 8192, 8192, a="f16", b="f16"),
+    _Typical("q4_k weight, 2048 tokens", 2048, 14336, 4096, b="q4_k"),
+    _Typical("q4_k weight, 1 token", 1, 14336, 4096, b="q4_k"),
+    _Typical("lm_head, 4096 tokens", 4096, 32000, 4096, op="lm_head"),
+    _Typical("router, 4096 tokens", 4096, 64, 4096, op="router"),
 )
 # These change cuBLAS's numerics behind our back.
 _FOREIGN_PREFIXES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT")
@@ -72,8 +86,11 @@ def report(gpu: str | None = None) -> dict[str, Any]:
 
 def typical_operations(gpu: Gpu | str | None) -> list[dict[str, Any]]:
     return [
-        {"operation": name, **decision_data(api.select(Spec((m, k), a), Spec((k, n), b), op=op, gpu=gpu))}
-        for name, (m, n, k), a, b, op in _TYPICAL
+        {
+            "operation": typical.description,
+            **decision_data(api.select(*typical.specs, op=typical.op, gpu=gpu)),
+        }
+        for typical in _TYPICAL
     ]
 
 

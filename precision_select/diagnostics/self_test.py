@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 
 from .. import api
+from ..arrays.base import NUMPY
+from ..arrays.cupy_arrays import cupy_library
 from ..hardware.gpu import Gpu
-from ..libraries import NUMPY, cupy_library
 from ..policies.defaults import lack
 from ..precisions import Precision
-from ..settings import VARIABLES, override, restored
+from ..runtime.settings import VARIABLES, override, restored
 from .compare import errors_against
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import write_atomically
-from ..precisions import TRAITS, Precision
+from ..precisions import TRAITS
 from .devices import cublas_version, survey
 from .rates import Rates
 
@@ -125,8 +125,9 @@ def _is_newer(record: Any) -> bool:
 def _rates_of(record: dict[str, Any], key: CardKey) -> Rates:
     if CardKey(**record["card"]) != key:
         raise ValueError("it describes another card")
-    may_be_zero = [precision for precision in Precision if TRAITS[precision].min_capability > (0, 0)]
-    values = {field.name: record["rates"][field.name] for field in dataclasses.fields(Rates)}
+    may_be_zero = [traits.rate for traits in TRAITS.values() if traits.min_capability > (0, 0)]
+    stored = record["rates"]
+    values = {field.name: stored[field.name] for field in dataclasses.fields(Rates) if field.name in stored}
     for name, value in values.items():
         is_number = type(value) in (int, float) and 0 <= value < 1e12
         if not is_number or (math.isclose(value, 0, abs_tol=1e-9) and name not in may_be_zero):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..precisions import Precision
+from ..precisions import TRAITS, Precision
 
 # The penalty is a factor of 2 where it exists and 1 where not; this is halfway, as a ratio.
 _PENALTY_THRESHOLD = 1.41
@@ -10,7 +10,10 @@ _PENALTY_THRESHOLD = 1.41
 
 @dataclass(frozen=True)
 class Rates:
-    """Dense TFLOP/s of each precision (0 where the card lacks it), memory speed and launch cost."""
+    """Dense TFLOP/s of each precision (0 where the card lacks it), memory speed and launch cost.
+
+    A field that is added needs a default, which stored calibrations that lack it then get.
+    """
 
     f16_f16: float
     bf16_f32: float
@@ -23,7 +26,7 @@ class Rates:
 
     def tflops(self, precision: Precision) -> float:
         """The rate of the GEMMs that this precision is made of."""
-        return getattr(self, Precision.F16_F32 if precision is Precision.SPLIT_F32 else precision)
+        return getattr(self, TRAITS[precision].rate)
 
     @property
     def f32_accumulate_penalty(self) -> bool:

@@ -1,26 +1,18 @@
 """The choice when nobody names a precision: class, calibration and shape."""
 
-from dataclasses import dataclass
-
-from ..hardware.catalogue import typical_rates
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
 from ..precisions import TRAITS, Precision, is_tiny_batch
-from .cost import predicted_us
 from .defaults import class_default, lack
-from .problem import Problem, Source
+from .estimates import Estimates
+from .problem import Choice, Problem
 
 # A lower precision has to be predicted this much faster to be worth its error.
 _WORTHWHILE_GAIN = 1.03
 _TINY_LAUNCHES = 4.5
 _THIN_K = 4
-
-
-@dataclass(frozen=True)
-class Choice:
-    precision: Precision
-    source: Source
-    because: str
+# So little arithmetic that launches, or just reading the operands, take longer.
+_TINY = Choice(Precision.F32_F32, "shape", "the arithmetic is too little for a lower precision to gain time")
 
 
 def _by_class(problem: Problem, gpu: Gpu) -> Choice:
@@ -29,7 +21,7 @@ def _by_class(problem: Problem, gpu: Gpu) -> Choice:
         because = "float64 and complex operands keep their own precision"
     elif not gpu.tensor_cores:
         because = f"{gpu.name} has no tensor cores, so 16-bit inputs would be slower"
-    elif precision is Precision.F16_F16:
+    elif TRAITS[precision].has_narrow_sums:
         because = f"{gpu.name} is a GeForce card, which runs FP32 accumulation at half rate"
     elif gpu.gpu_class == GpuClass.GEFORCE:
         because = "bfloat16 operands keep FP32 accumulation, on GeForce cards too"
@@ -51,29 +43,37 @@ def by_card(problem: Problem, gpu: Gpu, measured: Rates | None) -> Choice:
     return choice
 
 
-def by_shape(problem: Problem, default: Precision, gpu: Gpu, measured: Rates | None) -> Choice | None:
+class ShapeRule:
     """A more accurate substitute, where the default would gain no time over it."""
-    if not TRAITS[default].tensor_cores:
-        return None
-    if problem.is_fused_in(Precision.F32_F32):
-        return Choice(Precision.F32_F32, "shape", "so few rows leave the product bound by memory")
-    rates = measured or typical_rates(gpu)
 
-    def time(precision: Precision) -> float:
-        return predicted_us(problem, precision, TRAITS[precision].longest_piece, rates)
+    def __init__(self, problem: Problem, default: Precision, gpu: Gpu, estimates: Estimates) -> None:
+        self._default, self._estimates = default, estimates
+        self._certain = self._wider = self._in_place = None
+        if not TRAITS[default].tensor_cores:
+            return
+        if problem.is_fused_in(Precision.F32_F32):
+            self._certain = Choice(Precision.F32_F32, "shape", "so few rows leave the product bound by memory")
+        if TRAITS[default].has_narrow_sums:
+            wider = class_default(problem, gpu, f32_accumulate_penalty=False)
+            self._wider = Choice(wider, "shape", "FP16 accumulation would gain no time at this shape")
+        if problem.is_float32:
+            in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
+            self._in_place = Choice(in_place, "shape", "converting the operands would cost the time that it saves")
+            is_thin = min(problem.m, problem.n) == 1 or problem.k <= _THIN_K
+            if is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k):
+                self._certain = _TINY
 
-    choice = None
-    if default is Precision.F16_F16:
-        wider = class_default(problem, gpu, f32_accumulate_penalty=False)
-        if time(wider) <= _WORTHWHILE_GAIN * time(default):
-            choice = Choice(wider, "shape", "FP16 accumulation would gain no time at this shape")
-    if problem.is_float32:
-        in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
-        # Tiny: so little arithmetic that launches, or just reading the operands, take longer.
-        is_thin = min(problem.m, problem.n) == 1 or problem.k <= _THIN_K
-        is_tiny = is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k)
-        if is_tiny or time(Precision.F32_F32) <= _TINY_LAUNCHES * rates.launch_us:
-            return Choice(Precision.F32_F32, "shape", "the arithmetic is too little for a lower precision to gain time")
-        if time(in_place) <= _WORTHWHILE_GAIN * time(choice.precision if choice else default):
-            return Choice(in_place, "shape", "converting the operands would cost the time that it saves")
-    return choice
+    def substitute(self, rows: int) -> Choice | None:
+        if self._certain or not (self._wider or self._in_place):
+            return self._certain
+
+        def time(precision: Precision) -> float:
+            return self._estimates.time_us(precision, TRAITS[precision].longest_piece, rows)
+
+        if self._in_place and time(Precision.F32_F32) <= _TINY_LAUNCHES * self._estimates.rates.launch_us:
+            return _TINY
+        choice, to_beat = None, time(self._default)
+        for candidate in (self._wider, self._in_place):
+            if candidate and (own := time(candidate.precision)) <= _WORTHWHILE_GAIN * to_beat:
+                choice, to_beat = candidate, own
+        return choice

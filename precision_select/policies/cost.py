@@ -4,11 +4,16 @@ Its form and constants come from timing every precision over the benchmark's swe
 """
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 from ..dtypes import F32, complex_of
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Guard, Precision, guard_for, is_tiny_batch, parts_of
+from ..precisions import TRAITS, Guard, Precision, is_tiny_batch
 from .problem import Problem
+
+# Microseconds, for a number of rows. All that does not depend on them is worked out once.
+Curve: TypeAlias = Callable[[int], float]
 
 # The host's costs, in kernel launches.
 _CALL_LAUNCHES = 2.3
@@ -21,54 +26,69 @@ _FUSED_BF16_SLOWDOWN = 2
 _SMALLEST_TILE = 16
 
 
-def predicted_us(problem: Problem, precision: Precision, piece: int | None, rates: Rates) -> float:
+def cost_curve(problem: Problem, precision: Precision, piece: int | None, rates: Rates) -> Curve:
     """The longer of the host's time and the GPU's, as the two overlap."""
     if rates.tflops(precision) == 0:
-        return math.inf
-    per_byte = 1e-3 / rates.bandwidth_gb_s
-    m, n, k = problem.m, problem.n, problem.k
-    sizes = (problem.a.matrices * m * k, problem.b.matrices * k * n)
-    results = problem.batch * m * n
-    per_flop = (4 if problem.is_complex else 1) * 1e-6 / rates.tflops(precision)
-    is_tiny = precision is Precision.F32_F32 and problem.is_float32 and is_tiny_batch(problem.batch, m, n, k)
-    if is_tiny or problem.is_fused_in(precision):
-        read = sizes[0] * problem.a.bytes_per_value + sizes[1] * problem.b.bytes_per_value
-        kernels = 2 if TRAITS[precision].tensor_cores else 1  # on tensor cores, x is converted first
-        device = (_FUSED_BF16_SLOWDOWN if kernels == 2 else 1) * read * per_byte + 2 * results * k * per_flop
+        return lambda _: math.inf
+    per_term = 2 * (4 if problem.is_complex else 1) * 1e-6 / rates.tflops(precision)
+    is_tiny = problem.is_float32 and is_tiny_batch(problem.batch, problem.m, problem.n, problem.k)
+    if (is_tiny and TRAITS[precision].has_tiny_kernel) or problem.is_fused_in(precision):
+        return _on_our_kernels(problem, precision, per_term, rates)
+    return _on_cublas(problem, precision, piece, per_term, rates)
+
+
+def _on_our_kernels(problem: Problem, precision: Precision, per_term: float, rates: Rates) -> Curve:
+    a, b, n, k = problem.a, problem.b, problem.n, problem.k
+    # On tensor cores, x is converted first.
+    kernels, slowdown = (2, _FUSED_BF16_SLOWDOWN) if TRAITS[precision].tensor_cores else (1, 1)
+
+    def curve(m: int) -> float:
+        read = a.matrices * m * k * a.bytes_per_value + b.matrices * k * n * b.bytes_per_value
+        device = slowdown * read * 1e-3 / rates.bandwidth_gb_s + problem.batch * m * n * k * per_term
         return max(device, rates.launch_us * (_CALL_LAUNCHES + kernels))
 
-    traits = TRAITS[precision]
+    return curve
+
+
+def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_term: float, rates: Rates) -> Curve:
+    traits, batch, n, k = TRAITS[precision], problem.batch, problem.n, problem.k
     read_as = complex_of(traits.input_dtype) if problem.is_complex else traits.input_dtype
-    parts = parts_of(precision)
-    width = read_as.itemsize * parts
-    passes = []  # the bytes that each of our kernels moves
+    width, written = read_as.itemsize * traits.parts, traits.accumulate_dtype.itemsize
+    pieces = max(1, math.ceil(k / piece)) if piece else 1
+    of_a, of_b, of_result = problem.a.matrices * k, problem.b.matrices * k * n, batch * n
+
+    passes: list[tuple[float, float]] = []  # the bytes that each of our kernels moves: for a row, and once
     scaled = False
-    for operand, size in zip((problem.a, problem.b), sizes, strict=True):
-        guarded = guard_for(precision, operand.dtype) is not Guard.NONE
+    for operand, (each, once) in ((problem.a, (of_a, 0)), (problem.b, (0, of_b))):
+        guarded = traits.guard_for(operand.dtype) is not Guard.NONE
         scaled |= guarded
         if guarded or not operand.is_a(read_as):
-            passes.append(size * (operand.bytes_per_value + width))
-
-    pieces = max(1, math.ceil(k / piece)) if piece else 1
-    written = traits.accumulate_dtype.itemsize
-    if precision is Precision.F16_F16:
+            moved = operand.bytes_per_value + width
+            passes.append((each * moved, once * moved))
+    if traits.has_narrow_sums:
         rounds = math.ceil(pieces / 3)
-        passes += [results * (written * pieces + 8 * rounds - 4) / rounds] * rounds
+        passes += [(of_result * (written * pieces + 8 * rounds - 4) / rounds, 0)] * rounds
     elif scaled or problem.out_dtype not in (read_as, F32) or (traits.tensor_cores and n % 4 and k % 4 == 0 and n > 4):
-        passes.append(results * (written + problem.out_dtype.itemsize))
+        passes.append((of_result * (written + problem.out_dtype.itemsize), 0))
+    per_element = batch * k * traits.parts * per_term
+    if traits.rounds_in_gemm:
+        passes.append((32 * batch, 0))  # the search for overflows
+        per_element *= _UNALIGNED_TF32_SLOWDOWN if k % 4 else 1
 
-    is_vector = 1 in (m, n)
-    tile_area = m * n if is_vector else max(m, _SMALLEST_TILE) * max(n, _SMALLEST_TILE)
-    arithmetic = 2 * problem.batch * tile_area * k * parts * per_flop
-    memory = (sum(sizes) * width + results * written) * per_byte
-    if precision is Precision.TF32_F32:
-        passes.append(32 * problem.batch * m)  # the search for overflows
-        arithmetic *= _UNALIGNED_TF32_SLOWDOWN if k % 4 else 1
-    # Only tensor-core kernels hide their loads behind their arithmetic.
-    gemm = max(arithmetic, memory) if traits.tensor_cores else arithmetic + memory + _SCALAR_RAMP_US * pieces
-    if precision is not Precision.F16_F16:
-        gemm += (pieces - 1) * results * written * per_byte
-    device = gemm + sum(passes) * per_byte + _KERNEL_LATENCY_US * (len(passes) + pieces)
+    per_byte = 1e-3 / rates.bandwidth_gb_s
+    read_again = 0 if traits.has_narrow_sums else (pieces - 1) * of_result * written
+    beside_each = (sum(each for each, _ in passes) + read_again) * per_byte
+    beside_once = sum(once for _, once in passes) * per_byte + _KERNEL_LATENCY_US * (len(passes) + pieces)
+    memory_each, memory_once = (of_a * width + of_result * written) * per_byte, of_b * width * per_byte
     host = rates.launch_us * (_CALL_LAUNCHES + len(passes) + _GEMM_LAUNCHES * pieces)
-    # A rounded maximum: where the two are near each other, either may turn out the longer.
-    return max(device, host) * (1 + (min(device, host) / max(device, host)) ** 6) ** (1 / 6)
+    # Only tensor-core kernels hide their loads behind their arithmetic.
+    overlaps, ramp, tile_columns = traits.tensor_cores, _SCALAR_RAMP_US * pieces, max(n, _SMALLEST_TILE)
+
+    def curve(m: int) -> float:
+        arithmetic = per_element * (m * n if m == 1 or n == 1 else max(m, _SMALLEST_TILE) * tile_columns)
+        memory = memory_each * m + memory_once
+        device = (max(arithmetic, memory) if overlaps else arithmetic + memory + ramp) + beside_each * m + beside_once
+        # A rounded maximum: where the two are near each other, either may turn out the longer.
+        return (device**6 + host**6) ** (1 / 6)
+
+    return curve

@@ -28,6 +28,6 @@ def lack(gpu: Gpu | None, precision: Precision) -> str | None:
     if gpu.compute_capability < (needed := TRAITS[precision].min_capability):
         has = ".".join(map(str, gpu.compute_capability))
         return f"{precision} needs compute capability {needed[0]}.{needed[1]}, and {gpu.name} has {has}"
-    if precision is Precision.SPLIT_F32 and not gpu.tensor_cores:
+    if TRAITS[precision].needs_tensor_cores and not gpu.tensor_cores:
         return f"{precision} needs tensor cores, and {gpu.name} has none"
     return None

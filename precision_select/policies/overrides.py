@@ -14,15 +14,19 @@ AUTO, CLASS = "auto", "class"
 
 @dataclass(frozen=True)
 class Rule:
+    source: Literal["context", "env"]
+    label: str  # where the user wrote it
     pattern: str | None  # None for the bare value
     value: Precision | str  # or AUTO, or CLASS
     forced: bool = False
 
+    def __str__(self) -> str:
+        scope = f" for {self.pattern}" if self.pattern else ""
+        return f"{self.label} {'forces' if self.forced else 'asks for'} {self.value}{scope}"
+
 
 @dataclass(frozen=True)
 class Override:
-    source: Literal["context", "env"]
-    label: str  # where the user wrote it
     rules: tuple[Rule, ...]
 
     def rule_for(self, op: str | None) -> Rule | None:
@@ -40,19 +44,21 @@ def unquote(text: str) -> str:
 @functools.lru_cache(maxsize=256)
 def parse_override(text: str, source: Literal["context", "env"], label: str) -> Override:
     entries = [entry.strip() for entry in re.split("[,;]", unquote(text))]
-    rules = tuple(_parse_rule(entry, label) for entry in entries if entry)
+    rules = tuple(_parse_rule(entry, source, label) for entry in entries if entry)
     if len({rule for rule in rules if rule.pattern is None}) > 1:
         raise BadValueError(must_be(label, "one bare value at most, beside PATTERN=VALUE entries", text))
-    return Override(source, label, rules)
+    return Override(rules)
 
 
-def _parse_rule(entry: str, label: str) -> Rule:
+def _parse_rule(entry: str, source: Literal["context", "env"], label: str) -> Rule:
     pattern, equals, value = (part.strip() for part in entry.rpartition("="))
     if equals and (not pattern or re.search(r"[=\s'\"]", pattern)):
         raise BadValueError(must_be(f"an entry of {label}", "VALUE or PATTERN=VALUE", entry))
     if forced := re.fullmatch(r"force\s*:(.*)", value, re.IGNORECASE):
-        return Rule(pattern or None, parse_precision(forced[1], f"the value after force: in {label}"), True)
+        return Rule(
+            source, label, pattern or None, parse_precision(forced[1], f"the value after force: in {label}"), True
+        )
     if value.lower() in (AUTO, CLASS):
-        return Rule(pattern or None, value.lower())
+        return Rule(source, label, pattern or None, value.lower())
     also = (AUTO, CLASS, "force:PRECISION")
-    return Rule(pattern or None, parse_precision(value, f"each value in {label}", also))
+    return Rule(source, label, pattern or None, parse_precision(value, f"each value in {label}", also))

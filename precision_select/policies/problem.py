@@ -1,18 +1,17 @@
 """What the policies know about a product, and what they answer."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from ..dtypes import F32, DType, is_complex, is_double
 from ..formats import Format
 from ..hardware.gpu import Gpu
-from ..precisions import FUSED_ROWS, Precision
+from ..precisions import TRAITS, Method, Precision
 
 Source: TypeAlias = Literal["call", "requirement", "context", "env", "shape", "calibration", "class"]
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     type: DType | Format
     matrices: int = 1  # before broadcasting
 
@@ -31,8 +30,7 @@ class Operand:
         return self.type.itemsize
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """`batch` products of (m, k) by (k, n). A quantized operand is always `b`."""
 
     a: Operand
@@ -62,7 +60,7 @@ class Problem:
 
     def is_fused_in(self, precision: Precision) -> bool:
         """Whether there are few enough rows against a quantized weight for this precision's fused kernel."""
-        few = self.batch * self.m <= FUSED_ROWS.get(precision, -1)
+        few = self.batch * self.m <= (TRAITS[precision].fused_rows or -1)
         return few and self.is_quantized and self.along_blocks and not self.is_complex
 
     @property
@@ -71,6 +69,12 @@ class Problem:
         if any(map(is_double, self.dtypes)):
             return Precision.F64_F64
         return Precision.F32_F32 if self.is_complex else None
+
+
+class Choice(NamedTuple):
+    precision: Precision
+    source: Source
+    because: str
 
 
 @dataclass(frozen=True)
@@ -86,3 +90,7 @@ class Decision:
     reason: str
     # The longest run of K in one accumulator. It travels here so that a reused decision keeps its error.
     _piece: int | None = field(default=None, repr=False)
+
+    @property
+    def _method(self) -> Method:
+        return Method(self.precision, self._piece)

@@ -1,15 +1,16 @@
 """Floors under the precision: those a call states and those built into operations."""
 
 import math
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Real
+from typing import NamedTuple
 
 from ..errors import BadTypeError, BadValueError, must_be, one_of
-from ..precisions import RANK, Precision
+from ..precisions import BY_ACCURACY, TRAITS, Precision
+from .problem import Problem
 
-# Each requirement, with the least accurate precision that meets it.
-REQUIREMENTS = {"f32_accumulate": Precision.BF16_F32, "f32": Precision.F32_F32, "f64": Precision.F64_F64}
+# From weakest to strongest. `Traits.provides` says which of them a precision meets.
+REQUIREMENTS = ("f32_accumulate", "f32", "f64")
 
 BUILT_IN = {
     "attention_scores": "f32_accumulate",
@@ -25,17 +26,25 @@ BUILT_IN = {
 }
 
 
-@dataclass(frozen=True)
-class Floor:
-    least: Precision
+class Floor(NamedTuple):
+    requirement: str
     origin: str  # completes "... because "
 
-    @property
-    def requirement(self) -> str:
-        return next(name for name, least in REQUIREMENTS.items() if least is self.least)
-
     def admits(self, precision: Precision) -> bool:
-        return RANK[precision] >= RANK[self.least]
+        return self.requirement in TRAITS[precision].provides
+
+    @property
+    def least(self) -> Precision:
+        return next(filter(self.admits, BY_ACCURACY))
+
+
+def strongest(*floors: Floor | None) -> Floor | None:
+    return max(filter(None, floors), key=lambda floor: REQUIREMENTS.index(floor.requirement), default=None)
+
+
+def operand_floor(problem: Problem) -> Floor | None:
+    own = problem.own_precision
+    return Floor(TRAITS[own].provides[-1], "float64 and complex operands keep their own precision") if own else None
 
 
 def matches(pattern: str, op: str | None) -> bool:
@@ -48,7 +57,7 @@ def matches(pattern: str, op: str | None) -> bool:
 def built_in_floor(op: str | None) -> Floor | None:
     for pattern, requirement in BUILT_IN.items():
         if matches(pattern, op):
-            return Floor(REQUIREMENTS[requirement], f"the operation {pattern} needs {requirement}")
+            return Floor(requirement, f"the operation {pattern} needs {requirement}")
     return None
 
 
@@ -57,7 +66,7 @@ def parse_requirement(value: object) -> Floor:
         raise BadTypeError(must_be("require", one_of(REQUIREMENTS), value))
     if (name := value.strip().lower()) not in REQUIREMENTS:
         raise BadValueError(must_be("require", one_of(REQUIREMENTS), value))
-    return Floor(REQUIREMENTS[name], f"the call requires {name}")
+    return Floor(name, f"the call requires {name}")
 
 
 def parse_tolerance(value: object) -> float:

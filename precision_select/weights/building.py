@@ -3,24 +3,22 @@
 import math
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..deciding import Keywords, decide_call
-from ..dtypes import F32, is_complex, parse_dtype
+from ..arrays import require_library
+from ..arrays.base import Library
+from ..backends import host
+from ..backends.program import Program
+from ..backends.resources import resources_of
+from ..cuda.views import EXPONENT, Slot, View, slot_addresses
+from ..dtypes import F32, parse_dtype
 from ..errors import BadTypeError, BadValueError, must_be
-from ..execution import host
-from ..execution.launches import EXPONENT
-from ..execution.views import Slot, View
-from ..execution.weight_programs import prepare_program
 from ..formats import Format, parse_format
-from ..hardware.devices import require_gpu
-from ..hardware.gpu import Gpu
-from ..libraries import Library, Signature, require_library
-from ..policies.order import NOMINAL_SIZE
-from ..policies.problem import Decision, Operand, Problem
-from ..settings import parse_settings, snapshot
+from ..planning.weight_plans import preparation
+from ..precisions import Method
 from ..specs import Shape, parse_shape
 from .encoding import Encoding
 from .host_blocks import dequantize_on_host
@@ -64,50 +62,23 @@ def expanded(blocks: Any, format: Format, shape: Shape, library: Library, device
     return Weight(library.from_numpy(dequantize_on_host(blocks, format), device), shape, Encoding(format))
 
 
-def prepare(
-    array: Any,
-    *,
-    op: str | None = None,
-    require: str | None = None,
-    tolerance: float | None = None,
-    precision: str | Decision | None = None,
-    gpu: Gpu | str | None = None,
-    out_dtype: Any = None,
-) -> Weight:
-    """Convert, pad and scale a dense (n, k) weight once, for the precision that `select`'s keywords give.
-
-    The weight keeps no reference to `array`. `out_dtype` only tells `tolerance` what the results will be.
-    """
-    if isinstance(array, Weight):
-        array = array.dequantize()
-    library = require_library(array, "array")
-    array = library.plain(array)
-    fields, address = library.describe(array)
-    source = Signature(*fields)
-    dtype, shape = parse_dtype(source.dtype, "the dtype of array"), tuple(source.shape)
-    if len(shape) != 2:
-        raise BadValueError(must_be("the shape of array", "(n, k)", shape))
-    if is_complex(dtype):
-        raise BadTypeError(f"the dtype of array must be real, as complex operands are not converted; got {dtype}")
-    if source.device is not None:
-        require_gpu("preparing a GPU array")
-    result = dtype if out_dtype is None else parse_dtype(out_dtype, "out_dtype")
-    # Activations are unknown here; FP32 ones lose the most in conversion.
-    activations = Operand(F32 if tolerance is not None and dtype.itemsize < F32.itemsize else dtype)
-    problem = Problem(activations, Operand(dtype), 1, NOMINAL_SIZE, *shape, result)
-    keywords = Keywords(op, require, tolerance, precision, gpu, out_dtype)
-    decision = decide_call(problem, source.device, keywords, parse_settings(snapshot()), any_shape=True)
-    chosen, piece = decision.precision, decision._piece
-
+def prepared(array: Any, library: Library, method: Method) -> Weight:
+    """A real (n, k) array, converted for a precision."""
+    source = library.signature(array)
+    dtype, shape = parse_dtype(source.dtype, "the dtype of array"), source.shape
+    encoding = Encoding(dtype, prepared=method.precision, piece=method.piece)
     if source.device is None:
-        values, exponents = host.round_operand(library.to_numpy(array).astype(dtype), chosen, -1)
+        values, exponents = host.round_operand(library.to_numpy(array).astype(dtype), method.precision, -1)
         if exponents is not None:
             values = np.ldexp(values.astype(np.promote_types(dtype, F32)), exponents)
-        return Weight(library.from_numpy(values), shape, Encoding(dtype, prepared=chosen, piece=piece))
-    view = View(Slot.A, dtype, shape, source.strides, 0, source.misalignment)
-    program, stored_shape, scaled = prepare_program(view, chosen, source.device)
-    data = library.empty(stored_shape, chosen.input_dtype, source.device)
+        return Weight(library.from_numpy(values), shape, encoding)
+    view = View(Slot.A, dtype, shape, source.strides, base_misalignment=source.misalignment)
+    plan, stored_shape, scaled = preparation(view, method.precision)
+    data = library.empty(stored_shape, method.precision.input_dtype, source.device)
     exponents = library.empty(shape[:1], EXPONENT, source.device) if scaled else None
-    weight = Weight(data, shape, Encoding(dtype, prepared=chosen, piece=piece, scaled=scaled), exponents)
-    program.run(library, [address, weight._describe()[1], 0, 0, 0, weight._exponents_address, 0])
+    weight = Weight(data, shape, replace(encoding, scaled=scaled), exponents)
+    slots = slot_addresses(
+        a=library.address(array), b=library.address(data), weight_exponents=weight._exponents_address
+    )
+    Program(plan, resources_of(source.device)).run(library, slots)
     return weight

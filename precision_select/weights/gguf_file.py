@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays.base import NUMPY
+from ..arrays.cupy_arrays import cupy_library
 from ..dtypes import BF16, F16, F32, F64, DType
 from ..errors import (
     BadTypeError,
@@ -22,7 +24,6 @@ from ..errors import (
 )
 from ..formats import Format, find_format
 from ..hardware.devices import current_device, require_gpu, survey
-from ..libraries import NUMPY, cupy_library
 from ..specs import Shape
 from ..text import printable
 from .building import expanded

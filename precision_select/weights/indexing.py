@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..arrays import library_of
+from ..arrays.base import NUMPY
 from ..errors import BadIndexError, BadTypeError, must_be
-from ..libraries import NUMPY, library_of
 
 
 def checked_index(rows: Any, count: int, device: int | None) -> Any:

@@ -1,16 +1,20 @@
 """A matrix of shape (n, k) that is stored quantized or already converted."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from ..arrays import library_of, require_library
+from ..arrays.base import NUMPY, Described, Library, Signature
+from ..backends.program import Program
+from ..backends.resources import DeviceResources, resources_of
+from ..cuda.views import Slot, View, ceil_div, round_up, slot_addresses
 from ..dtypes import F32, parse_dtype, working_dtype
 from ..errors import BadTypeError, BadValueError, must_be
-from ..execution.views import Slot, View, ceil_div, round_up
-from ..execution.weight_programs import dequantize_program
-from ..libraries import NUMPY, Described, Library, Signature, library_of, require_library
-from ..specs import Shape, swap_last
+from ..planning.weight_plans import dequantize_plan
+from ..specs import Shape, dense_strides, swap_last
 from .encoding import Encoding
 from .host_blocks import dequantize_on_host
 from .indexing import checked_index
@@ -29,14 +33,13 @@ class Weight:
         """`shape` and `data` are as stored, even when the weight is transposed."""
         self._data, self._encoding, self._exponents = data, encoding, exponents
         self._library = require_library(data, "the data")
-        fields, address = self._library.describe(data)
-        stored = Signature(*fields)
+        stored = self._library.signature(data)
         # The dtype of a view of blocks is only a label; its elements are reached through the format.
         self._stored = stored._replace(shape=shape, dtype=F32 if encoding.blocks else stored.dtype, detail=encoding)
         seen = self._stored
         if encoding.transposed:
             seen = seen._replace(shape=swap_last(shape), strides=seen.strides and swap_last(seen.strides))
-        self._described: Described = tuple(seen), address
+        self._described: Described = seen, self._library.address(data)
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._transpose: Weight | None = None
 
@@ -102,9 +105,11 @@ class Weight:
             stored.strides[-2:],
             format=self._encoding.blocks,
         )
-        program, dtype = dequantize_program(view, self._encoding.prepared, self._encoding.scaled, stored.device)
-        values = library.empty(stored.shape, dtype, stored.device)
-        program.run(library, [0, self._described[1], library.address(values), 0, 0, self._exponents_address, 0])
+        values = library.empty(stored.shape, working_dtype(view.dtype), stored.device)
+        slots = slot_addresses(
+            b=self._described[1], out=library.address(values), weight_exponents=self._exponents_address
+        )
+        _dequantizer(view, self._encoding, resources_of(stored.device)).run(library, slots)
         return values.swapaxes(-1, -2) if self._encoding.transposed else values
 
     def _host_values(self) -> Any:
@@ -127,3 +132,17 @@ class Weight:
                 yield dequantize_on_host(data[start : start + width], blocks).T
             else:
                 yield dequantize_on_host(data[:, blocks.row_bytes(start) : blocks.row_bytes(start + width)], blocks)
+
+
+def values_signature(weight: Signature, library: Library) -> Signature:
+    """Of the array that `Weight._values` gives on a GPU."""
+    dtype, shape = working_dtype(parse_dtype(weight.dtype, "the dtype")), weight.shape
+    strides = dense_strides(shape, dtype.itemsize)
+    if weight.detail.transposed:
+        strides = swap_last(dense_strides(swap_last(shape), dtype.itemsize))
+    return Signature(library, shape, strides, dtype, 0, weight.device, False)
+
+
+@functools.lru_cache(maxsize=256)
+def _dequantizer(stored: View, encoding: Encoding, device: DeviceResources) -> Program:
+    return Program(dequantize_plan(stored, encoding.prepared, encoding.scaled), device)

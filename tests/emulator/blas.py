@@ -17,7 +17,6 @@ ALLOWED = {
     77: {(0, 0), (4, 4)},
     70: {(1, 1), (5, 5)},
 }
-calls = []
 
 
 def matrices(address, cuda_type, rows, columns, ld, stride, batch):
@@ -44,7 +43,6 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
     is_complex = d.dtype.kind == "c"
     alpha, beta = (scalar(address, compute_type, is_complex) for address in (alpha_at, beta_at))
     wide = np.complex128 if is_complex else np.float64
-    calls.append(SimpleNamespace(a=a, b=b, d=d, compute_type=compute_type, has_bias=bias is not None))
     with np.errstate(all="ignore"):
         if compute_type == 77:
             a, b = map(overflow_as_tf32, (a, b))
@@ -96,6 +94,7 @@ class Lt:
     def __init__(self):
         self.descriptors, self.numbers = {}, itertools.count(1)
         self.refuses = lambda operation: False
+        self.searches = 0
 
     def new(self, **attributes):
         self.descriptors[number := next(self.numbers)] = attributes
@@ -125,9 +124,13 @@ class Lt:
         return self.new(shape=(cuda_type, rows, columns, ld), STRIDED_BATCH_OFFSET=0, BATCH_COUNT=1)
 
     def matmul_algo_get_heuristic(self, handle, operation, a, b, c, d, preference, count, result, found):
+        self.searches += 1
         promised = [self.descriptors[preference][f"MIN_ALIGNMENT_{name}_BYTES"] for name in "ABCD"]
         (ctypes.c_uint64 * 4).from_address(result)[:] = promised
         ctypes.c_int32.from_address(found).value = not self.refuses(self.descriptors[operation])
+
+    def matmul_algo_check(self, handle, operation, a, b, c, d, algo, result):
+        ctypes.memmove(result, algo, self.matmul_heuristic_result_dtype.itemsize)
 
     def matmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, algo, *_):
         operation, found = self.descriptors[operation], []

@@ -7,8 +7,9 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
-from precision_select.execution.compiler import read_file
+from precision_select.cuda.compiler import read_file
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"
@@ -35,7 +36,7 @@ def build(source, mode=ctypes.RTLD_LOCAL):
 @functools.cache
 def scheduler():
     library = ctypes.PyDLL(build((HERE / "scheduler.cpp").read_text(), ctypes.RTLD_GLOBAL)._name)
-    library.run_grid.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    library.run_grid.argtypes = [ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_uint] * 6]
     return library
 
 
@@ -47,6 +48,17 @@ def compile_kernel(source, entry):
     return ctypes.cast(build(source).start, ctypes.c_void_p).value
 
 
-def launch(function, blocks, grid_y, grid_z, threads, block_y, block_z, shared, stream, parameters, extra):
-    assert 0 < blocks < 2**31 and 0 < threads <= 1024
-    scheduler().run_grid(function, ctypes.c_void_p.from_address(parameters).value, blocks, threads)
+def launch(function, *extents_and_more):
+    *grid, x, y, z, shared, _stream, parameters, _extra = extents_and_more
+    assert 0 < grid[0] < 2**31 and min(grid) > 0 and max(grid[1:]) < 2**16 and 0 < x * y * z <= 1024
+    assert shared <= shared_limits.get(function, 48 * 1024)
+    scheduler().run_grid(function, ctypes.c_void_p.from_address(parameters).value, *grid, x, y, z)
+
+
+shared_limits = {}
+driver = SimpleNamespace(
+    launchKernel=launch,
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
+    funcGetAttribute=lambda attribute, function: shared_limits.get(function, 48 * 1024),
+    funcSetAttribute=lambda function, attribute, size: shared_limits.update({function: size}),
+)

@@ -44,14 +44,17 @@ class Pointer:
 
 
 class Device:
+    current = 0
+
     def __init__(self, index=0):
         self.id = index or 0
 
     def __enter__(self):
+        self.before, Device.current = Device.current, self.id
         return self
 
     def __exit__(self, *exception):
-        return False
+        Device.current = self.before
 
 
 class ndarray:

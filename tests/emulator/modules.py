@@ -15,15 +15,15 @@ def cupy_modules(cards=(H100,)):
         return {"name": name.encode(), "major": major, "minor": minor, "multiProcessorCount": 132}
 
     runtime = SimpleNamespace(
-        getDevice=lambda: 0,
-        setDevice=lambda index: None,
+        getDevice=lambda: memory.Device.current,
+        setDevice=lambda index: setattr(memory.Device, "current", index),
         getDeviceCount=lambda: len(cards),
         getDeviceProperties=properties,
         deviceGetPCIBusId=lambda index: cards[index][3],
     )
     cuda = SimpleNamespace(
         runtime=runtime,
-        driver=SimpleNamespace(launchKernel=kernels.launch),
+        driver=kernels.driver,
         Device=memory.Device,
         alloc=memory.alloc,
         get_current_stream=lambda device=None: SimpleNamespace(ptr=0),

@@ -13,10 +13,11 @@ typedef __SIZE_TYPE__ size_t;
 
 struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct Index { unsigned x; };
+struct Index { unsigned x, y, z; };
 extern "C" {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern unsigned exchanged[1024];
+extern char dynamic_shared_memory[];
 void __syncthreads();
 }
 
@@ -57,6 +58,8 @@ inline bool __any_sync(unsigned, bool own) {
     __syncthreads();
     return own;
 }
+
+inline char* dynamic_shared() { return dynamic_shared_memory; }
 
 inline float add(float a, float b) { return a + b; }
 inline float multiply(float a, float b) { return a * b; }

@@ -1,0 +1,87 @@
+"""The host's time for a call: repeated, with a new M, and in a model at a length that it has never seen."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import cupy
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import precision_select as ps
+from precision_select.diagnostics.timing import interleaved_us
+from precision_select.torch import convert
+
+from .harness import host_us, normal, print_table
+
+NEW_ROWS = range(101, 701)
+
+
+def beside(name: str, ours: float, theirs: float, peer: str) -> list[Any]:
+    return [name, f"{ours:.1f}", f"{theirs:.1f} ({peer})", f"{ours / theirs:.2f}"]
+
+
+def repeated() -> Iterator[list[Any]]:
+    a = normal(64, 64)
+    times = interleaved_us({"ours": lambda: ps.matmul(a, a), "theirs": lambda: a @ a}, 31, timer=host_us)
+    yield beside("repeated, 64 x 64 x 64, CuPy arrays", *times.values(), "`a @ b`")
+    x, w = torch.from_dlpack(a), torch.randn(64, 64, device="cuda")
+    for name, arguments in (
+        ("tensors", (x, w)),
+        ("tensors and a bias", (x, w, w[0])),
+        ("tensors, gradients recorded", (x, torch.nn.Parameter(w))),
+    ):
+        contestants = {linear: partial(linear, *arguments) for linear in (ps.linear, torch.nn.functional.linear)}
+        yield beside(f"the same, {name}", *interleaved_us(contestants, 31, timer=host_us).values(), "`F.linear`")
+
+
+def mean_over_new_rows(product: Callable[[Any], Any], tall: Any) -> float:
+    """Kernels are compiled and loaded beforehand, on other row counts. The pool starts empty, as in a new process."""
+    for rows in (66, 96, 704, 768):
+        product(tall[:rows])
+    slices, total = [tall[:rows] for rows in NEW_ROWS], 0.0
+    cupy.get_default_memory_pool().free_all_blocks()
+    for x in slices:
+        total += host_us(partial(product, x), 1)
+    return total / len(slices)
+
+
+def new_rows() -> Iterator[list[Any]]:
+    tall, w = normal(768, 2048), normal(2048, 2048)
+    theirs = mean_over_new_rows(lambda x: x @ w.T, tall)
+    for keywords in ({}, {"tolerance": 2e-3}, {"tolerance": 1e-4}):
+        ours = mean_over_new_rows(partial(ps.linear, w=w, **keywords), tall)
+        name = ", ".join(["a new M each call, N = K = 2048", *(f"`{key}={value}`" for key, value in keywords.items())])
+        yield beside(name, ours, theirs, "`x @ w.T`")
+
+
+@torch.inference_mode()
+def llama_lengths() -> Iterator[list[Any]]:
+    config = LlamaConfig(hidden_size=1024, intermediate_size=2816, num_hidden_layers=32, num_attention_heads=16)
+    with torch.device("cuda"):
+        model = convert(LlamaForCausalLM(config).eval())
+        ids = torch.randint(config.vocab_size, (1, 512))
+
+    def pass_ms(length: int) -> float:
+        start = time.perf_counter()
+        model(ids[:, :length], use_cache=False)
+        torch.cuda.synchronize()
+        return 1e3 * (time.perf_counter() - start)
+
+    for length in (512, 100, 16):
+        pass_ms(length)
+    for lengths in (range(17, 55, 2), range(110, 490, 20)):
+        first, _, again = zip(*([pass_ms(length) for _ in range(3)] for length in lengths), strict=True)
+        new, old = statistics.mean(first), statistics.mean(again)
+        yield [f"{lengths[0]} to {lengths[-1]}", f"{new:.1f}", f"{old:.1f}", f"{new / old:.2f}"]
+
+
+def main() -> None:
+    print_table("Host time", ["Call", "Ours, µs", "Peer, µs", "Ours over the peer's"], [*new_rows(), *repeated()])
+    print_table("A converted Llama", ["19 lengths", "First pass, ms", "Repeated, ms", "Ratio"], llama_lengths())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The interface of an array library, with NumPy as the one that has no device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ..dtypes import DType
+from ..specs import Shape
+
+# The start of a temporary, what keeps it alive, and what to call when its last use is enqueued.
+Scratch: TypeAlias = tuple[int, Any, Callable[[], None] | None]
+# What a Signature is made from, as cheap a cache key as the library can give, and the array's address.
+Described: TypeAlias = tuple[tuple[Any, ...], int]
+
+
+class Signature(NamedTuple):
+    """All that a plan may depend on. Strides are in bytes."""
+
+    library: "Library"
+    shape: Shape
+    strides: Shape
+    dtype: Any  # as the library gives it, not yet checked
+    misalignment: int
+    device: int | None  # None for the host
+    detail: Any  # a weight's Encoding; for an array, whether its front end must step in
+
+
+def parse_signature(fields: tuple[Any, ...]) -> Signature:
+    return fields if isinstance(fields, Signature) else fields[0].parse(fields)
+
+
+class Library:
+    """NumPy, and the interface of the others."""
+
+    name = "NumPy"
+
+    def describe(self, array: Any) -> Described:
+        return (self, array.shape, (), array.dtype, 0, None, False), 0
+
+    def address(self, array: Any) -> int:
+        return self.describe(array)[1]
+
+    def parse(self, fields: tuple[Any, ...]) -> Signature:
+        return Signature(*fields)
+
+    def signature(self, array: Any) -> Signature:
+        return self.parse(self.describe(array)[0])
+
+    def to_numpy(self, array: Any) -> Any:
+        """A host array as NumPy's, sharing its memory."""
+        return np.asarray(array)
+
+    def from_numpy(self, array: Any, device: int | None = None) -> Any:
+        return array[()] if array.ndim == 0 else array
+
+    def download(self, array: Any) -> Any:
+        """Any array of this library as NumPy's."""
+        return np.asarray(array)
+
+    def plain(self, array: Any) -> Any:
+        """The same values with nothing attached that would make a front end step in."""
+        return array
+
+    def is_writable(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.writeable
+
+    def written(self, array: Any) -> None:
+        """Told of each array that was passed as `out`."""
+
+    def contiguous(self, array: Any) -> Any:
+        """C-ordered, and on a device aligned as a fresh array is; a copy only if it has to be."""
+        return np.ascontiguousarray(array)
+
+    def take(self, array: Any, rows: Any) -> Any:
+        return array[rows]
+
+    def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
+        """Makes C-ordered arrays, if `device` is current when it is called."""
+        raise NotImplementedError
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
+        return self.allocator(shape, dtype, device)()
+
+    def stream(self, device: int) -> int:
+        raise NotImplementedError
+
+    def scratch(self, size: int, device: int, stream: int) -> Scratch:
+        raise NotImplementedError
+
+
+NUMPY = Library()

@@ -1,0 +1,115 @@
+"""What the two cuBLAS drivers share."""
+
+import ctypes
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from ..cuda.enqueue import Enqueue
+from ..dtypes import BF16, C64, C128, F16, F32, F64, SHORT_NAMES, DType, complex_of, is_complex
+from ..planning.plan import Factor, Gemm, GemmShape, Plan, Refusal
+from ..precisions import ComputeType
+
+# cudaDataType_t
+CUDA_TYPES = {F32: 0, F64: 1, F16: 2, C64: 4, C128: 5, BF16: 14}
+
+_16F, _32F, _64F, _TF32 = ComputeType
+_SCALE_DTYPES = {_16F: F16, _32F: F32, _TF32: F32, _64F: F64}
+# Input type, output type and compute type.
+COMBINATIONS = (
+    (F16, F16, _16F),
+    (F16, F16, _32F),
+    (F16, F32, _32F),
+    (BF16, BF16, _32F),
+    (BF16, F32, _32F),
+    (F32, F32, _32F),
+    (F32, F32, _TF32),
+    (C64, C64, _32F),
+    (C64, C64, _TF32),
+    (F64, F64, _64F),
+    (C128, C128, _64F),
+)
+
+
+class RefusedError(Exception):
+    """A driver cannot run a GEMM; the next one may."""
+
+
+class PreparedGemm(Protocol):
+    """A driver's state for one GEMM shape."""
+
+    workspace_bytes: int
+
+    def bind(self, step: Gemm, workspace_offset: int) -> Enqueue: ...
+
+
+class Session(Protocol):
+    """A driver's handles and caches for one device."""
+
+    def prepare(self, shape: GemmShape) -> PreparedGemm: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Driver:
+    name: str
+    fuses: bool  # takes a bias, and a c that is not the output
+    oldest_version: int
+    version: Callable[[], int]
+    start: Callable[[tuple[int, int]], Session]  # takes the capability
+
+    @property
+    def supports(self) -> str:
+        types = (f"{SHORT_NAMES[i]}->{SHORT_NAMES[o]} in {c.name}" for i, o, c in COMBINATIONS)
+        return f"cuBLAS {version_text(self.oldest_version)} or later, with {', '.join(types)}"
+
+    def refusal(self, plan: Plan) -> Refusal | None:
+        for shape in (gemm.shape for gemm in plan.gemms):
+            if (shape.input_dtype, shape.output_dtype, shape.compute_type) not in COMBINATIONS:
+                return Refusal(f"it has no {shape.input_dtype} to {shape.output_dtype} product")
+        return None
+
+    def open(self, capability: tuple[int, int]) -> Session:
+        try:
+            version = self.version()
+        except Exception as error:  # the bindings raise their own types for a missing library
+            raise RefusedError(f"it cannot be loaded ({error})") from error
+        if version < self.oldest_version:
+            raise RefusedError(f"cuBLAS is version {version_text(version)}")
+        return self.start(capability)
+
+
+def version_text(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+def scale_dtype(shape: GemmShape) -> DType:
+    """The type in which cuBLAS reads alpha and beta."""
+    real = _SCALE_DTYPES[shape.compute_type]
+    return complex_of(real) if is_complex(shape.input_dtype) else real
+
+
+_CONSTANTS = {dtype: np.array([0, 1], dtype) for dtype in (F16, F32, F64, C64, C128)}
+_CONSTANT_ADDRESSES = {dtype: constants.ctypes.data for dtype, constants in _CONSTANTS.items()}
+
+
+def factor_addresses(
+    step: Gemm,
+) -> tuple[int, int, Callable[[complex, complex], tuple[int, int, Any]] | None]:
+    """Host addresses of alpha and beta; if either is the call's, a function that gives both and their owner."""
+    dtype = scale_dtype(step.shape)
+    zero = _CONSTANT_ADDRESSES[dtype]
+    fixed_alpha = 0 if step.alpha is Factor.GIVEN else zero + step.alpha * dtype.itemsize
+    fixed_beta = 0 if step.beta is Factor.GIVEN else zero + step.beta * dtype.itemsize
+    if fixed_alpha and fixed_beta:
+        return fixed_alpha, fixed_beta, None
+    real = ctypes.c_double if step.shape.compute_type is _64F else ctypes.c_float
+    block, pair_bytes = real * 4, 2 * ctypes.sizeof(real)
+
+    def given(alpha: complex, beta: complex) -> tuple[int, int, Any]:
+        owner = block(alpha.real, alpha.imag, beta.real, beta.imag)
+        address = ctypes.addressof(owner)
+        return fixed_alpha or address, fixed_beta or address + pair_bytes, owner
+
+    return fixed_alpha, fixed_beta, given

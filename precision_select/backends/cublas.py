@@ -1,0 +1,74 @@
+"""Classic cuBLAS, through CuPy's own wrappers on handles of ours: works wherever CuPy does."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
+
+from ..arrays.cupy_arrays import cupy_stream
+from ..cuda.enqueue import Enqueue
+from ..errors import UnavailableError
+from ..hardware.devices import cublas_version
+from ..planning.plan import Gemm, GemmShape
+from .blas import CUDA_TYPES, Driver, factor_addresses
+
+_DEFAULT_ALGORITHM = -1
+# Split-K may otherwise add its partial sums in a 16-bit output type.
+_DISALLOW_REDUCED_PRECISION_REDUCTION = 16
+
+
+class _Handle:
+    def __init__(self) -> None:
+        from cupy_backends.cuda.libs import cublas
+
+        self.address = cublas.create()
+        weakref.finalize(self, cublas.destroy, self.address).atexit = False
+        cublas.setMathMode(self.address, _DISALLOW_REDUCED_PRECISION_REDUCTION)
+
+
+class _ClassicSession(threading.local):
+    """A handle carries its stream, so each thread has its own. No shape needs preparing."""
+
+    workspace_bytes = 0
+
+    @functools.cached_property
+    def _handle(self) -> _Handle:
+        return _Handle()
+
+    def prepare(self, shape: GemmShape) -> "_ClassicSession":
+        return self
+
+    def bind(self, step: Gemm, workspace_offset: int) -> Enqueue:
+        import cupy
+        from cupy_backends.cuda.libs import cublas
+
+        shape = step.shape
+        inputs, output = CUDA_TYPES[shape.input_dtype], CUDA_TYPES[shape.output_dtype]
+        sizes = (int(shape.a.transposed), int(shape.b.transposed), shape.d.rows, shape.d.columns, shape.k)
+        batched = shape.batch > 1
+        gemm = cublas.gemmStridedBatchedEx if batched else cublas.gemmEx
+        a_layout, b_layout, d_layout = (
+            (cuda_type, matrix.ld, matrix.stride) if batched else (cuda_type, matrix.ld)
+            for cuda_type, matrix in ((inputs, shape.a), (inputs, shape.b), (output, shape.d))
+        )
+        ending = (*([shape.batch] if batched else []), int(shape.compute_type), _DEFAULT_ALGORITHM)
+        fixed_alpha, fixed_beta, given = factor_addresses(step)
+
+        def multiply(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+            if stream and cupy.cuda.runtime.streamIsCapturing(stream):
+                raise UnavailableError(
+                    "capturing a CUDA graph needs the backend cublaslt, and so nvmath-python; got cublas"
+                )
+            alpha_at, beta_at, _owner = given(alpha, beta) if given else (fixed_alpha, fixed_beta, None)
+            a, b, d = (slots[slot] + offset for slot, offset in (step.a, step.b, step.d))
+            arguments = (*sizes, alpha_at, a, *a_layout, b, *b_layout, beta_at, d, *d_layout, *ending)
+            # CuPy's wrappers take the stream from CuPy, whatever the handle had.
+            with cupy_stream(stream):
+                gemm(self._handle.address, *arguments)
+
+        return multiply
+
+
+DRIVER = Driver(
+    name="cublas", fuses=False, oldest_version=110000, version=cublas_version, start=lambda _: _ClassicSession()
+)

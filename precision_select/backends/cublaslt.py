@@ -1,0 +1,181 @@
+"""cuBLASLt, through nvmath's low-level binding: little host time, graph capture and a fused bias."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..cuda.enqueue import Enqueue
+from ..cuda.views import Slot
+from ..dtypes import DType
+from ..planning.gemm_tuning import nominal_shape, tuning_for
+from ..planning.plan import Gemm, GemmShape, Matrix
+from .blas import CUDA_TYPES, Driver, RefusedError, factor_addresses, scale_dtype
+
+_BIAS_EPILOGUE = 4
+# Split-K may otherwise add its partial sums in a 16-bit output type.
+_REDUCE_IN_COMPUTE_TYPE = 2
+_CACHED_ALGORITHMS = 1024
+_SCRATCH = int(Slot.SCRATCH)
+
+
+def _binding() -> Any:
+    # CuPy loads its cuBLAS first, so that both drivers use one installation.
+    from cupy_backends.cuda.libs import cublas  # noqa: F401
+    from nvmath.bindings import cublasLt
+
+    return cublasLt
+
+
+def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
+    setter(target, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+
+
+class _Descriptor:
+    def __init__(self, address: int, destroy: Callable[[int], None]) -> None:
+        self.address, self._destroy = address, destroy
+
+    def __del__(self) -> None:
+        self._destroy(self.address)
+
+
+def _layout(lt: Any, matrix: Matrix, dtype: DType, batch: int) -> _Descriptor:
+    created = lt.matrix_layout_create(CUDA_TYPES[dtype], matrix.rows, matrix.columns, matrix.ld)
+    layout = _Descriptor(created, lt.matrix_layout_destroy)
+    if batch > 1:
+        names = lt.MatrixLayoutAttribute
+        _set(lt.matrix_layout_set_attribute, created, names.BATCH_COUNT, ctypes.c_int32(batch))
+        _set(lt.matrix_layout_set_attribute, created, names.STRIDED_BATCH_OFFSET, ctypes.c_int64(matrix.stride))
+    return layout
+
+
+class _Algorithm:
+    """The heuristic's choice for a shape, and the descriptors that it was made with."""
+
+    def __init__(self, lt: Any, handle: int, capability: tuple[int, int], shape: GemmShape) -> None:
+        self.lt, self.handle, self.shape = lt, handle, shape
+        # The bias pointer lives in the descriptor, and the binding releases the GIL.
+        self.bias_lock = threading.Lock()
+        self.operation = self._describe_operation()
+        self.a, self.b = (_layout(lt, matrix, shape.input_dtype, shape.batch) for matrix in (shape.a, shape.b))
+        self.d = _layout(lt, shape.d, shape.output_dtype, shape.batch)
+        self._choice = self._choose(capability)
+        self.address, self.workspace_bytes = self._choice.ctypes.data, int(self._choice["workspace_size"][0])
+        self._result_bytes = self._choice.dtype.itemsize
+        self._workspace_at = self._choice.dtype.fields["workspace_size"][1]
+
+    def workspace_on(self, b: _Descriptor, d: _Descriptor) -> int:
+        """What it needs with other layouts. cuBLASLt raises if it cannot run on them."""
+        result = ctypes.create_string_buffer(self._result_bytes)
+        layouts = self.a.address, b.address, d.address, d.address
+        self.lt.matmul_algo_check(self.handle, self.operation.address, *layouts, self.address, ctypes.addressof(result))
+        return ctypes.c_size_t.from_buffer(result, self._workspace_at).value
+
+    def _describe_operation(self) -> _Descriptor:
+        lt, shape, names = self.lt, self.shape, self.lt.MatmulDescAttribute
+        created = lt.matmul_desc_create(shape.compute_type, CUDA_TYPES[scale_dtype(shape)])
+        operation = _Descriptor(created, lt.matmul_desc_destroy)
+        settings = {names.TRANSA: int(shape.a.transposed), names.TRANSB: int(shape.b.transposed)}
+        if shape.has_bias:
+            settings[names.EPILOGUE] = _BIAS_EPILOGUE
+        for attribute, value in settings.items():
+            _set(lt.matmul_desc_set_attribute, created, attribute, ctypes.c_int32(value))
+        return operation
+
+    def _choose(self, capability: tuple[int, int]) -> Any:
+        lt, shape, names = self.lt, self.shape, self.lt.MatmulPreferenceAttribute
+        preference = _Descriptor(lt.matmul_preference_create(), lt.matmul_preference_destroy)
+        tuning = tuning_for(shape, capability)
+        for attribute, value in (
+            (names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(tuning.workspace_bytes)),
+            (names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE)),
+            (names.MIN_ALIGNMENT_A_BYTES, ctypes.c_uint32(shape.a.alignment)),
+            (names.MIN_ALIGNMENT_B_BYTES, ctypes.c_uint32(shape.b.alignment)),
+            (names.MIN_ALIGNMENT_C_BYTES, ctypes.c_uint32(shape.d.alignment)),
+            (names.MIN_ALIGNMENT_D_BYTES, ctypes.c_uint32(shape.d.alignment)),
+        ):
+            _set(lt.matmul_preference_set_attribute, preference.address, attribute, value)
+        wanted = 8 if tuning.favoured_tile else 1
+        choices, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
+        described = (x.address for x in (self.operation, self.a, self.b, self.d, self.d, preference))
+        lt.matmul_algo_get_heuristic(self.handle, *described, wanted, choices.ctypes.data, ctypes.addressof(found))
+        if not found.value:
+            raise RefusedError("it has no kernel for this layout")
+        offered = [choices[index : index + 1] for index in range(found.value)]
+        if tuning.favoured_tile is None:
+            return offered[0]
+        return next((x for x in offered if self._tile_of(x) == lt.MatmulTile[tuning.favoured_tile]), offered[0])
+
+    def _tile_of(self, choice: Any) -> int:
+        tile, written = ctypes.c_uint32(), ctypes.c_size_t()
+        attribute = self.lt.MatmulAlgoConfigAttribute.TILE_ID
+        self.lt.matmul_algo_config_get_attribute(
+            choice.ctypes.data, attribute, ctypes.addressof(tile), ctypes.sizeof(tile), ctypes.addressof(written)
+        )
+        return tile.value
+
+
+class _LtGemm:
+    def __init__(self, algorithm: _Algorithm, shape: GemmShape) -> None:
+        self._algorithm = algorithm
+        self._b, self._d, self.workspace_bytes = algorithm.b, algorithm.d, algorithm.workspace_bytes
+        if shape.d != algorithm.shape.d:
+            self._b = _layout(algorithm.lt, shape.b, shape.input_dtype, shape.batch)
+            self._d = _layout(algorithm.lt, shape.d, shape.output_dtype, shape.batch)
+            self.workspace_bytes = algorithm.workspace_on(self._b, self._d)
+
+    def bind(self, step: Gemm, workspace_offset: int) -> Enqueue:
+        algorithm, lt = self._algorithm, self._algorithm.lt
+        matmul, handle, operation, chosen = lt.matmul, algorithm.handle, algorithm.operation.address, algorithm.address
+        a_layout, b_layout, d_layout = algorithm.a.address, self._b.address, self._d.address
+        (a, a_offset), (b, b_offset), (c, c_offset), (d, d_offset) = step.a, step.b, step.c, step.d
+        fixed_alpha, fixed_beta, given = factor_addresses(step)
+
+        def multiply(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+            alpha_at, beta_at, _owner = given(alpha, beta) if given else (fixed_alpha, fixed_beta, None)
+            workspace = self.workspace_bytes  # through `self`, which keeps the descriptors alive
+            matmul(
+                handle, operation, alpha_at,
+                slots[a] + a_offset, a_layout,
+                slots[b] + b_offset, b_layout, beta_at,
+                slots[c] + c_offset, d_layout,
+                slots[d] + d_offset, d_layout,
+                chosen, slots[_SCRATCH] + workspace_offset if workspace else 0, workspace, stream,
+            )  # fmt: skip
+
+        if step.bias is None:
+            return multiply
+        (bias, bias_offset), attribute = step.bias, lt.MatmulDescAttribute.BIAS_POINTER
+
+        def multiply_with_bias(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+            address = ctypes.c_uint64(slots[bias] + bias_offset)
+            with algorithm.bias_lock:
+                _set(lt.matmul_desc_set_attribute, operation, attribute, address)
+                multiply(slots, stream, alpha, beta)
+
+        return multiply_with_bias
+
+
+class _LtSession:
+    def __init__(self, capability: tuple[int, int]) -> None:
+        lt = self._lt = _binding()
+        choose = functools.partial(_Algorithm, lt, lt.create(), capability)
+        self._algorithm_for = functools.lru_cache(maxsize=_CACHED_ALGORITHMS)(choose)
+
+    def prepare(self, shape: GemmShape) -> _LtGemm:
+        for chosen_for in (nominal_shape(shape), shape):
+            try:
+                return _LtGemm(self._algorithm_for(chosen_for), shape)
+            except self._lt.cuBLASLtError as error:
+                cause = f"it has no kernel for this layout ({error})"
+            except RefusedError as refusal:
+                cause = str(refusal)
+        raise RefusedError(cause)
+
+
+DRIVER = Driver(
+    name="cublaslt", fuses=True, oldest_version=120000, version=lambda: _binding().get_version(), start=_LtSession
+)

@@ -1,0 +1,64 @@
+"""All that this process holds for a device."""
+
+import functools
+import threading
+from typing import Any
+
+from ..cuda.compiler import compile_kernel
+from ..cuda.launches import Kernel
+from ..hardware.devices import survey
+from .blas import Driver, Session
+
+
+class _Thread(threading.local):
+    """A new thread has no CUDA context until it names a device, and a bare launch would not make one."""
+
+    has_context = False
+
+
+class DeviceResources:
+    """Kernels and cuBLAS sessions. None is ever unloaded: a captured graph may use it long after its plan is gone."""
+
+    def __init__(self, index: int) -> None:
+        import cupy
+
+        self.index, self.capability = index, survey().devices[index].gpu.compute_capability
+        self.cuda = cupy.cuda
+        self._get_device = cupy.cuda.runtime.getDevice
+        self._thread, self._lock = _Thread(), threading.Lock()
+        self._functions: dict[Kernel, Any] = {}
+        self._sessions: dict[Driver, Session] = {}
+
+    def is_current(self) -> bool:
+        """Whether this thread's launches go to this device. If not, run them within `current()`."""
+        if self._get_device() != self.index:
+            return False
+        if not self._thread.has_context:
+            self.cuda.runtime.setDevice(self.index)
+            self._thread.has_context = True
+        return True
+
+    def current(self) -> Any:
+        return self.cuda.Device(self.index)
+
+    def function(self, kernel: Kernel) -> int:
+        """Its CUfunction."""
+        if (function := self._functions.get(kernel)) is None:
+            function = self._functions.setdefault(kernel, compile_kernel(kernel).kernel)
+        return function.ptr
+
+    def allow_shared_bytes(self, function: int, size: int) -> None:
+        driver = self.cuda.driver
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        with self._lock:
+            if driver.funcGetAttribute(attribute, function) < size:
+                driver.funcSetAttribute(function, attribute, size)
+
+    def session(self, driver: Driver) -> Session:
+        with self._lock:
+            if driver not in self._sessions:
+                self._sessions[driver] = driver.open(self.capability)
+            return self._sessions[driver]
+
+
+resources_of = functools.cache(DeviceResources)

@@ -1,0 +1,5 @@
+"""The command `precision-select`."""
+
+from .commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,135 @@
+"""Diagnostics as lines of plain text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+from ..text import printable
+
+Data: TypeAlias = dict[str, Any]
+
+
+def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        yield ("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
+
+
+def report(data: Data) -> Iterator[str]:
+    for entry in data["gpus"]:
+        yield from _card(f"GPU {entry['index']}:", entry)
+    if not data["gpus"]:
+        yield from ("No GPU is available. NumPy arrays still run, on the host.", "")
+    if data["problems"]:
+        yield from ("Problems", *(f"  - {problem}" for problem in data["problems"]), "")
+    for entry in data["as_if"]:
+        yield from _card("As if on", entry)
+    yield "Overrides in force"
+    yield from table([*data["overrides"].items()] or [["none"]])
+    yield from (f"  {name}={text} changes cuBLAS's numerics" for name, text in data["cublas_variables"].items())
+    yield from ("", f"Calibration in {data['calibration']['folder']}")
+    for file in data["calibration"]["files"]:
+        if file["record"]:
+            yield from (f"  {line}" for line in calibration(file["record"]))
+        else:
+            yield f"  {file['path']} is ignored: {file['failure']}"
+    if not data["calibration"]["files"]:
+        yield "  none stored; `precision-select calibrate` measures the card"
+    yield from ("", "Libraries")
+    versions = {**data["packages"], "NVIDIA driver": data["driver_version"] or "not found"}
+    loaded = [(library["name"], library["version"] or "unknown", library["path"]) for library in data["libraries"]]
+    yield from table([*((name, version, "") for name, version in versions.items()), *loaded])
+    yield ""
+    tests = {f"GPU {entry['index']}": entry["self_test"] for entry in data["gpus"]}
+    for place, test in {**tests, "the host": data["host_self_test"]}.items():
+        if test:
+            failed = [check for check in test["checks"] if check["failure"]]
+            yield f"Self-test on {place}: {len(test['checks']) - len(failed)} of {len(test['checks'])} checks passed"
+            yield from table([(check["backend"], check["precision"], check["failure"]) for check in failed])
+    yield f"Verdict: {data['verdict']}"
+
+
+def fleet(data: Data) -> Iterator[str]:
+    yield f"{len(data['workers'])} workers at {data['scheduler']}"
+    for worker in data["workers"]:
+        yield ""
+        if worker["failure"]:
+            yield f"{worker['address']}: failed: {worker['failure']}"
+        else:
+            yield f"{worker['address']}: {_gpu(worker['gpu'])}"
+            yield from _operations(worker["operations"])
+    if data["warnings"]:
+        yield from ("", *(f"Warning: {warning}" for warning in data["warnings"]))
+        yield "To make them agree, name a precision in the call or in ps.override."
+
+
+def decision(data: Data) -> Iterator[str]:
+    yield f"{data['a']} ({data['m']}, {data['k']}) @ {data['b']} ({data['k']}, {data['n']}) on {_gpu(data['gpu'])}"
+    yield from table(
+        [
+            ("precision", data["precision"]),
+            ("source", data["source"]),
+            ("reason", data["reason"]),
+            ("result", data["out_dtype"]),
+            ("expected error", f"at most {data['expected_error']:.1e} (an estimate)"),
+            ("needs guard", "yes" if data["needs_guard"] else "no"),
+        ]
+    )
+
+
+def model(data: Data) -> Iterator[str]:
+    weights = data["weights"]
+    place = f" on {_gpu(weights[0]['gpu'])}" if weights else ""
+    yield f"{data['path']}: {len(weights)} weights, {data['tokens']} tokens{place}"
+    rows = [(w["name"], w["type"], " x ".join(map(str, w["shape"])), w["precision"], _why(w)) for w in weights]
+    yield from table([("weight", "type", "shape", "precision", "reason"), *rows])
+
+
+def comparison(data: Data) -> Iterator[str]:
+    operands = " @ ".join(f"{x['dtype']} {tuple(x['shape'])}" for x in (data["a"], data["b"]))
+    place = "the host, with imitated rounding and so no times" if data["imitated"] else data["ran_on"]["name"]
+    yield f"{operands} on {place}"
+    automatic = data["automatic"]
+    rows = [
+        (
+            row["precision"],
+            *(f"{row[name]:.1e}" for name in ("error", "worst_row_error", "expected_error")),
+            "-" if row["time_us"] is None else f"{row['time_us']:.1f}",
+            ("<- automatic " if row["precision"] == automatic["precision"] else "")
+            + (f"{row['non_finite_mismatches']} differ in being finite" if row["non_finite_mismatches"] else ""),
+        )
+        for row in data["precisions"]
+    ]
+    yield from table([("precision", "error", "worst row", "estimate", "time (us)", ""), *rows])
+    yield f"Automatic on {_gpu(automatic['gpu'])}: {automatic['reason']}"
+
+
+def calibration(record: Data) -> Iterator[str]:
+    card, rates = record["card"], dict(record["rates"])
+    yield f"{card['model']}, {card['multiprocessors']} multiprocessors, cuBLAS {card['cublas_version']}"
+    units = (("memory", "bandwidth_gb_s", "GB/s"), ("launch", "launch_us", "us"))
+    others = [(label, f"{rates.pop(name):g} {unit}") for label, name, unit in units if name in rates]
+    penalty = ("FP32 accumulation", "slower than FP16" if record.get("f32_accumulate_penalty") else "no penalty")
+    yield from table([*((name, f"{rate} TFLOP/s") for name, rate in rates.items() if rate), *others, penalty])
+
+
+def _gpu(gpu: Data | None) -> str:
+    return f"{gpu['name']} ({gpu['gpu_class']})" if gpu else "the host"
+
+
+def _card(title: str, entry: Data) -> Iterator[str]:
+    gpu = entry["gpu"]
+    capability = ".".join(map(str, gpu["compute_capability"]))
+    yield f"{title} {gpu['name']}: {gpu['gpu_class']}, from {entry['evidence']}"
+    cores = "tensor cores" if gpu["tensor_cores"] else "no tensor cores"
+    yield f"  compute capability {capability}, {cores}{', calibrated' if entry.get('calibrated') else ''}"
+    yield from _operations(entry["operations"])
+    yield ""
+
+
+def _operations(operations: list[Data]) -> Iterator[str]:
+    return table([(entry["operation"], entry["precision"], _why(entry)) for entry in operations])
+
+
+def _why(decision: Data) -> str:
+    return f"{decision['source']}: {decision['reason'].removeprefix(decision['precision'] + ' because ')}"

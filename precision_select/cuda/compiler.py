@@ -1,0 +1,49 @@
+"""Kernel source text, and its compilation through CuPy, which also caches the result on disk."""
+
+import functools
+import re
+from importlib import resources
+from typing import Any
+
+from .launches import Kernel
+
+OPTIONS = ("-std=c++17",)
+
+
+@functools.cache
+def read_file(name: str) -> str:
+    return (resources.files(__package__) / "kernels" / name).read_text(encoding="utf-8")
+
+
+def source_of(kernel: Kernel) -> str:
+    """One text with the macros and includes in it, so that CuPy's cache notices any change."""
+    included = set()
+
+    def expand(name: str) -> str:
+        if name in included:
+            return ""
+        included.add(name)
+        return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), read_file(name))
+
+    macros = "".join(f"#define {macro} {value}\n" for macro, value in kernel.macros)
+    return macros + expand(kernel.file) + _field_checks(kernel)
+
+
+def compile_kernel(kernel: Kernel) -> Any:
+    """CuPy's kernel, for the current device."""
+    import cupy
+
+    return cupy.RawKernel(source_of(kernel), kernel.entry, OPTIONS)
+
+
+def _field_checks(kernel: Kernel) -> str:
+    """The kernel does not compile unless its fields have the launch's names, in the launch's order."""
+    claims = [
+        f"sizeof(Args::start) == {len(kernel.views)} * sizeof(char*)",
+        f"sizeof(Settings) == {len(kernel.settings)} * sizeof(i64)",
+        *(f"{name} == {place}" for place, name in enumerate(kernel.views)),
+        *(f"PLACES.{name} == {place}" for place, name in enumerate(kernel.settings)),
+    ]
+    places = ", ".join(map(str, range(len(kernel.settings))))
+    asserts = "".join(f'static_assert({claim}, "a launch expects {claim}");\n' for claim in claims)
+    return f"constexpr Settings PLACES = {{{places}}};\n{asserts}"

@@ -1,0 +1,92 @@
+"""A kernel launch, as plain data."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..dtypes import SHORT_NAMES, DType
+from ..specs import Shape
+from .views import EXPONENT, Address, Slot, View, merge_batches
+
+THREADS = 256
+
+_TYPE_NAMES = {**SHORT_NAMES, EXPONENT: "int"}
+_NOWHERE = Address(Slot.SCRATCH, 0)
+
+
+class Kernel(NamedTuple):
+    """The compiler checks `views` against the file's enum of views, and `settings` against its `Settings`."""
+
+    file: str
+    entry: str
+    macros: tuple[tuple[str, str], ...]
+    views: tuple[str, ...]
+    settings: tuple[str, ...]
+
+
+class Extent(NamedTuple):
+    x: int
+    y: int = 1
+    z: int = 1
+
+
+class Launch(NamedTuple):
+    """From `starts` on, these are the fields of `Arguments` in kernels/arguments.cuh."""
+
+    kernel: Kernel
+    grid: Extent
+    block: Extent
+    shared_bytes: int
+    starts: tuple[Address, ...]
+    shape: Shape
+    strides: Shape
+    settings: tuple[int, ...]
+
+
+def launch(
+    file: str,
+    *,
+    entry: str | None = None,
+    grid: Extent,
+    block: Extent,
+    shared_bytes: int = 0,
+    shape: Shape,
+    views: Mapping[str, View | None],
+    settings: Mapping[str, int],
+    macros: Mapping[str, object],
+) -> Launch:
+    """`views` and `settings` go by their names in the kernel's source, and in its order."""
+    defined = tuple((macro, str(value)) for macro, value in {"RANK": len(shape) - 2, **macros}.items())
+    return Launch(
+        Kernel(f"{file}.cu", entry or file, defined, tuple(views), tuple(settings)),
+        grid,
+        block,
+        shared_bytes,
+        tuple(view.address if view else _NOWHERE for view in views.values()),
+        shape,
+        tuple(stride for view in views.values() for stride in (view.strides if view else [0] * len(shape))),
+        tuple(settings.values()),
+    )
+
+
+def merged(**views: View | None) -> tuple[dict[str, View | None], Shape]:
+    """The views with as few batch dimensions as they allow, and those dimensions."""
+    present: Sequence[View] = merge_batches([view for view in views.values() if view])
+    remaining = iter(present)
+    return {name: view and next(remaining) for name, view in views.items()}, present[0].shape[:-2]
+
+
+def type_name(dtype: DType) -> str:
+    if dtype not in _TYPE_NAMES:
+        raise NotImplementedError(f"the kernels do not know the type {dtype}")
+    return _TYPE_NAMES[dtype]
+
+
+def source_name(view: View) -> str:
+    """The struct of kernels/sources.cuh that reads this view."""
+    if view.format:
+        return f"Blocks<{view.format.name}>"
+    return f"Dense<{type_name(view.dtype)}, {int(view.allows_vectors())}>"
+
+
+def team_size(wanted: int, largest: int) -> int:
+    return min(1 << (wanted - 1).bit_length(), largest)

@@ -1,1 +1,0 @@
-"""Running a product in a precision that is already chosen."""

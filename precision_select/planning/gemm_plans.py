@@ -1,0 +1,199 @@
+"""From a product and its precision to steps: what to convert, where cuBLAS writes, what is left to finish."""
+
+import itertools
+import math
+
+from ..cuda.finishing import finish, repair_tf32
+from ..cuda.views import View, ceil_div, round_up, runs
+from ..dtypes import F32, DType, complex_of, is_complex, working_dtype
+from ..precisions import TRAITS, Guard, Method
+from . import staging
+from .gemms import gemm_steps
+from .plan import Factor, Plan, PlanBuilder
+from .product import Product
+from .staging import Side, Staged, add_finish, without_hazards
+
+# cuBLAS counts in 32 bits, and a split row is three times as long as its source.
+MAX_EXTENT = 2**29
+MAX_DEQUANTIZED_BYTES = 256 * 2**20
+# Padding costs a pass over a matrix. It pays from this many multiplications, if each value is used this often.
+PADDING_WORK = 2**27
+PADDING_REUSE = 32
+# FP16 pieces held at once: three take the 6 bytes for each result element that we allow ourselves.
+_HELD_PIECES = 3
+
+
+def gemm_plan(product: Product, method: Method, driver_fuses: bool) -> Plan:
+    """For a product with no empty dimension. `driver_fuses`: cuBLAS takes a bias, and a `c` that is not `out`."""
+    planner = _Planner(product, method, driver_fuses)
+    planner.add(product)
+    return planner.plan.build()
+
+
+class _Planner:
+    def __init__(self, product: Product, method: Method, driver_fuses: bool) -> None:
+        self.plan, self.driver_fuses = PlanBuilder(), driver_fuses
+        self.precision, self.piece, self.traits = method.precision, method.piece, TRAITS[method.precision]
+        complex_operands = is_complex(product.a.dtype) or is_complex(product.b.dtype)
+        dtypes = (self.traits.input_dtype, self.traits.accumulate_dtype)
+        self.input_dtype, self.sum_dtype = map(complex_of, dtypes) if complex_operands else dtypes
+
+    def add(self, product: Product) -> None:
+        m, n, k = product.out.rows, product.out.columns, product.a.columns
+        product = without_hazards(self.plan, product, "c", "bias")
+        rows = MAX_EXTENT if k <= MAX_EXTENT else 1
+        columns = self._columns_at_once(product) if k <= MAX_EXTENT else 1
+        if rows < m or columns < n:
+            product = without_hazards(self.plan, product, "a", "b")
+        in_use = self.plan.scratch_in_use
+        for start, stop in runs(m, rows):
+            self.plan.scratch_in_use = in_use
+            self._add_band(product.rows(start, stop), columns)
+
+    def _columns_at_once(self, product: Product) -> int:
+        if not product.b_is_quantized:
+            return MAX_EXTENT
+        column_bytes = round_up(product.b.rows * self.traits.parts, 64) * self.input_dtype.itemsize
+        # Whole blocks, where the columns run along them; otherwise whole tiles of the GEMM if they fit.
+        block = product.b.format.block_values if product.b.format and product.b.runs_along_rows else 8
+        fitting = MAX_DEQUANTIZED_BYTES // column_bytes
+        unit = 256 if fitting >= 256 else block
+        chunks = ceil_div(product.b.columns, max(fitting // unit, 1) * unit)
+        return min(round_up(ceil_div(product.b.columns, chunks), unit), MAX_EXTENT)
+
+    def _pays_to_pad(self, product: Product, reuse: int) -> bool:
+        work = math.prod(product.out.shape) * product.a.columns
+        return self.traits.tensor_cores and work >= PADDING_WORK and reuse >= PADDING_REUSE
+
+    def _needs_staging(self, product: Product, operand: View, reuse: int) -> bool:
+        return (
+            operand.dtype != self.input_dtype
+            or not operand.is_addressable
+            or operand.slot in product.overlapped
+            or staging.guard_of(operand, self.precision) is not Guard.NONE
+            or (self.input_dtype.itemsize == 2 and not operand.is_aligned and self._pays_to_pad(product, reuse))
+        )
+
+    def _add_band(self, band: Product, columns: int) -> None:
+        """All of `a` is converted once; a quantized `b` a few columns at a time."""
+        m, n, k = band.out.rows, band.out.columns, band.a.columns
+        stages_a = self._needs_staging(band, band.a, n)
+        stages_b = not band.b_is_prepared and self._needs_staging(band, band.b, m)
+        b_can_grow = stages_b or band.b_is_prepared
+        # Before Hopper, cuBLAS's fast kernels need the extents aligned too, not only the pitches.
+        grows = self.input_dtype.itemsize == 2 and self._pays_to_pad(band, PADDING_REUSE)
+        if self.traits.parts > 1 or (grows and stages_a and b_can_grow):
+            k = round_up(k, 8)
+        in_out = self._sums_fit_in_out(band, k, stages_a, b_can_grow)
+        if grows and stages_a and not in_out and not (band.a.runs_along_rows and band.out.runs_along_rows):
+            m = round_up(m, 8)
+        a = self._stage(band.a, m, k, "left") if stages_a else Staged(band.a)
+        in_use = self.plan.scratch_in_use
+        for start, stop in runs(n, columns):
+            self.plan.scratch_in_use = in_use
+            tile = band.columns(start, stop)
+            width = round_up(tile.b.columns, 8 if grows and b_can_grow and not in_out else 1)
+            if stages_b:
+                b = self._stage(tile.b.T, width, k, "right")
+            else:
+                b = Staged(tile.b.T.resized(width, a.values.columns), tile.b_exponents and tile.b_exponents.T)
+            if self.traits.has_narrow_sums:
+                self._add_narrow_sums(tile, a, b)
+            else:
+                self._add_sums(tile, a, b, in_out)
+
+    def _stage(self, operand: View, rows: int, k: int, side: Side) -> Staged:
+        return staging.stage(self.plan, operand, self.precision, self.input_dtype, rows, k, side)
+
+    def _pieces(self, length: int) -> list[tuple[int, int]]:
+        """Nearly equal runs of K. The split's cross terms are too small to need cutting."""
+        longest = min(self.piece or MAX_EXTENT, MAX_EXTENT)
+        cross = length - length // self.traits.parts
+        count = ceil_div(length - cross, longest)
+        step = min(round_up(ceil_div(length - cross, count), 64), longest)
+        starts = list(range(cross + step, length, step))
+        if cross > 2 * MAX_EXTENT:
+            starts = [*range(MAX_EXTENT, cross, MAX_EXTENT), cross, *starts]
+        return list(itertools.pairwise([0, *starts, length]))
+
+    def _is_scaled(self, product: Product) -> bool:
+        if product.b_exponents or staging.guard_of(product.a, self.precision) is not Guard.NONE:
+            return True
+        return not product.b_is_prepared and staging.guard_of(product.b, self.precision) is not Guard.NONE
+
+    def _gemm_does_it_all(self, product: Product) -> bool:
+        """Whether cuBLAS can apply alpha, c and the bias as it writes `out`."""
+        out, c, bias = product.out, product.c, product.bias
+        fuses_c = c and self.driver_fuses and (c.dtype, c.strides) == (out.dtype, out.strides) and c.is_addressable
+        fuses_bias = (
+            bias
+            and self.driver_fuses
+            and bias.dtype == out.dtype == working_dtype(self.input_dtype) == F32
+            and out.runs_along_rows
+            and out.row_pitch is not None
+            and not any(bias.strides[:-2])
+            and (bias.rows == 1 or not bias.strides[-2])
+            and bias.allows_vectors()
+        )
+        return bool(
+            not self._is_scaled(product)
+            and not product.alpha_is_zero  # cuBLAS would skip the product, and its NaNs with it
+            and (c is None or product.c_is_out or fuses_c)
+            and (bias is None or fuses_bias)
+        )
+
+    def _sums_fit_in_out(self, product: Product, k: int, a_is_padded: bool, b_is_padded: bool) -> bool:
+        out = product.out
+        if self.traits.has_narrow_sums or not out.is_addressable:
+            return False
+        if self.traits.rounds_in_gemm and product.c_is_out:  # a repair would need c as it was
+            return False
+        inputs_aligned = (a_is_padded or product.a.is_aligned) and (b_is_padded or product.b.is_aligned)
+        if inputs_aligned and not out.is_aligned and self._pays_to_pad(product, k):
+            return False
+        if self._gemm_does_it_all(product):
+            return out.dtype == self.sum_dtype or (out.dtype == self.input_dtype and len(self._pieces(k)) == 1)
+        return out.dtype == self.sum_dtype and not product.c_is_out
+
+    def _add_sums(self, product: Product, a: Staged, b: Staged, in_out: bool) -> None:
+        sums = product.out if in_out else self._reserve_sums(product, a, b, self.sum_dtype)
+        complete = in_out and self._gemm_does_it_all(product)
+        alpha = Factor.GIVEN if complete and product.has_alpha else Factor.ONE
+        c, bias = addends = (product.c, product.bias) if complete else (None, None)
+        beta = Factor.GIVEN if c else Factor.ZERO
+        if product.c_is_out:
+            c = None
+        for start, stop in self._pieces(a.values.columns):
+            left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
+            compute_type = self.precision.cublas_compute_type
+            self.plan.steps += gemm_steps(left, right, sums, compute_type, alpha, beta, c, bias)
+            beta, c, bias = Factor.ONE, None, None
+        if self.traits.rounds_in_gemm:
+            self.plan.steps.append(repair_tf32(a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends))
+        if not complete:
+            add_finish(self.plan, product, sums, scales=(a, b))
+
+    def _add_narrow_sums(self, product: Product, a: Staged, b: Staged) -> None:
+        """Each piece of K gets a buffer of its own, and the buffers are added in FP32."""
+        pieces, out = self._pieces(a.values.columns), product.out
+        held, carry = min(len(pieces), _HELD_PIECES), None
+        if len(pieces) > held and out.dtype == F32 and not product.c_is_out:
+            carry = out
+        elif len(pieces) > held:
+            held, carry = 1, self.plan.reserve_like(out, F32, out.rows, out.columns, pad=False)
+        buffers = [self._reserve_sums(product, a, b, self.sum_dtype) for _ in range(held)]
+        for first in range(0, len(pieces), held):
+            written = []
+            for buffer, (start, stop) in zip(buffers, pieces[first : first + held], strict=False):
+                left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
+                self.plan.steps += gemm_steps(left, right, buffer, self.precision.cublas_compute_type)
+                written.append(buffer.resized(out.rows, out.columns))
+            so_far = carry if first else None
+            if carry and first + held < len(pieces):
+                self.plan.steps.append(finish(carry, written, carry=so_far))
+            else:
+                add_finish(self.plan, product, *written, carry=so_far, scales=(a, b))
+
+    def _reserve_sums(self, product: Product, a: Staged, b: Staged, dtype: DType) -> View:
+        pad = self._pays_to_pad(product, a.values.columns)
+        return self.plan.reserve_like(product.out, dtype, a.values.rows, b.values.rows, pad)

@@ -1,0 +1,66 @@
+"""A product as views of one batch shape, and the rewritings that leave it the same product."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..cuda.views import Slot, View, merge_batches, stack_rows
+
+
+class Product(NamedTuple):
+    """out = alpha * a @ b + beta * c + bias. `c` and `bias` are broadcast to the shape of `out`."""
+
+    a: View
+    b: View
+    out: View
+    c: View | None = None
+    bias: View | None = None
+    has_alpha: bool = False
+    alpha_is_zero: bool = False
+    overlapped: frozenset[Slot] = frozenset()  # inputs that share memory with `out`
+    c_is_out: bool = False  # the very same elements, which is no hazard
+    b_is_prepared: bool = False  # converted already, and padded with zeros to whole octets both ways
+    b_exponents: View | None = None  # of a prepared weight: one row
+    b_is_quantized: bool = False
+
+    def with_results(self, change: Callable[[View], View]) -> "Product":
+        return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))
+
+    def transposed(self) -> "Product":
+        return self.with_results(lambda view: view.T)._replace(a=self.b.T, b=self.a.T)
+
+    def rows(self, start: int, stop: int) -> "Product":
+        return self.with_results(lambda view: view.cut(-2, start, stop))._replace(a=self.a.cut(-2, start, stop))
+
+    def columns(self, start: int, stop: int) -> "Product":
+        def cut(view: View) -> View:
+            return view.cut(-1, start, stop)
+
+        return self.with_results(cut)._replace(b=cut(self.b), b_exponents=self.b_exponents and cut(self.b_exponents))
+
+    def simplified(self) -> "Product":
+        """With batch dimensions merged, and one that shares a matrix folded into a larger product."""
+        merged = self._with_views(merge_batches(self._views()))
+        if stacked := merged._with_stacked_rows():
+            return stacked
+        stacked = None if self.b_is_prepared or self.b_is_quantized else merged.transposed()._with_stacked_rows()
+        return stacked.transposed() if stacked else merged
+
+    def _with_stacked_rows(self) -> "Product | None":
+        if len(self.b.shape) == 2 or self.b.strides[-3]:
+            return None
+        _, *others = self._views()
+        stacked = [view for view in map(stack_rows, others) if view]
+        if len(stacked) < len(others):
+            return None
+        if any(old.is_addressable > new.is_addressable for old, new in zip(others[:2], stacked, strict=False)):
+            return None
+        shape, strides = self.b.shape, self.b.strides
+        b = self.b._replace(shape=shape[:-3] + shape[-2:], strides=strides[:-3] + strides[-2:])
+        return self._with_views([b, *stacked])
+
+    def _views(self) -> list[View]:
+        return [view for view in (self.b, self.a, self.out, self.c, self.bias) if view]
+
+    def _with_views(self, views: list[View]) -> "Product":
+        b, a, out, *addends = views
+        return self._replace(a=a, b=b, out=out, c=self.c and addends[0], bias=self.bias and addends[-1])

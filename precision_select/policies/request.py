@@ -1,0 +1,33 @@
+"""Everything that a decision rests on."""
+
+from typing import NamedTuple
+
+from ..hardware.gpu import Gpu
+from ..hardware.rates import Rates
+from ..precisions import Precision
+from .defaults import lack
+from .overrides import Rule
+from .problem import Problem
+from .requirements import Floor
+
+
+class Request(NamedTuple):
+    problem: Problem
+    precision: Precision | None = None
+    piece: int | None = None  # from an earlier decision
+    require: Floor | None = None
+    built_in: Floor | None = None  # the op's
+    tolerance: float | None = None
+    prepared: Precision | None = None  # what the weight was converted for
+    rule: Rule | None = None  # of the strongest override that has one for the op
+    gpu: Gpu | None = None  # the card to decide for; None for the host
+    real_gpu: Gpu | None = None  # the card that will run it
+    measured: Rates | None = None
+    any_shape: bool = False  # the shape is not known yet, or must not matter
+
+    @property
+    def unforced_built_in(self) -> Floor | None:
+        return None if self.rule and self.rule.forced else self.built_in
+
+    def lack(self, precision: Precision) -> str | None:
+        return lack(self.gpu, precision) or lack(self.real_gpu, precision)

@@ -1,0 +1,1 @@
+"""One call: describe, validate, decide, look up, run."""

@@ -1,0 +1,117 @@
+"""A call's way to its route. A repeated call costs two look-ups here, and then its launches."""
+
+import functools
+from collections.abc import Callable
+from numbers import Complex, Real
+from typing import Any
+
+from ..arrays import require_library
+from ..arrays.base import Described, parse_signature
+from ..cuda.views import Slot
+from ..errors import BadTypeError, must_be
+from ..hardware.devices import current_device
+from ..policies.problem import Decision
+from ..specs import Spec
+from ..weights.weight import Weight
+from .observers import observe
+from .options import Keywords, Options, checked_options, reject_unhashable, resolve
+from .overlaps import NO_OVERLAPS, find_overlaps
+from .product_views import Circumstances
+from .requests import NO_DEVICE, chooser_for, decide
+from .route_building import build_route, family_of
+from .routes import Runner
+from .settings import snapshot
+from .validation import Arguments, validate
+
+CACHED_ROUTES = 4096
+
+_C, _BIAS, _OUT = int(Slot.C), int(Slot.BIAS), int(Slot.OUT)
+_describers: dict[type, Callable[[Any], Described]] = {Weight: Weight._describe}
+
+
+def multiply(
+    a: Any, b: Any, c: Any, bias: Any, out: Any, alpha: complex, beta: complex, linear: bool, keywords: tuple[Any, ...]
+) -> Any:
+    """alpha * a @ b + beta * c + bias, with b transposed if `linear`. `keywords` holds a Keywords' fields."""
+    try:
+        of_a, a_at = _describers[type(a)](a)
+        of_b, b_at = _describers[type(b)](b)
+    except KeyError:
+        of_a, a_at = _describe(a, "x" if linear else "a")
+        of_b, b_at = _describe(b, "w" if linear else "b")
+    slots = [a_at, b_at, 0, 0, 0, 0, 0]
+    of_c = of_bias = of_out = circumstances = None
+    overlaps = NO_OVERLAPS
+    if c is not None:
+        of_c, slots[_C] = _describe(c, "c")
+    if bias is not None:
+        of_bias, slots[_BIAS] = _describe(bias, "bias")
+    if out is not None:
+        of_out, slots[_OUT] = _describe(out, "out")
+        overlaps = find_overlaps((of_a, of_b, of_out, of_c, of_bias), slots)
+    if alpha != 1 or beta != 1 or overlaps is not NO_OVERLAPS:
+        circumstances = (alpha != 1, alpha == 0, beta == 0, complex in (type(alpha), type(beta)), overlaps)
+    try:
+        options = resolve(snapshot(), *keywords)
+    except TypeError:
+        reject_unhashable(keywords)
+        raise
+    route = _route(of_a, of_b, of_c, of_bias, of_out, linear, circumstances, options)
+    return route.run((a, b, c, bias, out, alpha, beta), slots, keywords)
+
+
+def select(a: Any, b: Any, keywords: Keywords) -> Decision:
+    of_a, of_b = (x if isinstance(x, Spec) else _describe(x, name, " or a Spec")[0] for name, x in (("a", a), ("b", b)))
+    options, device = checked_options(snapshot(), keywords), None
+    if isinstance(a, Spec) and isinstance(b, Spec):  # they live nowhere, so the current GPU is meant
+        device = NO_DEVICE if options.code_gpu or options.env_gpu else current_device()
+    decision = _selection(of_a, of_b, device, options)
+    observe(keywords.op, decision, None, options.prints)
+    return decision
+
+
+def forget_decisions() -> None:
+    """For when something that they rest on has changed: a new calibration."""
+    for cached in (_route, _selection, family_of):
+        cached.cache_clear()
+
+
+def parse_factor(value: Any, argument: str) -> complex:
+    """A Python float, or a complex if it has an imaginary part."""
+    if type(value) is float:
+        return value
+    if getattr(value, "shape", None) == () and type(value).__module__ in ("numpy", "ml_dtypes"):
+        value = value.item()
+    if not isinstance(value, Complex):
+        raise BadTypeError(must_be(argument, "a number on the host", value))
+    return float(value.real) if isinstance(value, Real) or value.imag == 0 else complex(value)
+
+
+def _describe(array: Any, argument: str, also: str = "") -> Described:
+    if type(array) not in _describers:
+        weights = "" if argument in ("c", "bias", "out") else ", or a Weight"
+        _describers[type(array)] = require_library(array, argument, weights + also).describe
+    return _describers[type(array)](array)
+
+
+@functools.lru_cache(maxsize=CACHED_ROUTES)
+def _selection(of_a: Any, of_b: Any, device_of_specs: int | None, options: Options) -> Decision:
+    a, b = (x if isinstance(x, Spec) else parse_signature(x) for x in (of_a, of_b))
+    validated = validate(Arguments(a, b), options.out_dtype)
+    device = validated.device if device_of_specs is None else device_of_specs
+    return decide(chooser_for(validated.problem, device, options, validated.encoding))
+
+
+@functools.lru_cache(maxsize=CACHED_ROUTES)
+def _route(
+    of_a: Any, of_b: Any, of_c: Any, of_bias: Any, of_out: Any, linear: bool, circumstances: Any, options: Options
+) -> Runner:
+    arguments = Arguments(
+        a=parse_signature(of_a),
+        b=parse_signature(of_b),
+        c=of_c and parse_signature(of_c),
+        bias=of_bias and parse_signature(of_bias),
+        out=of_out and parse_signature(of_out),
+        linear=linear,
+    )
+    return build_route(arguments, Circumstances(*circumstances or ()), options)

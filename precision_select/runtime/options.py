@@ -1,0 +1,94 @@
+"""A call's keywords and the settings in force, checked and resolved for its op."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..dtypes import DType, parse_dtype
+from ..errors import BadTypeError, must_be
+from ..hardware.catalogue import parse_gpu
+from ..hardware.gpu import Gpu
+from ..policies.overrides import AUTO, Rule
+from ..policies.problem import Decision
+from ..policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance
+from ..precisions import Precision, parse_precision
+from .settings import Snapshot, parse_settings
+
+# A mixture of experts has tens of thousands of linear layers.
+_CACHED_OPS = 2**16
+
+
+class Keywords(NamedTuple):
+    """What `matmul`, `gemm`, `linear`, `select` and `prepare` share, not yet checked."""
+
+    op: Any = None
+    require: Any = None
+    tolerance: Any = None
+    precision: Any = None
+    gpu: Any = None
+    out_dtype: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """The op's name is gone, so ops that resolve alike get the very same object, and with it the same routes."""
+
+    precision: Precision | None
+    piece: int | None  # from an earlier decision
+    require: Floor | None
+    built_in: Floor | None
+    tolerance: float | None
+    out_dtype: DType | None
+    # What the code asks for applies everywhere; what the environment asks for, only to a GPU.
+    code_rule: Rule | None
+    code_gpu: Gpu | None
+    env_rule: Rule | None
+    env_gpu: Gpu | None
+    backend: str
+    prints: bool
+    cache_folder: str | None
+
+
+_shared_options = functools.lru_cache(maxsize=1024)(Options)
+
+
+@functools.lru_cache(maxsize=_CACHED_OPS, typed=True)
+def resolve(saved: Snapshot, *given: Any) -> Options:
+    """`given` holds a Keywords' fields. One that cannot be hashed raises a TypeError: see `reject_unhashable`."""
+    keywords, settings = Keywords(*given), parse_settings(saved)
+    if not isinstance(keywords.op, str | None):
+        raise BadTypeError(must_be("op", "a name, such as 'model.layers.3.mlp.gate'", keywords.op))
+    return _shared_options(
+        precision=named_precision(keywords.precision),
+        piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
+        require=None if keywords.require is None else parse_requirement(keywords.require),
+        built_in=built_in_floor(keywords.op),
+        tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),
+        out_dtype=None if keywords.out_dtype is None else parse_dtype(keywords.out_dtype, "out_dtype"),
+        code_rule=next(filter(None, (override.rule_for(keywords.op) for override in settings.context)), None),
+        code_gpu=settings.context_gpu if keywords.gpu is None else parse_gpu(keywords.gpu, "gpu"),
+        env_rule=settings.env.rule_for(keywords.op),
+        env_gpu=settings.env_gpu,
+        backend=settings.backend,
+        prints=settings.print_decisions,
+        cache_folder=settings.cache_folder,
+    )
+
+
+def checked_options(saved: Snapshot, keywords: Keywords) -> Options:
+    reject_unhashable(keywords)
+    return resolve(saved, *keywords)
+
+
+def reject_unhashable(keywords: tuple[Any, ...]) -> None:
+    for name, value in zip(Keywords._fields, keywords, strict=True):
+        try:
+            hash(value)
+        except TypeError:
+            raise BadTypeError(must_be(name, "a single value", value)) from None
+
+
+def named_precision(value: Any) -> Precision | None:
+    if value is None or (isinstance(value, str) and value.strip().lower() == AUTO):
+        return None
+    return value.precision if isinstance(value, Decision) else parse_precision(value, "precision", (AUTO, "a Decision"))

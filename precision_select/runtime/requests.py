@@ -1,0 +1,54 @@
+"""Gathering what the policies need from a call's options and the hardware."""
+
+import functools
+import warnings
+
+from ..hardware.calibration import card_key, measured_rates
+from ..hardware.devices import survey
+from ..policies.order import Chooser
+from ..policies.problem import Decision, Problem
+from ..policies.request import Request
+from ..weights.encoding import Encoding
+from .options import Options
+
+# As a device: specs on a pretended card, which need no real one.
+NO_DEVICE = -1
+
+
+def chooser_for(
+    problem: Problem, device: int | None, options: Options, weight: Encoding | None = None, any_shape: bool = False
+) -> Chooser:
+    # Only the code can ask the host to imitate a card; the environment cannot.
+    gpu = options.code_gpu or (None if device is None else options.env_gpu)
+    real_gpu = measured = None
+    if device is not None and device != NO_DEVICE:
+        real_gpu = survey().devices[device].gpu
+        measured = None if gpu else measured_rates(card_key(device), options.cache_folder)
+    return Chooser(
+        Request(
+            problem,
+            precision=options.precision,
+            piece=options.piece or (weight.piece if weight else None),
+            require=options.require,
+            built_in=options.built_in,
+            tolerance=options.tolerance,
+            prepared=weight.prepared if weight else None,
+            rule=options.code_rule or (options.env_rule if gpu or real_gpu else None),
+            gpu=gpu or real_gpu,
+            real_gpu=real_gpu,
+            measured=measured,
+            any_shape=any_shape,
+        )
+    )
+
+
+def decide(chooser: Chooser, rows: int | None = None) -> Decision:
+    decision, warning = chooser.decide(rows)
+    if warning:
+        warn_once(warning)
+    return decision
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=2)

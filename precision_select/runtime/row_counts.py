@@ -1,0 +1,56 @@
+"""The same call with another M, as when a model gets a sequence of another length."""
+
+from ..arrays.base import Signature
+from ..precisions import FEW_ROWS
+from .validation import Arguments, encoding_of
+
+# Stands for any M that `varying_rows` finds.
+NOMINAL_ROWS = FEW_ROWS + 1
+
+
+def varying_rows(arguments: Arguments) -> int | None:
+    """M, if the call multiplies more than a few evenly spaced rows on a GPU by one matrix."""
+    a, b, c, bias, out, linear = arguments
+    assert isinstance(a, Signature) and isinstance(b, Signature)
+    if a.device is None or len(a.shape) < 2 or len(b.shape) != 2 or (rows := a.shape[-2]) <= FEW_ROWS:
+        return None
+    if a.detail or b.detail is True or (bias and bias.detail) or not _is_stacked(a):
+        return None
+    if (weight := encoding_of(b)) and weight.prepared and weight.transposed == linear:
+        return None
+    for other in (c, out):
+        if other and (other.detail or (_has_rows(other) and (other.shape[-2] != rows or not _is_stacked(other)))):
+            return None
+    return rows
+
+
+def with_rows(arguments: Arguments, rows: int) -> Arguments:
+    """For a call that has `varying_rows`."""
+    a, b, c, bias, out, linear = arguments
+    assert isinstance(a, Signature)
+    return Arguments(_resized(a, rows), b, c and _resized(c, rows), bias, out and _resized(out, rows), linear)
+
+
+def _has_rows(signature: Signature) -> bool:
+    return len(signature.shape) > 1 and signature.shape[-2] != 1
+
+
+def _is_stacked(signature: Signature) -> bool:
+    """Whether rows are the outer axis, and each matrix starts where the one before it ends."""
+    shape, strides = signature.shape, signature.strides
+    step = shape[-2] * strides[-2]
+    for axis in range(len(shape) - 3, -1, -1):
+        if shape[axis] > 1 and strides[axis] != step:
+            return False
+        step *= shape[axis]
+    return strides[-2] >= strides[-1] > 0
+
+
+def _resized(signature: Signature, rows: int) -> Signature:
+    if not _has_rows(signature):
+        return signature
+    library, shape, strides, *others = signature
+    shape, strides = (*shape[:-2], rows, shape[-1]), strides[-2:]
+    for size in shape[-2:0:-1]:
+        strides = (size * strides[0], *strides)
+    return Signature(library, shape, strides, *others)  # type: ignore[arg-type]

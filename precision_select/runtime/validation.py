@@ -1,0 +1,154 @@
+"""Checking a call's arrays against each other, and describing the product to the policies."""
+
+import math
+from typing import NamedTuple
+
+from ..arrays.base import NUMPY, Library, Signature
+from ..dtypes import F32, DType, is_complex, parse_dtype, promote
+from ..errors import BadTypeError, BadValueError, must_be
+from ..formats import Format
+from ..policies.problem import Operand, Problem
+from ..specs import Geometry, Shape, Spec, broadcasts_to, product_geometry, swap_last
+from ..weights.encoding import Encoding
+
+
+class Arguments(NamedTuple):
+    """The signatures of a call's arrays. In `linear`, `b` is the weight, not yet transposed."""
+
+    a: Signature | Spec
+    b: Signature | Spec
+    c: Signature | None = None
+    bias: Signature | None = None
+    out: Signature | None = None
+    linear: bool = False
+
+    @property
+    def named(self) -> dict[str, Signature]:
+        """The arrays and weights, by the names that the caller knows."""
+        names = ("x", "w") if self.linear else ("a", "b")
+        given = zip((*names, "c", "bias", "out"), (self.a, self.b, self.c, self.bias, self.out), strict=True)
+        return {name: signature for name, signature in given if isinstance(signature, Signature)}
+
+
+class Validated(NamedTuple):
+    geometry: Geometry
+    problem: Problem
+    library: Library  # of the result
+    device: int | None  # None for the host, and for specs alone
+    swapped: bool  # the weight is on the left, so `problem` describes the transposed product
+    encoding: Encoding | None  # of that weight
+
+
+def encoding_of(operand: Signature | Spec) -> Encoding | None:
+    return operand.detail if isinstance(operand, Signature) and isinstance(operand.detail, Encoding) else None
+
+
+def validate(arguments: Arguments, requested_dtype: DType | None) -> Validated:
+    named = arguments.named
+    library, device = _common_place(named)
+    dtypes = {name: parse_dtype(signature.dtype, f"the dtype of {name}") for name, signature in named.items()}
+    geometry = _geometry(arguments)
+    a_type, b_type = _operand_type(arguments.a), _operand_type(arguments.b)
+    out_dtype = _result_dtype(arguments, dtypes.get("out"), requested_dtype)
+    _check_addends(arguments, geometry, dtypes, out_dtype)
+
+    a, b = (Operand(t, math.prod(x.shape[:-2])) for t, x in ((a_type, arguments.a), (b_type, arguments.b)))
+    m, n = geometry.m, geometry.n
+    swapped = _is_weight(arguments.a) and not _is_weight(arguments.b)
+    if swapped:
+        a, b, m, n = b, a, n, m
+    elif isinstance(a_type, Format):
+        a = Operand(F32)  # of two weights, the left one is dequantized first
+    encoding = encoding_of(arguments.a if swapped else arguments.b)
+    along_rows = encoding is None or encoding.transposed != (swapped or arguments.linear)
+    if isinstance(b.type, Format) and encoding is None:
+        b.type.check_row(geometry.k, "a quantized Spec")
+    problem = Problem(a, b, math.prod(geometry.batch), m, n, geometry.k, out_dtype, along_rows)
+    return Validated(geometry, problem, library, device, swapped, encoding)
+
+
+def _is_weight(operand: Signature | Spec) -> bool:
+    encoding = encoding_of(operand)
+    return isinstance(_operand_type(operand), Format) or (encoding is not None and encoding.prepared is not None)
+
+
+def _operand_type(operand: Signature | Spec) -> DType | Format:
+    if isinstance(operand, Spec):
+        return operand.dtype
+    encoding = encoding_of(operand)
+    return encoding.type if encoding else parse_dtype(operand.dtype, "the dtype")
+
+
+def _common_place(named: dict[str, Signature]) -> tuple[Library, int | None]:
+    if not named:
+        return NUMPY, None
+    arrays = {name: signature for name, signature in named.items() if not encoding_of(signature)}
+    first_name, first = next(iter((arrays or named).items()))
+    for name, other in named.items():
+        is_weight = name not in arrays
+        if is_weight and name in ("c", "bias", "out"):
+            raise BadTypeError(f"{name} must be an array; got a Weight")
+        if other.device != first.device or not (is_weight or other.library is first.library):
+            error = BadTypeError if other.library is not first.library else BadValueError
+            advice = (
+                "build the Weight from an array that is there, or pass device= to load_gguf"
+                if is_weight
+                else "move it with cupy.asarray (inside `with cupy.cuda.Device(n)`), cupy.asnumpy, "
+                "torch.as_tensor or Tensor.to"
+            )
+            raise error(f"{name} must be where {first_name} is ({_place(first)}); got {_place(other)}: {advice}")
+    return first.library, first.device
+
+
+def _place(signature: Signature) -> str:
+    return f"{signature.library.name} on {'the host' if signature.device is None else f'GPU {signature.device}'}"
+
+
+def _geometry(arguments: Arguments) -> Geometry:
+    a, b = arguments.a.shape, arguments.b.shape
+    for name, signature in arguments.named.items():
+        if encoding_of(signature) and len(signature.shape) != 2:
+            accepted = f"one weight, such as {name}[0] of a stack of experts"
+            raise BadValueError(f"{name} must be {accepted}; got a stack of shape {signature.shape}")
+    if not arguments.linear:
+        return product_geometry(a, b)
+    if len(b) != 2:
+        raise BadValueError(must_be("the shape of w", "(n, k)", b))
+    if not a or a[-1] != b[1]:
+        raise BadValueError(must_be("the shape of x", f"(..., {b[1]}), as w has shape {b}", a))
+    return product_geometry(a, swap_last(b))
+
+
+def _result_dtype(arguments: Arguments, of_out: DType | None, requested: DType | None) -> DType:
+    dense = [found for found in map(_operand_type, (arguments.a, arguments.b)) if not isinstance(found, Format)]
+    natural = promote(dense[0], dense[-1]) if dense else F32
+    dtype = natural if of_out is None else of_out
+    if requested is not None:
+        dtype = requested
+        if of_out is not None and dtype != of_out:
+            raise BadTypeError(f"out_dtype must be the dtype of out, {of_out.name}; got {dtype.name}")
+    if is_complex(natural) and not is_complex(dtype):
+        name = "out_dtype" if of_out is None else "the dtype of out"
+        raise BadTypeError(f"{name} must be complex, as an operand is; got {dtype.name}")
+    return dtype
+
+
+def _check_addends(arguments: Arguments, geometry: Geometry, dtypes: dict[str, DType], out_dtype: DType) -> None:
+    for name in ("c", "bias"):
+        if name in dtypes and is_complex(dtypes[name]) and not is_complex(out_dtype):
+            raise BadTypeError(f"the dtype of {name} must be real, as the result is; got {dtypes[name].name}")
+    result: Shape = geometry.result
+    if arguments.c and not broadcasts_to(arguments.c.shape, result):
+        raise BadValueError(must_be("the shape of c", f"one that broadcasts to {result}", arguments.c.shape))
+    if arguments.bias and arguments.bias.shape != (geometry.n,):
+        raise BadValueError(must_be("the shape of bias", str((geometry.n,)), arguments.bias.shape))
+    if arguments.out and arguments.out.shape != result:
+        raise BadValueError(must_be("the shape of out", str(result), arguments.out.shape))
+    if (
+        arguments.out
+        and 0 not in result
+        and any(s == 0 and size > 1 for s, size in zip(arguments.out.strides, result, strict=False))
+    ):
+        raise BadValueError(
+            must_be("out", "an array of its own, not a broadcast view", f"strides {arguments.out.strides}")
+        )
