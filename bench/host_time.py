@@ -37,22 +37,23 @@ def repeated() -> Iterator[list[Any]]:
         yield beside(f"the same, {name}", *interleaved_us(contestants, 31, timer=host_us).values(), "`F.linear`")
 
 
-def mean_over_new_rows(product: Callable[[Any], Any], tall: Any) -> float:
-    """Kernels are compiled and loaded beforehand, on other row counts. The pool starts empty, as in a new process."""
-    for rows in (66, 96, 704, 768):
-        product(tall[:rows])
+def mean_over_new_rows(product: Callable[[Any, Any], Any], tall: Any, w: Any) -> float:
+    """Kernels are compiled and loaded beforehand, on a weight of another shape. The pool starts empty."""
+    other = normal(w.shape[0] + 8, w.shape[1])
+    for rows in range(96, 769, 32):
+        product(tall[:rows], other)
     slices, total = [tall[:rows] for rows in NEW_ROWS], 0.0
     cupy.get_default_memory_pool().free_all_blocks()
     for x in slices:
-        total += host_us(partial(product, x), 1)
+        total += host_us(partial(product, x, w), 1)
     return total / len(slices)
 
 
 def new_rows() -> Iterator[list[Any]]:
     tall, w = normal(768, 2048), normal(2048, 2048)
-    theirs = mean_over_new_rows(lambda x: x @ w.T, tall)
+    theirs = mean_over_new_rows(lambda x, w: x @ w.T, tall, w)
     for keywords in ({}, {"tolerance": 2e-3}, {"tolerance": 1e-4}):
-        ours = mean_over_new_rows(partial(ps.linear, w=w, **keywords), tall)
+        ours = mean_over_new_rows(partial(ps.linear, **keywords), tall, w)
         name = ", ".join(["a new M each call, N = K = 2048", *(f"`{key}={value}`" for key, value in keywords.items())])
         yield beside(name, ours, theirs, "`x @ w.T`")
 

@@ -89,7 +89,7 @@ def calls_with_rows(place, kind, rows):
 @pytest.mark.parametrize("rules", ["auto", *ps.Precision])
 def test_a_reused_plan_is_the_one_that_would_be_made(place, observed, monkeypatch, kind, rules):
     monkeypatch.setattr(gemm_plans, "PADDING_WORK", 100 * 41 * 256)
-    monkeypatch.setattr(Program, "run", lambda *_: None)
+    monkeypatch.setattr(Program, "enqueue", lambda *_: None)
     with ps.override(rules, gpu="geforce"):
         calls = [calls_with_rows(place, kind, rows) for rows in (70, 65, 99, 101, 256, 1001, 20000, 71)]
         observed.clear()

@@ -2,12 +2,17 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..dtypes import DType
 from ..specs import Shape
 from .base import Described, Library, Scratch
+
+# CuPy's pool asks the driver for each size that is larger than any before, which takes longer than planning does.
+# So results of nearly as many rows get blocks of one size.
+_EXACT_ROWS, _POOLED_ROWS = 64, 8
 
 
 class CupyLibrary(Library):
@@ -17,6 +22,7 @@ class CupyLibrary(Library):
         import cupy
 
         self._cupy, self._runtime = cupy, cupy.cuda.runtime
+        self._alloc, self._current_stream = cupy.cuda.alloc, cupy.cuda.get_current_stream
 
     def describe(self, array: Any) -> Described:
         data = array.data
@@ -36,7 +42,12 @@ class CupyLibrary(Library):
         return array.get()
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
-        return functools.partial(self._cupy.ndarray, shape, dtype)
+        ndarray, alloc = self._cupy.ndarray, self._alloc
+        if len(shape) < 2 or shape[-2] <= _EXACT_ROWS or shape[-2] % _POOLED_ROWS == 0:
+            return functools.partial(ndarray, shape, dtype)
+        rows = shape[-2] + -shape[-2] % _POOLED_ROWS
+        size = math.prod(shape) // shape[-2] * rows * dtype.itemsize
+        return lambda: ndarray(shape, dtype, alloc(size))
 
     def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
         with self._cupy.cuda.Device(device):
@@ -51,14 +62,14 @@ class CupyLibrary(Library):
             return array[self._cupy.asarray(rows)]
 
     def stream(self, device: int) -> int:
-        return self._cupy.cuda.get_current_stream(device).ptr
+        return self._current_stream(device).ptr
 
     def scratch(self, size: int, device: int, stream: int) -> Scratch:
         if stream and self._runtime.streamIsCapturing(stream):
             # The pool would hand this memory out again while the graph still uses it.
             address = self._runtime.mallocAsync(size, stream)
             return address, None, lambda: self._runtime.freeAsync(address, stream)
-        memory = self._cupy.cuda.alloc(size)
+        memory = self._alloc(size)
         return memory.ptr, memory, None
 
 

@@ -1,7 +1,5 @@
 """A plan bound to a device: its kernels compiled, its GEMMs given to a driver."""
 
-from collections.abc import Callable
-
 from ..arrays.base import Library
 from ..cuda.enqueue import Enqueue, bind_launch
 from ..cuda.views import round_up
@@ -42,19 +40,23 @@ class Program:
         size = self.plan.scratch_bytes + workspace
         self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
 
-    def run(self, library: Library, slots: list[int], alpha: complex = 1, beta: complex = 1) -> None:
-        """Enqueue the steps on the library's current stream. `slots` has an entry to fill for the scratch."""
-        device = self.device
-        if not device.is_current():
-            with device.current():
-                return self.run(library, slots, alpha, beta)
-        stream = library.stream(device.index)
-        release: Callable[[], None] | None = None
+    def run(self, library: Library, slots: list[int]) -> None:
+        """`enqueue`, whichever device is current."""
+        if self.device.is_current():
+            self.enqueue(library, slots, 1, 1)
+        else:
+            with self.device.current():
+                self.enqueue(library, slots, 1, 1)
+
+    def enqueue(self, library: Library, slots: list[int], alpha: complex, beta: complex) -> None:
+        """Put the steps on the library's current stream. `slots` has an entry to fill for the scratch."""
+        index, release = self.device.index, None
+        stream = library.stream(index)
         if self._scratch_bytes:
-            slots[-1], _owner, release = library.scratch(self._scratch_bytes, device.index, stream)
+            slots[-1], _owner, release = library.scratch(self._scratch_bytes, index, stream)
         try:
-            for enqueue in self._steps:
-                enqueue(slots, stream, alpha, beta)
+            for step in self._steps:
+                step(slots, stream, alpha, beta)
         finally:
             if release:
                 release()

@@ -19,9 +19,9 @@ class _ParameterBlock(threading.local):
     """One for each thread, as the launch releases the GIL while it reads the block."""
 
     def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(_MAX_PARAMETER_BYTES)
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.buffer))
-        self.address = ctypes.addressof(self.pointers)
+        buffer = ctypes.create_string_buffer(_MAX_PARAMETER_BYTES)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(buffer))
+        self.parts = memoryview(buffer), ctypes.addressof(self._pointers)
 
 
 _block = _ParameterBlock()
@@ -35,14 +35,15 @@ def _layouts(views: int, numbers: int) -> tuple[struct.Struct, struct.Struct]:
 
 def bind_launch(launch: Launch, function: int, launch_kernel: Callable[..., None]) -> Enqueue:
     """`function` is the kernel's CUfunction, and `launch_kernel` is cuLaunchKernel."""
-    starts, numbers = launch.starts, (*launch.shape, *launch.strides, *launch.settings)
-    of_numbers, of_arguments = _layouts(len(starts), len(numbers))
-    fixed, pack = of_numbers.pack(*numbers), of_arguments.pack_into
-    start = functools.partial(launch_kernel, function, *launch.grid, *launch.block, launch.shared_bytes)
+    _, (grid_x, grid_y, grid_z), (x, y, z), shared_bytes, named_starts, shape, strides, settings = launch
+    starts = [(*start,) for start in named_starts]  # plain tuples unpack faster
+    of_numbers, of_arguments = _layouts(len(starts), len(shape) + len(strides) + len(settings))
+    fixed, pack = of_numbers.pack(*shape, *strides, *settings), of_arguments.pack_into
 
     def enqueue(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+        buffer, parameters = _block.parts
         addresses = [slots[slot] + offset for slot, offset in starts]
-        pack(_block.buffer, 0, *addresses, alpha.real, alpha.imag, beta.real, beta.imag, fixed)
-        start(stream, _block.address, 0)
+        pack(buffer, 0, *addresses, alpha.real, alpha.imag, beta.real, beta.imag, fixed)
+        launch_kernel(function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, parameters, 0)
 
     return enqueue

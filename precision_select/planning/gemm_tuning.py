@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ..cuda.views import round_up
 from ..precisions import FEW_ROWS
-from .plan import GemmShape
+from .plan import GemmShape, Matrix
 
 _SMALL_SIDE = 576
 _SHARED_ROWS = 32
@@ -22,8 +22,8 @@ def nominal_shape(shape: GemmShape) -> GemmShape:
     """
     if shape.b.transposed or shape.batch > 1 or shape.d.columns <= FEW_ROWS:
         return shape
-    columns = round_up(shape.d.columns, _SHARED_ROWS)
-    return shape._replace(b=shape.b._replace(columns=columns), d=shape.d._replace(columns=columns))
+    (a, b, d), columns = shape[:3], round_up(shape.d.columns, _SHARED_ROWS)
+    return GemmShape(a, Matrix(b.rows, columns, *b[2:]), Matrix(d.rows, columns, *d[2:]), *shape[3:])
 
 
 def tuning_for(shape: GemmShape, capability: tuple[int, int]) -> GemmTuning:

@@ -52,7 +52,7 @@ def multiply(
     if alpha != 1 or beta != 1 or overlaps is not NO_OVERLAPS:
         circumstances = (alpha != 1, alpha == 0, beta == 0, complex in (type(alpha), type(beta)), overlaps)
     try:
-        options = resolve(snapshot(), *keywords)
+        options = resolve(snapshot(), keywords)
     except TypeError:
         reject_unhashable(keywords)
         raise

@@ -52,8 +52,8 @@ class Options:
 _shared_options = functools.lru_cache(maxsize=1024)(Options)
 
 
-@functools.lru_cache(maxsize=_CACHED_OPS, typed=True)
-def resolve(saved: Snapshot, *given: Any) -> Options:
+@functools.lru_cache(maxsize=_CACHED_OPS)
+def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
     """`given` holds a Keywords' fields. One that cannot be hashed raises a TypeError: see `reject_unhashable`."""
     keywords, settings = Keywords(*given), parse_settings(saved)
     if not isinstance(keywords.op, str | None):
@@ -77,7 +77,7 @@ def resolve(saved: Snapshot, *given: Any) -> Options:
 
 def checked_options(saved: Snapshot, keywords: Keywords) -> Options:
     reject_unhashable(keywords)
-    return resolve(saved, *keywords)
+    return resolve(saved, keywords)
 
 
 def reject_unhashable(keywords: tuple[Any, ...]) -> None:

@@ -71,7 +71,7 @@ class DeviceRoute(Route):
             self._library.written(out)
         if self._scaled_weight is not None:
             slots[_WEIGHT_EXPONENTS] = operands[self._scaled_weight]._exponents_address
-        self._program.run(self._library, slots, alpha, beta)
+        self._program.enqueue(self._library, slots, alpha, beta)
         return out
 
 

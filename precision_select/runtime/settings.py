@@ -36,17 +36,18 @@ Snapshot: TypeAlias = tuple[tuple[Frame, ...], Environment]
 # The frames, innermost first, and perhaps an environment that replaces this process's.
 _Scope: TypeAlias = tuple[tuple[Frame, ...], Environment | None]
 _scope: ContextVar[_Scope] = ContextVar("precision_select", default=((), None))
-_RAW_NAMES = tuple(map(getattr(os.environ, "encodekey", str), VARIABLES))
+# `os.environ.get` raises and catches for each unset name, which a small product would feel.
+_RULES, _GPU, _LOG, _CACHE = map(getattr(os.environ, "encodekey", str), VARIABLES)
 
 
 def snapshot() -> Snapshot:
     frames, environment = _scope.get()
     if environment is None:
         try:
-            # `os.environ.get` raises and catches for each unset name, which a small product would feel.
-            environment = tuple(map(os.environ._data.get, _RAW_NAMES))  # type: ignore[attr-defined]
-        except AttributeError:
-            environment = tuple(map(os.environ.get, VARIABLES))
+            get = os.environ._data.get  # type: ignore[attr-defined]
+        except AttributeError:  # someone has put a plain mapping in its place
+            return frames, tuple(map(os.environ.get, VARIABLES))
+        environment = get(_RULES), get(_GPU), get(_LOG), get(_CACHE)
     return frames, environment
 
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import weakref
-from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -104,4 +103,4 @@ def asarray(values, blocking=False):
 
 
 def alloc(size):
-    return SimpleNamespace(ptr=(memory := Memory(size)).ptr, memory=memory)
+    return Pointer(Memory(size))
