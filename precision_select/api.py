@@ -5,9 +5,10 @@ All take these keywords:
 op         a name for the operation, which built-in requirements and override patterns match
 require    "f32_accumulate", "f32" or "f64": a floor under the precision
 tolerance  the relative error to stay within, in the fastest precision that does
-precision  a name, a `Precision` or an earlier `Decision`; it beats everything else
+precision  a name, a `Precision` or an earlier `Decision`; or "fastest", to let the tolerance alone decide
 gpu        decide as if on this card: a class, a model or a `Gpu`
 out_dtype  the result's type, if not NumPy's promotion of the operands'
+check      whether a result with a tolerance is measured, and redone if it missed; that waits for the GPU
 """
 
 from typing import Any
@@ -31,9 +32,10 @@ def matmul(
     precision: str | Decision | None = None,
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
+    check: bool = True,
 ) -> Any:
     """a @ b under numpy.matmul's rules for shapes, in the fastest precision that is safe where they are."""
-    return multiply(a, b, None, None, out, 1.0, 1.0, False, (op, require, tolerance, precision, gpu, out_dtype))
+    return multiply(a, b, None, None, out, 1.0, 1.0, False, (op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def gemm(
@@ -50,10 +52,11 @@ def gemm(
     precision: str | Decision | None = None,
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
+    check: bool = True,
 ) -> Any:
     """alpha * a @ b + beta * c. `c` is broadcast, not read if beta is 0, and written only as `out=c`."""
     alpha, beta = parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
-    return multiply(a, b, c, None, out, alpha, beta, False, (op, require, tolerance, precision, gpu, out_dtype))
+    return multiply(a, b, c, None, out, alpha, beta, False, (op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def linear(
@@ -68,9 +71,10 @@ def linear(
     precision: str | Decision | None = None,
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
+    check: bool = True,
 ) -> Any:
     """x @ w.T + bias, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
-    return multiply(x, w, None, bias, out, 1.0, 1.0, True, (op, require, tolerance, precision, gpu, out_dtype))
+    return multiply(x, w, None, bias, out, 1.0, 1.0, True, (op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def select(
@@ -83,9 +87,10 @@ def select(
     precision: str | Decision | None = None,
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
+    check: bool = True,
 ) -> Decision:
-    """What `matmul` would decide for these arrays, weights or specs. Nothing runs, and no GPU is needed."""
-    return lookup.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype))
+    """What `matmul` would try first for these arrays, weights or specs. Nothing runs, and no GPU is needed."""
+    return lookup.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def prepare(

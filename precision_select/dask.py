@@ -9,8 +9,9 @@ from .errors import BadTypeError, BadValueError, must_be, optional_import
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
 from .runtime.lookup import multiply
-from .runtime.options import Keywords, checked_options
-from .runtime.settings import Snapshot, on_worker, restored, snapshot
+from .runtime.options import Keywords, checked_options, with_site
+from .runtime.requests import NO_DEVICE, chooser_for
+from .runtime.settings import Snapshot, on_worker, portable_snapshot, restored
 from .runtime.validation import Arguments, validate
 from .specs import Spec
 
@@ -27,6 +28,7 @@ def matmul(
     precision: str | Decision | None = None,
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
+    check: bool = True,
 ) -> Any:
     """A lazy a @ b, under the keywords of `ps.matmul` and the overrides that are in force now.
 
@@ -34,7 +36,7 @@ def matmul(
     """
     da = optional_import("dask.array", "precision_select.dask", "dask")
     specs = [_spec(array, name, da) for name, array in (("a", a), ("b", b))]
-    keywords, saved = Keywords(op, require, tolerance, precision, gpu, out_dtype), snapshot()
+    keywords, saved = with_site((op, require, tolerance, precision, gpu, out_dtype, check)), portable_snapshot()
     # Bad options should fail here, not later on every worker.
     options = checked_options(saved, keywords)
     validated = validate(Arguments(specs[0], specs[1]), options.out_dtype)
@@ -45,6 +47,8 @@ def matmul(
     axes = [(*batch[len(batch) + 2 - x.ndim :], *own) for x, own in ((left, (m, k)), (right, (k, n)))]
     _, (left, right) = da.core.unify_chunks(left, axes[0], right, axes[1])
 
+    if options.fastest and options.tolerance is None:
+        chooser_for(validated.problem, NO_DEVICE, options)
     dtype = validated.problem.out_dtype
     wide = working_dtype(dtype, *validated.problem.dtypes)
     if options.tolerance is not None:

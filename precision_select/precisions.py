@@ -109,6 +109,11 @@ class Traits:
         """Whether pieces of K have to be added outside cuBLAS, in FP32."""
         return self.accumulate_dtype.itemsize < F32.itemsize
 
+    @property
+    def full_exponent(self) -> int:
+        """From about this power of two up, a scaled value has room for all its bits above FP16's subnormals."""
+        return self.input_bits - 17
+
     def guard_for(self, stored: DType | None) -> Guard:
         """The guard of an operand of this type; None stands for a quantized one."""
         return Guard.NONE if stored is not None and stored in self.reads_unscaled else self.guard
@@ -226,6 +231,8 @@ ACCEPTED = [
     f"{precision} ({', '.join(traits.aliases)})" if traits.aliases else str(precision)
     for precision, traits in TRAITS.items()
 ]
+# Random vectors in one round of a check, and the rounds whose products with its original a prepared weight keeps.
+PROBES, SKETCHED_ROUNDS = 8, 2
 # Past this many rows, no kernel of ours takes a product from cuBLAS.
 FEW_ROWS = max(traits.fused_rows for traits in TRAITS.values())
 

@@ -7,7 +7,7 @@ import precision_select as ps
 from precision_select import arrays
 from precision_select.backends.resources import resources_of
 from precision_select.hardware import calibration, devices
-from precision_select.runtime import lookup, observers, requests, settings
+from precision_select.runtime import checked_routes, lookup, observers, requests, settings
 
 from .emulator import kernels, memory, modules
 from .support import Place
@@ -47,6 +47,7 @@ def clean_settings(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
     calibration._known.clear()
+    checked_routes.needed.clear()
     for cached in (requests.warn_once, observers.announce_once):
         cached.cache_clear()
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.backends import host_lines
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.formats import FORMATS
-from precision_select.planning import gemm_plans
-from precision_select.weights import weight as weight_module
+from precision_select.planning import gemm_plans, unpacking
 
 from .support import (
     EMULATED,
@@ -155,8 +155,8 @@ def test_a_sum_beyond_fp16(place, keywords, tokens):
 @on_host_and_devices
 @pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", "split_f32"])
 def test_a_large_weight_is_dequantized_in_parts(place, observed, monkeypatch, precision):
-    monkeypatch.setattr(gemm_plans, "MAX_DEQUANTIZED_BYTES", 2**15)
-    monkeypatch.setattr(weight_module, "_HOST_SLAB_BYTES", 2**15)
+    monkeypatch.setattr(unpacking, "MAX_DEQUANTIZED_BYTES", 2**15)
+    monkeypatch.setattr(host_lines, "SLAB_BYTES", 2**15)
     weight, values = random_weight(place, "q4_0", 150, 256)
     x, y, bias = normal(65, 256), normal(9, 150), normal(150)
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)

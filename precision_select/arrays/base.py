@@ -34,6 +34,7 @@ class Library:
     """NumPy, and the interface of the others."""
 
     name = "NumPy"
+    wraps_indices = False  # whether an index that is out of range wraps around
 
     def describe(self, array: Any) -> Described:
         return (self, array.shape, (), array.dtype, 0, None, False), 0
@@ -71,9 +72,6 @@ class Library:
     def contiguous(self, array: Any) -> Any:
         """C-ordered, and on a device aligned as a fresh array is; a copy only if it has to be."""
         return np.ascontiguousarray(array)
-
-    def take(self, array: Any, rows: Any) -> Any:
-        return array[rows]
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
         """Makes C-ordered arrays, if `device` is current when it is called."""

@@ -17,6 +17,7 @@ _EXACT_ROWS, _POOLED_ROWS = 64, 8
 
 class CupyLibrary(Library):
     name = "CuPy"
+    wraps_indices = True
 
     def __init__(self) -> None:
         import cupy
@@ -56,10 +57,6 @@ class CupyLibrary(Library):
     def contiguous(self, array: Any) -> Any:
         with array.device:
             return array if array.flags.c_contiguous and array.data.ptr % 16 == 0 else array.copy()
-
-    def take(self, array: Any, rows: Any) -> Any:
-        with array.device:
-            return array[self._cupy.asarray(rows)]
 
     def stream(self, device: int) -> int:
         return self._current_stream(device).ptr

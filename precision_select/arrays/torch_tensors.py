@@ -72,9 +72,6 @@ class _TorchLibrary(Library):
         usable = array.is_contiguous() and (array.data_ptr() % 16 == 0 or not array.is_cuda)
         return array if usable else array.clone(memory_format=torch.contiguous_format)
 
-    def take(self, array: Any, rows: Any) -> Any:
-        return array[torch.as_tensor(rows, device=array.device).long()]
-
     def stream(self, device: int) -> int:
         # The public way builds a Stream, which takes a tenth of a small product's time.
         return torch._C._cuda_getCurrentRawStream(device)

@@ -68,7 +68,3 @@ def first_accepted(
             refusals[backend.driver] = answer.because
     causes = (f"the backend {d.name} supports {d.supports}, but {because}" for d, because in refusals.items())
     raise UnavailableError(f"cannot run this {method.precision} product: {'; '.join(causes)}")
-
-
-def product_program(product: Product, method: Method, name: str, device: DeviceResources) -> Program:
-    return first_accepted(lambda backend: backend.plan(product, method, device.capability), method, name, device)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..cuda.enqueue import Enqueue
-from ..cuda.views import Slot
+from ..cuda.views import VECTOR_BYTES, Slot
 from ..dtypes import DType
 from ..planning.gemm_tuning import nominal_shape, tuning_for
 from ..planning.plan import Gemm, GemmShape, Matrix
@@ -81,6 +81,8 @@ class _Algorithm:
         settings = {names.TRANSA: int(shape.a.transposed), names.TRANSB: int(shape.b.transposed)}
         if shape.has_bias:
             settings[names.EPILOGUE] = _BIAS_EPILOGUE
+            # The heuristic takes the bias's alignment from its address. This one has just what every fused bias has.
+            _set(lt.matmul_desc_set_attribute, created, names.BIAS_POINTER, ctypes.c_uint64(VECTOR_BYTES))
         for attribute, value in settings.items():
             _set(lt.matmul_desc_set_attribute, created, attribute, ctypes.c_int32(value))
         return operation

@@ -1,40 +1,49 @@
 """Products of NumPy arrays: at NumPy's speed in FP32 and FP64, and with a GPU's rounding otherwise."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
-from ..dtypes import F16, F32, F64, DType, complex_of, is_complex, is_double, working_dtype
-from ..precisions import TRAITS, Guard, Method, Precision
-from ..rounding import Array, short_of_overflow
+from ..dtypes import F16, F32, F64, DType, is_double, working_dtype
+from ..precisions import Method
+from ..rounding import Array
+from ..specs import Shape
+from .host_lines import Lines
+from .host_scaling import balancing_shifts, round_operand
+
+_Rounded: TypeAlias = tuple[Array, Array | None]  # lines, and the exponents of their scales
 
 # Tensor cores add this many products at once, and round the accumulator after each such step.
 _STEP = 16
 _TILE_ELEMENTS = 2**16  # the accumulator of one tile stays in the processor's cache
 
 
-def round_operand(values: Array, precision: Precision, axis: int) -> tuple[Array, Array | None]:
-    """An operand as cuBLAS would read it, and the exponents of its scales. K runs along `axis`."""
-    traits, dtype = TRAITS[precision], working_dtype(precision.input_dtype)
-    dtype = complex_of(dtype) if is_complex(values.dtype) else dtype
-    guard, exponents = traits.guard_for(values.dtype), None
-    with np.errstate(all="ignore"):
-        if guard is not Guard.NONE:
-            values = values.astype(working_dtype(values.dtype), copy=False)
-            if traits.parts == 1 and values.dtype == F32:
-                values = short_of_overflow(values, traits.input_bits)
-            exponents = _scale_exponents(values, guard, axis)
-            values = np.ldexp(values, -exponents)
-        return traits.round_on_host(values.astype(dtype, copy=False)), exponents
+def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DType) -> Array:
+    """a @ b.T, in FP32 or wider, as a new array of this shape."""
+    shifts, sums = balancing_shifts(a, b, method.precision), None
+
+    def rounded(lines: Lines, sign: int) -> Iterator[tuple[slice, _Rounded]]:
+        own = None if shifts is None else sign * shifts[(0,) * (shifts.ndim - len(lines.shape))]
+        return ((part, round_operand(slab, method.precision, own)) for part, slab in lines.slabs())
+
+    whole_a = None if a.is_expanded else list(rounded(a, 1))
+    for columns, right in rounded(b, -1):
+        for rows, left in whole_a or rounded(a, 1):
+            tile = _multiply_rounded(left, right, method, result_dtype)
+            if tile.shape == shape:
+                return tile
+            sums = np.empty(shape, tile.dtype) if sums is None else sums
+            sums[..., rows, columns] = tile
+    assert sums is not None
+    return sums
 
 
-def multiply(a: Array, b: Array, method: Method, result_dtype: DType) -> Array:
-    """a @ b for arrays of two or more dimensions, in FP32 or wider."""
-    a, row_exponents = round_operand(a, method.precision, -1)
-    b, column_exponents = round_operand(b, method.precision, -2)
-    product = _accumulating_in(method.precision.accumulate_dtype)
-    k = a.shape[-1]
+def _multiply_rounded(left: _Rounded, right: _Rounded, method: Method, result_dtype: DType) -> Array:
+    (a, row_exponents), (b, column_exponents) = left, (x if x is None else x.mT for x in right)
+    assert b is not None
+    product, k = _accumulating_in(method.precision.accumulate_dtype), a.shape[-1]
     piece = method.piece or max(k, 1)
     with np.errstate(all="ignore"):
         sums = product(a[..., :piece], b[..., :piece, :])
@@ -60,16 +69,6 @@ def finish(sums: Array, alpha: complex, beta: complex, c: Array | None, bias: Ar
         if bias is not None:
             sums += bias
         return sums.astype(dtype, copy=False)
-
-
-def _scale_exponents(values: Array, guard: Guard, axis: int) -> Array:
-    """As in kernels/guard.cuh: the largest value ends just below 2^15, or the norm just below 2^7."""
-    sizes = np.where(np.isfinite(values), np.abs(values), 0)
-    _, exponents = np.frexp(sizes.max(axis, keepdims=True, initial=0))
-    if guard is Guard.LARGEST:
-        return exponents - 15
-    squares = np.square(np.ldexp(sizes, -exponents)).sum(axis, keepdims=True, dtype=F64)
-    return exponents + (np.frexp(squares)[1] + 1) // 2 - 7
 
 
 def _accumulating_in(dtype: DType) -> Callable[[Array, Array], Array]:

@@ -14,11 +14,8 @@ _SCRATCH_UNIT = 2**20
 class Program:
     def __init__(self, plan: Plan, device: DeviceResources, driver: Driver | None = None) -> None:
         self.plan, self.device = plan, device
-        if device.is_current():
+        with device.made_current():
             self._bind(driver)
-        else:
-            with device.current():
-                self._bind(driver)
 
     def _bind(self, driver: Driver | None) -> None:
         device, workspace = self.device, 0
@@ -42,11 +39,8 @@ class Program:
 
     def run(self, library: Library, slots: list[int]) -> None:
         """`enqueue`, whichever device is current."""
-        if self.device.is_current():
+        with self.device.made_current():
             self.enqueue(library, slots, 1, 1)
-        else:
-            with self.device.current():
-                self.enqueue(library, slots, 1, 1)
 
     def enqueue(self, library: Library, slots: list[int], alpha: complex, beta: complex) -> None:
         """Put the steps on the library's current stream. `slots` has an entry to fill for the scratch."""

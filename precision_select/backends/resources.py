@@ -1,13 +1,18 @@
 """All that this process holds for a device."""
 
+import contextlib
+import ctypes
 import functools
 import threading
 from typing import Any
 
+from ..arrays.base import Library
 from ..cuda.compiler import compile_kernel
 from ..cuda.launches import Kernel
 from ..hardware.devices import survey
 from .blas import Driver, Session
+
+_ALREADY = contextlib.nullcontext()
 
 
 class _Thread(threading.local):
@@ -40,6 +45,20 @@ class DeviceResources:
 
     def current(self) -> Any:
         return self.cuda.Device(self.index)
+
+    def made_current(self) -> contextlib.AbstractContextManager[Any]:
+        return _ALREADY if self.is_current() else self.current()
+
+    def is_capturing(self, library: Library) -> bool:
+        stream = library.stream(self.index)
+        return bool(stream) and self.cuda.runtime.streamIsCapturing(stream)
+
+    def read(self, address: int, size: int, stream: int) -> bytes:
+        """Some bytes of device memory, once the stream has come this far."""
+        runtime, buffer = self.cuda.runtime, ctypes.create_string_buffer(size)
+        # A copy to pageable memory returns only when it is done.
+        runtime.memcpyAsync(ctypes.addressof(buffer), address, size, runtime.memcpyDeviceToHost, stream)
+        return buffer.raw
 
     def function(self, kernel: Kernel) -> int:
         """Its CUfunction."""

@@ -18,6 +18,7 @@ from ..errors import BadValueError, PrecisionSelectError, must_be, one_of
 from ..hardware.catalogue import CATALOGUE
 from ..hardware.devices import survey
 from ..hardware.gpu import GpuClass
+from ..policies.overrides import FASTEST
 from ..policies.requirements import REQUIREMENTS
 from ..precisions import Precision
 from ..runtime.options import Keywords
@@ -92,7 +93,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     explaining.add_argument("--dtype", metavar="TYPE", default="f32", help="of both operands (default: f32)")
     explaining.add_argument("--a", metavar="TYPE", help="of the left operand, or of a model's activations")
     explaining.add_argument("--b", metavar="TYPE", help="of the right operand; may be a format such as q4_k")
-    explaining.add_argument("--precision", help=one_of(Precision))
+    explaining.add_argument("--precision", help=one_of([*Precision, FASTEST]))
     explaining.add_argument("--tokens", help=f"rows of activations, for a model (default: {_DEFAULT_TOKENS})")
     comparing = command("compare", _compare, "each precision's error and time on A @ B", choosing)
     comparing.add_argument("files", nargs="*", metavar="A.npy B.npy", help="default: normally distributed matrices")

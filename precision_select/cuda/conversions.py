@@ -1,23 +1,26 @@
 """Launches that bring an operand into the form that cuBLAS reads."""
 
+import itertools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..dtypes import F32, DType, working_dtype
 from ..precisions import Guard
-from ..specs import Shape
-from .launches import THREADS, Extent, Launch, launch, merged, source_name, team_size, type_name
+from .balancing import Balance
+from .launches import THREADS, Extent, Launch, Reserve, launch, merged, source_name, team_size, type_name
 from .views import View, ceil_div, round_up
 
 _SIZE: DType = np.dtype(np.int64)  # as wide as `Size` in guard.cuh
 
 _LARGEST_GUARDED_TEAM = 512
-_STRIP_COLUMNS = 64
+_WIDEST_STRIP = 64
 _BAND_ROWS = 256
 _MOST_BANDS = 64
+# Few lines that are long are cut, so that they still make about this many blocks.
+_WANTED_BLOCKS = 1024
+_LONG_ROW, _FEW_ROWS, _MOST_TILES = 16384, 256, 256
 
 
 class Parts(NamedTuple):
@@ -59,23 +62,70 @@ def convert_rows(
             "tiles": tiles,
             **_part_settings(parts),
         },
-        macros={"HELD": held, **_macros(source, target, guard, parts)},
+        macros={"HELD": held, "BLOCK": threads, "FITS": int(octets <= held * team * tiles), **_macros(source, target, guard, parts)},
     )
 
 
-def convert_columns(
+def convert_guarded_rows(
     source: View,
     target: View,
     guard: Guard,
     exponents: View,
     parts: Parts | None,
-    reserve: Callable[[DType, Shape], View],
+    reserve: Reserve,
+    balance: Balance | None = None,
 ) -> list[Launch]:
-    """As `convert_rows`, with a scale for each column."""
-    band_rows = max(_BAND_ROWS, round_up(ceil_div(target.rows, _MOST_BANDS), _BAND_ROWS))
-    bands, strips = ceil_div(target.rows, band_rows), ceil_div(target.columns, _STRIP_COLUMNS)
+    """As `convert_rows`, also where the rows are few and long. With `balance`, it repeats a conversion if need be."""
+    is_cut = target.columns > _LONG_ROW and math.prod(target.shape[:-1]) < _FEW_ROWS
+    if not (is_cut or balance):
+        return [convert_rows(source, target, guard, exponents, parts)]
+    tile_columns = round_up(ceil_div(target.columns, _MOST_TILES), _LONG_ROW) if is_cut else target.columns
+    tiles, team = ceil_div(target.columns, tile_columns), team_size(ceil_div(tile_columns, 128), THREADS)
+    sizes = reserve(_SIZE, (*source.shape[:-1], tiles)) if is_cut else None
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balance, source))
+    return [
+        launch(
+            "rescale_rows",
+            grid=Extent(ceil_div(math.prod(batch) * target.rows, THREADS // team) * tiles),
+            block=Extent(THREADS),
+            shape=(*batch, target.rows, target.columns),
+            views=views,
+            settings={
+                "source_rows": source.rows,
+                "source_columns": source.columns,
+                "team_bits": team.bit_length() - 1,
+                "tiles": tiles,
+                "tile_columns": tile_columns,
+                **_part_settings(parts),
+            },
+            macros={
+                "MEASURES": measures,
+                "CONVERTS": converts,
+                "BALANCED": int(balance is not None),
+                **_macros(source, target, guard, parts),
+            },
+        )
+        for measures, converts in (((1, 0), (0, 1)) if is_cut else ((1, 1),))
+    ]
+
+
+def convert_guarded_columns(
+    source: View,
+    target: View,
+    guard: Guard,
+    exponents: View,
+    parts: Parts | None,
+    reserve: Reserve,
+    balance: Balance | None = None,
+) -> list[Launch]:
+    """As `convert_guarded_rows`, with a scale for each column."""
+    strip = 8 * team_size(ceil_div(target.columns, 8), _WIDEST_STRIP // 8)
+    strips = ceil_div(target.columns, strip)
+    most_bands = max(_MOST_BANDS, _WANTED_BLOCKS // (math.prod(source.shape[:-2]) * strips))
+    band_rows = round_up(ceil_div(target.rows, most_bands), _BAND_ROWS * _WIDEST_STRIP // strip)
+    bands = ceil_div(target.rows, band_rows)
     sizes = reserve(_SIZE, (*source.shape[:-2], bands, source.columns))
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes)
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balance, source))
     return [
         launch(
             "convert_columns",
@@ -92,10 +142,18 @@ def convert_columns(
                 "strips": strips,
                 **_part_settings(parts),
             },
-            macros=_macros(source, target, guard, parts),
+            macros={"STRIP": strip, "BALANCED": int(balance is not None), **_macros(source, target, guard, parts)},
         )
         for entry in ("measure_columns", "convert_columns")
     ]
+
+
+def _balance_views(balance: Balance | None, source: View) -> dict[str, View | None]:
+    """Each with the source's batch shape, and the same for all its rows."""
+    views = (
+        view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], 0, 0)) for view in balance or ()
+    )
+    return dict(itertools.zip_longest(("OWN_LEVELS", "OTHER_LEVELS", "FLAG"), views))
 
 
 def _part_settings(parts: Parts | None) -> dict[str, int]:

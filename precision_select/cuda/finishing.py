@@ -1,14 +1,13 @@
-"""Launches that work on a GEMM's sums."""
+"""The launch that turns sums into a result."""
 
 import math
 from collections.abc import Sequence
 
-from ..dtypes import F64, working_dtype
+from ..dtypes import working_dtype
 from .launches import THREADS, Extent, Launch, launch, merged, team_size, type_name
 from .views import EXPONENT, View, ceil_div
 
 _FINISHED_PER_THREAD = 8
-_REPAIRED_LINES = 32
 
 
 def finish(
@@ -60,26 +59,5 @@ def finish(
             "VECTORS": vectors if vectors & 1 and columns % 4 == 0 else 0,
             "PER_THREAD": _FINISHED_PER_THREAD,
             **{f"{name}_TYPE": type_name(view.dtype) if view else "Absent" for name, view in views.items()},
-        },
-    )
-
-
-def repair_tf32(a: View, b: View, out: View, alpha: bool, c: View | None, bias: View | None) -> Launch:
-    """After a TF32 GEMM with these arguments, all of one type: mend what its rounding made infinite."""
-    views, batch = merged(A=a, B=b, OUT=out, C=c, BIAS=bias)
-    shape = (*batch, out.rows + out.columns - 1, 1)
-    return launch(
-        "repair_tf32",
-        grid=Extent(ceil_div(math.prod(shape), _REPAIRED_LINES)),
-        block=Extent(THREADS),
-        shape=shape,
-        views=views,
-        settings={"m": out.rows, "n": out.columns, "k": a.columns},
-        macros={
-            "TYPE": type_name(out.dtype),
-            "WIDE": type_name(working_dtype(out.dtype, F64)),
-            "ALPHA": int(alpha),
-            "HAS_C": int(c is not None),
-            "HAS_BIAS": int(bias is not None),
         },
     )

@@ -1,13 +1,15 @@
 """A kernel launch, as plain data."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from ..dtypes import SHORT_NAMES, DType
 from ..specs import Shape
 from .views import EXPONENT, Address, Slot, View, merge_batches
 
 THREADS = 256
+# Gives a dense temporary.
+Reserve: TypeAlias = Callable[[DType, Shape], View]
 
 _TYPE_NAMES = {**SHORT_NAMES, EXPONENT: "int"}
 _NOWHERE = Address(Slot.SCRATCH, 0)

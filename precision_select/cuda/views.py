@@ -24,8 +24,12 @@ class Slot(IntEnum):
     OUT = 2
     C = 3
     BIAS = 4
-    WEIGHT_EXPONENTS = 5
-    SCRATCH = 6
+    # What a prepared weight in slot A or B has beside its values.
+    A_EXPONENTS = 5
+    B_EXPONENTS = 6
+    SKETCH = 7
+    TOTALS = 8  # of a check
+    SCRATCH = 9
 
 
 class Address(NamedTuple):
@@ -41,6 +45,16 @@ def slot_addresses(**addresses: int) -> list[int]:
     return slots
 
 
+class Packing(NamedTuple):
+    """How a prepared weight's values are stored where that is not simply as they are: in scaled parts."""
+
+    dtype: DType
+    pitch: int  # bytes from one stored row to the next
+    exponents: Slot | None  # one for each stored row
+    parts: tuple[int, ...]  # their offsets
+    first_row_at: int = 0  # the offset that the first exponent goes with
+
+
 class View(NamedTuple):
     """Strides and offset are in bytes. In a quantized view, stride 1 marks the axis that the blocks run along."""
 
@@ -50,7 +64,9 @@ class View(NamedTuple):
     strides: Shape
     offset: int = 0
     base_misalignment: int = 0  # the slot's address modulo VECTOR_BYTES
+    # With either of these, `dtype` is that of the values once they are unpacked.
     format: Format | None = None
+    packing: Packing | None = None
 
     @property
     def address(self) -> Address:
@@ -84,6 +100,9 @@ class View(NamedTuple):
         kept = (0 if size == 1 != wanted else stride for size, stride, wanted in axes)
         return self._replace(shape=shape, strides=(0,) * extra + tuple(kept))
 
+    def first_matrix(self) -> "View":
+        return self._replace(shape=self.shape[-2:], strides=self.strides[-2:])
+
     def without_repeats(self) -> "View":
         """With each broadcast batch dimension back at size 1."""
         batch = (size if stride else 1 for size, stride in zip(self.shape[:-2], self.strides, strict=False))
@@ -104,7 +123,7 @@ class View(NamedTuple):
         """The leading dimension, if this is a row-major matrix that cuBLAS can address."""
         size = self.dtype.itemsize
         row_step, column_step = self.strides[-2:]
-        if self.format or (self.columns > 1 and column_step != size):
+        if self.format or self.packing or (self.columns > 1 and column_step != size):
             return None
         if self.rows == 1:
             return round_up(self.columns, 8)

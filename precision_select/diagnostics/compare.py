@@ -53,8 +53,8 @@ def compare(
     }
 
     wide = complex_of(F64) if is_complex(automatic.out_dtype) else F64
-    dense = (x.dequantize() if isinstance(x, Weight) else x for x in (a, b))
-    exact = api.matmul(*dense, precision=Precision.F64_F64, out_dtype=wide)
+    unbound = (x._thawed() if isinstance(x, Weight) else x for x in (a, b))
+    exact = api.matmul(*unbound, precision=Precision.F64_F64, out_dtype=wide)
     library = require_library(exact, "the result")
     device = library.signature(exact).device
     exact = library.download(exact)

@@ -36,6 +36,7 @@ def _can_fuse(product: Product, method: Method, capability: tuple[int, int]) -> 
     return (
         product.b_is_quantized
         and product.b.T.runs_along_rows
+        and not product.a_is_encoded
         and math.prod(product.out.shape[:-1]) <= traits.fused_rows
         and product.a.columns <= min(method.piece or _LONGEST_FUSED_ROW, _LONGEST_FUSED_ROW)
         and not is_complex(product.a.dtype)
@@ -65,7 +66,7 @@ def _are_tiny(product: Product, precision: Precision) -> bool:
     return (
         TRAITS[precision].has_tiny_kernel
         and product.a.dtype == product.b.dtype == F32
-        and not product.b.format
+        and not (product.b.format or product.b.packing)
         and is_tiny_batch(math.prod(batch), m, n, product.a.columns)
     )
 

@@ -3,11 +3,12 @@
 import itertools
 import math
 
-from ..cuda.finishing import finish, repair_tf32
+from ..cuda.finishing import finish
+from ..cuda.repairing import repair_tf32
 from ..cuda.views import View, ceil_div, round_up, runs
 from ..dtypes import F32, DType, complex_of, is_complex, working_dtype
 from ..precisions import TRAITS, Guard, Method
-from . import staging
+from . import staging, unpacking
 from .gemms import gemm_steps
 from .plan import Factor, Plan, PlanBuilder
 from .product import Product
@@ -15,7 +16,6 @@ from .staging import Side, Staged, add_finish, without_hazards
 
 # cuBLAS counts in 32 bits, and a split row is three times as long as its source.
 MAX_EXTENT = 2**29
-MAX_DEQUANTIZED_BYTES = 256 * 2**20
 # Padding costs a pass over a matrix. It pays from this many multiplications, if each value is used this often.
 PADDING_WORK = 2**27
 PADDING_REUSE = 32
@@ -41,8 +41,12 @@ class _Planner:
     def add(self, product: Product) -> None:
         m, n, k = product.out.rows, product.out.columns, product.a.columns
         product = without_hazards(self.plan, product, "c", "bias")
-        rows = MAX_EXTENT if k <= MAX_EXTENT else 1
-        columns = self._columns_at_once(product) if k <= MAX_EXTENT else 1
+        rows = columns = MAX_EXTENT if k <= MAX_EXTENT else 1
+        room = unpacking.MAX_DEQUANTIZED_BYTES // (2 if product.a_is_encoded else 1)
+        if product.a_is_encoded and self._needs_staging(product, product.a, n):
+            rows = min(rows, self._columns_at_once(product.a.T, room))
+        if product.b_is_encoded and not product.b_is_prepared and self._needs_staging(product, product.b, m):
+            columns = min(columns, self._columns_at_once(product.b, room))
         if rows < m or columns < n:
             product = without_hazards(self.plan, product, "a", "b")
         in_use = self.plan.scratch_in_use
@@ -50,16 +54,15 @@ class _Planner:
             self.plan.scratch_in_use = in_use
             self._add_band(product.rows(start, stop), columns)
 
-    def _columns_at_once(self, product: Product) -> int:
-        if not product.b_is_quantized:
-            return MAX_EXTENT
-        column_bytes = round_up(product.b.rows * self.traits.parts, 64) * self.input_dtype.itemsize
+    def _columns_at_once(self, weight: View, room: int) -> int:
+        column_bytes = round_up(weight.rows * self.traits.parts, 64) * self.input_dtype.itemsize
+        column_bytes += round_up(weight.rows, 64) * weight.dtype.itemsize if weight.packing else 0
         # Whole blocks, where the columns run along them; otherwise whole tiles of the GEMM if they fit.
-        block = product.b.format.block_values if product.b.format and product.b.runs_along_rows else 8
-        fitting = MAX_DEQUANTIZED_BYTES // column_bytes
+        block = weight.format.block_values if weight.format and weight.runs_along_rows else 8
+        fitting = room // column_bytes
         unit = 256 if fitting >= 256 else block
-        chunks = ceil_div(product.b.columns, max(fitting // unit, 1) * unit)
-        return min(round_up(ceil_div(product.b.columns, chunks), unit), MAX_EXTENT)
+        chunks = ceil_div(weight.columns, max(fitting // unit, 1) * unit)
+        return round_up(ceil_div(weight.columns, chunks), unit)
 
     def _pays_to_pad(self, product: Product, reuse: int) -> bool:
         work = math.prod(product.out.shape) * product.a.columns
@@ -75,7 +78,7 @@ class _Planner:
         )
 
     def _add_band(self, band: Product, columns: int) -> None:
-        """All of `a` is converted once; a quantized `b` a few columns at a time."""
+        """All of `a` is converted once; a weight in `b` a few columns at a time."""
         m, n, k = band.out.rows, band.out.columns, band.a.columns
         stages_a = self._needs_staging(band, band.a, n)
         stages_b = not band.b_is_prepared and self._needs_staging(band, band.b, m)
@@ -97,6 +100,8 @@ class _Planner:
                 b = self._stage(tile.b.T, width, k, "right")
             else:
                 b = Staged(tile.b.T.resized(width, a.values.columns), tile.b_exponents and tile.b_exponents.T)
+            if not band.b_is_encoded and columns >= n:
+                staging.add_balancing(self.plan, a, b)
             if self.traits.has_narrow_sums:
                 self._add_narrow_sums(tile, a, b)
             else:
@@ -169,7 +174,9 @@ class _Planner:
             self.plan.steps += gemm_steps(left, right, sums, compute_type, alpha, beta, c, bias)
             beta, c, bias = Factor.ONE, None, None
         if self.traits.rounds_in_gemm:
-            self.plan.steps.append(repair_tf32(a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends))
+            self.plan.steps += repair_tf32(
+                a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends, self.plan.reserve
+            )
         if not complete:
             add_finish(self.plan, product, sums, scales=(a, b))
 

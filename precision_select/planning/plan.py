@@ -99,7 +99,7 @@ class PlanBuilder:
     def reserve_like(self, like: View, dtype: DType, rows: int, columns: int, pad: bool) -> View:
         """A temporary with the batch shape and the orientation of another view."""
         if not like.runs_along_rows:
-            return self.reserve_like(like.T.resized(1, 1), dtype, columns, rows, pad).T
+            return self.reserve(dtype, (*like.shape[:-2], columns, rows), padded_pitch(rows) if pad else None).T
         return self.reserve(dtype, (*like.shape[:-2], rows, columns), padded_pitch(columns) if pad else None)
 
 

@@ -21,6 +21,9 @@ class Product(NamedTuple):
     b_is_prepared: bool = False  # converted already, and padded with zeros to whole octets both ways
     b_exponents: View | None = None  # of a prepared weight: one row
     b_is_quantized: bool = False
+    # A prepared or quantized weight, which is never converted whole and never balanced.
+    a_is_encoded: bool = False
+    b_is_encoded: bool = False
 
     def with_results(self, change: Callable[[View], View]) -> "Product":
         return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))
@@ -42,7 +45,7 @@ class Product(NamedTuple):
         merged = self._with_views(merge_batches(self._views()))
         if stacked := merged._with_stacked_rows():
             return stacked
-        stacked = None if self.b_is_prepared or self.b_is_quantized else merged.transposed()._with_stacked_rows()
+        stacked = None if self.b_is_encoded else merged.transposed()._with_stacked_rows()
         return stacked.transposed() if stacked else merged
 
     def _with_stacked_rows(self) -> "Product | None":

@@ -2,13 +2,15 @@
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..cuda.conversions import Parts, convert_columns, convert_rows
+from ..cuda.balancing import Balance, clear, survey_levels
+from ..cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
 from ..cuda.finishing import finish
-from ..cuda.views import EXPONENT, View
+from ..cuda.views import EXPONENT, View, round_up
 from ..dtypes import DType
 from ..precisions import TRAITS, Guard, Precision
 from .plan import PlanBuilder
 from .product import Product
+from .unpacking import unpacked
 
 Side: TypeAlias = Literal["left", "right"]
 
@@ -17,11 +19,47 @@ Side: TypeAlias = Literal["left", "right"]
 _PART_ORDER = {"left": Parts(high=2, finite_high=1, low=0), "right": Parts(high=2, finite_high=0, low=1)}
 
 
+class Conversion(NamedTuple):
+    """Views with K along their rows, and without what broadcasting repeats."""
+
+    source: View
+    values: View
+    exponents: View | None
+    precision: Precision
+    side: Side
+
+    def add(self, plan: PlanBuilder, balance: Balance | None = None) -> None:
+        if self.source.runs_along_rows:
+            return self.add_along_rows(plan, balance)
+        source, (target, parts), guard = self.source.T, self._first_part(), guard_of(self.source, self.precision)
+        if self.exponents is None:
+            plan.steps.append(convert_rows(source, target.T))
+        else:
+            plan.steps += convert_guarded_columns(
+                source, target.T, guard, self.exponents.T, parts, plan.reserve, balance
+            )
+
+    def add_along_rows(self, plan: PlanBuilder, balance: Balance | None = None) -> None:
+        source, (target, parts), guard = self.source, self._first_part(), guard_of(self.source, self.precision)
+        if self.exponents is None:
+            plan.steps.append(convert_rows(source, target))
+        else:
+            plan.steps += convert_guarded_rows(source, target, guard, self.exponents, parts, plan.reserve, balance)
+
+    def _first_part(self) -> tuple[View, Parts | None]:
+        parts = TRAITS[self.precision].parts
+        if parts == 1:
+            return self.values, None
+        first = self.values.resized(self.values.rows, self.values.columns // parts)
+        return first, part_offsets(first.columns * first.strides[-1], self.side)
+
+
 class Staged(NamedTuple):
     """An operand with K along its rows (so `b` is transposed), and a column of its rows' exponents."""
 
     values: View
     exponents: View | None = None
+    conversion: Conversion | None = None
 
 
 def part_offsets(part_bytes: int, side: Side) -> Parts:
@@ -37,37 +75,35 @@ def stage(
 ) -> Staged:
     """A copy of an operand in scratch memory, padded with zeros to `rows` by `k`. It keeps its orientation."""
     source = operand.without_repeats()
+    source = unpacked(plan, source) if source.packing else source
     length = k * TRAITS[precision].parts
     values = plan.reserve_like(source, dtype, rows, length, pad=True)
     exponents = None
     if guard_of(source, precision) is not Guard.NONE:
         exponents = plan.reserve(EXPONENT, (*source.shape[:-1], 1))
-    convert = convert_along_rows if source.runs_along_rows else _convert_along_columns
-    convert(plan, source, Staged(values, exponents), precision, side)
+    conversion = Conversion(source, values, exponents, precision, side)
+    conversion.add(plan)
     batch = operand.shape[:-2]
-    return Staged(values.broadcast((*batch, rows, length)), exponents and exponents.broadcast((*batch, source.rows, 1)))
+    exponents = exponents and exponents.broadcast((*batch, source.rows, 1))
+    return Staged(values.broadcast((*batch, rows, length)), exponents, conversion)
 
 
-def convert_along_rows(plan: PlanBuilder, source: View, staged: Staged, precision: Precision, side: Side) -> None:
-    target, parts = _first_part(staged.values, precision, side)
-    plan.steps.append(convert_rows(source, target, guard_of(source, precision), staged.exponents, parts))
-
-
-def _convert_along_columns(plan: PlanBuilder, source: View, staged: Staged, precision: Precision, side: Side) -> None:
-    target, parts = _first_part(staged.values, precision, side)
-    if staged.exponents is None:
-        plan.steps.append(convert_rows(source.T, target.T))
-    else:
-        guard = guard_of(source, precision)
-        plan.steps += convert_columns(source.T, target.T, guard, staged.exponents.T, parts, plan.reserve)
-
-
-def _first_part(values: View, precision: Precision, side: Side) -> tuple[View, Parts | None]:
-    parts = TRAITS[precision].parts
-    if parts == 1:
-        return values, None
-    first = values.resized(values.rows, values.columns // parts)
-    return first, part_offsets(first.columns * first.strides[-1], side)
+def add_balancing(plan: PlanBuilder, a: Staged, b: Staged) -> None:
+    """Where both were scaled: find out whether that lost a column or row of K, and if so convert them again."""
+    if not (a.conversion and b.conversion and a.exponents and b.exponents) or (k := a.conversion.source.columns) == 1:
+        return
+    batch, sources = a.values.shape[:-2], (a.conversion.source, b.conversion.source)
+    # A matrix that several of the other operand's share can be shifted only one way.
+    own = tuple(min(pair) for pair in zip(*(source.shape[:-2] for source in sources), strict=True))
+    start = plan.scratch_in_use
+    flag = plan.reserve(EXPONENT, (1, 1)).broadcast((*batch, 1, 1))
+    of_a, of_b = (plan.reserve(EXPONENT, (*own, 1, k), round_up(k, 8)).broadcast((*batch, 1, k)) for _ in sources)
+    left, right = (source.broadcast((*batch, *source.shape[-2:])) for source in sources)
+    balance, full_exponent = Balance(of_a, of_b, flag), TRAITS[a.conversion.precision].full_exponent
+    plan.steps.append(clear(flag, plan.scratch_in_use - start))
+    plan.steps.append(survey_levels(left, right, a.exponents, b.exponents, balance, full_exponent))
+    a.conversion.add(plan, balance)
+    b.conversion.add(plan, Balance(of_b, of_a, flag))
 
 
 def without_hazards(plan: PlanBuilder, product: Product, *inputs: str) -> Product:

@@ -1,15 +1,21 @@
-"""The plans that fill a prepared weight and that turn any weight back into values."""
+"""The plans that fill a prepared weight, and that turn a weight or some of its rows back into values."""
 
+import math
 from typing import NamedTuple
 
-from ..cuda.conversions import convert_rows
-from ..cuda.finishing import finish
-from ..cuda.views import EXPONENT, Slot, View, dense_view, round_up
-from ..dtypes import working_dtype
+import numpy as np
+
+from ..cuda.gathering import Picks, take_rows
+from ..cuda.views import EXPONENT, Packing, Slot, View, dense_view, round_up
+from ..dtypes import DType, working_dtype
 from ..precisions import TRAITS, Guard, Precision
 from ..specs import Shape
 from . import staging
+from .check_plans import add_sketching
 from .plan import Plan, PlanBuilder, padded_pitch
+from .unpacking import unpack_into, unpacked
+
+_BYTE: DType = np.dtype(np.uint8)
 
 
 class Preparation(NamedTuple):
@@ -18,31 +24,58 @@ class Preparation(NamedTuple):
     scaled: bool  # whether it also writes exponents
 
 
-def _exponents(rows: int) -> View:
-    return View(Slot.WEIGHT_EXPONENTS, EXPONENT, (rows, 1), (EXPONENT.itemsize, 0))
+def _exponents(slot: Slot, rows: int, offset: int = 0) -> View:
+    return View(slot, EXPONENT, (rows, 1), (EXPONENT.itemsize, 0), offset)
 
 
-def preparation(source: View, precision: Precision) -> Preparation:
+def packing_of(stored: View, precision: Precision, exponents: Slot | None) -> Packing | None:
+    """For a prepared (n, k) weight; None if its values are stored as they are."""
+    parts: tuple[int, ...] = (0,)
+    if TRAITS[precision].parts > 1:
+        offsets = staging.part_offsets(round_up(stored.columns, 8) * stored.strides[-1], "right")
+        parts = offsets.high, offsets.low
+    return Packing(stored.dtype, stored.strides[-2], exponents, parts) if exponents or len(parts) > 1 else None
+
+
+def preparation(source: View, dtype: DType, precision: Precision, sketched: bool) -> Preparation:
+    """`source` counts as being of `dtype`, which is wider only if it is another weight."""
     length = round_up(source.columns, 8) * TRAITS[precision].parts
     shape = round_up(source.rows, 8), padded_pitch(length)
     target = dense_view(Slot.B, precision.input_dtype, shape).resized(shape[0], length)
-    scaled = staging.guard_of(source, precision) is not Guard.NONE
+    scaled = TRAITS[precision].guard_for(dtype) is not Guard.NONE
     plan = PlanBuilder()
     if 0 not in source.shape:
-        staged = staging.Staged(target, _exponents(source.rows) if scaled else None)
-        staging.convert_along_rows(plan, source, staged, precision, "right")
+        if source.format or source.packing or source.dtype != dtype:
+            source = unpacked(plan, source, dtype)
+        exponents = _exponents(Slot.B_EXPONENTS, source.rows) if scaled else None
+        staging.Conversion(source, target, exponents, precision, "right").add_along_rows(plan)
+        if sketched:
+            add_sketching(plan, source)
     return Preparation(plan.build(), shape, scaled)
 
 
-def dequantize_plan(weight: View, prepared: Precision | None, scaled: bool) -> Plan:
+def dequantize_plan(weight: View) -> Plan:
     """It fills a dense array in slot OUT, of the weight's working type."""
     out = dense_view(Slot.OUT, working_dtype(weight.dtype), weight.shape)
-    if 0 in weight.shape:
-        return Plan(())
-    if weight.format:
-        return Plan((convert_rows(weight, out),))
-    parts = [weight]
-    if prepared and TRAITS[prepared].parts > 1:
-        offsets = staging.part_offsets(round_up(weight.columns, 8) * weight.strides[-1], "right")
-        parts = [weight._replace(offset=offset) for offset in (offsets.high, offsets.low)]
-    return Plan((finish(out, parts, row_exponents=_exponents(weight.rows) if scaled else None),))
+    return Plan(() if 0 in weight.shape else (unpack_into(weight, out),))
+
+
+def rows_plan(weight: View, picks: Picks, count: int) -> Plan:
+    """As `dequantize_plan`, for `count` rows that are first gathered as they are stored."""
+    plan, pitch, packing = PlanBuilder(), weight.strides[0], weight.packing
+    if count == 0 or weight.columns == 0:
+        return plan.build()
+    rows = picks.indices.shape[:-1] if picks.indices else (count,)
+    # The exponents come first, so that the scratch slot can stand for theirs.
+    exponents = plan.reserve(EXPONENT, (*rows, 1)) if packing and packing.exponents else None
+    taken = plan.reserve(_BYTE, (*rows, pitch))
+    stored = View(weight.slot, _BYTE, (weight.rows, pitch), (pitch, 1), 0, weight.base_misalignment)
+    of_stored = _exponents(packing.exponents, weight.rows) if packing and packing.exponents else None
+    plan.steps.append(take_rows(stored, picks, taken, of_stored, exponents))
+    values = weight._replace(
+        slot=taken.slot, shape=(math.prod(rows), weight.columns), offset=taken.offset, base_misalignment=0
+    )
+    if packing and exponents:
+        values = values._replace(packing=packing._replace(exponents=Slot.SCRATCH, first_row_at=taken.offset))
+    plan.steps += dequantize_plan(values).steps
+    return plan.build()

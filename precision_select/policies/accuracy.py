@@ -1,25 +1,65 @@
-"""The error model: an upper estimate of ||result - exact|| / max(||exact||, s), as docs/accuracy.md defines."""
+"""The error models, all of ||result - exact|| / max(||exact||, s) as docs/accuracy.md defines it."""
 
 import math
 from collections.abc import Iterator
 
-from ..dtypes import F32, unit_roundoff
-from ..precisions import F32_DRIFT, TRAITS, Precision
+from ..dtypes import F16, F32, is_double, unit_roundoff
+from ..precisions import F32_DRIFT, TRAITS, Guard, Precision
 from .problem import Operand, Problem
 
 # Short sums are ruled by their few largest roundings, not by the drift.
 _SHORTEST_SUM = 16
 _PIECE_LENGTHS = sorted({64 * factor << shift for factor in range(1, 8) for shift in range(14)}, reverse=True)
+# The root mean square of a rounding's relative error, over its largest.
+_TYPICAL_SHARE = 0.425
+# Tensor cores add this many products at once. In FP32 they truncate, which on normal data costs this much a term.
+_TENSOR_STEP, _TRUNCATION = 16, 1.2e-9
 
 
 def expected_error(problem: Problem, precision: Precision, piece: int | None) -> float:
-    traits = TRAITS[precision]
+    """An upper estimate, tested on data of many kinds."""
+    return working_error(problem, precision, piece) + unit_roundoff(problem.out_dtype)
+
+
+def working_error(problem: Problem, precision: Precision, piece: int | None) -> float:
+    """The part of `expected_error` that comes before the result's rounding."""
+    traits, (run, pieces) = TRAITS[precision], _runs(problem, precision, piece)
     inputs = _input_error(problem.a, precision) + _input_error(problem.b, precision) + traits.omitted_error
-    pieces = math.ceil(problem.k / piece) if piece and problem.k else 1
-    run = min(problem.k, piece or problem.k) * (2 if problem.is_complex else 1) // _accumulators(problem, precision)
     between_pieces = F32_DRIFT if traits.has_narrow_sums else traits.drift
-    summing = traits.drift * (run + _SHORTEST_SUM) + between_pieces * (pieces - 1)
-    return inputs + summing + unit_roundoff(problem.out_dtype)
+    return inputs + (traits.drift * (run + _SHORTEST_SUM) + between_pieces * (pieces - 1))
+
+
+def typical_error(problem: Problem, precision: Precision, piece: int | None) -> float:
+    """What normally distributed data gets, where roundings are independent."""
+    traits, (run, pieces) = TRAITS[precision], _runs(problem, precision, piece)
+    step = _TENSOR_STEP if traits.tensor_cores else 1
+    sums = unit_roundoff(traits.accumulate_dtype) * math.sqrt(1 + run / step / 2)
+    between_pieces = unit_roundoff(F32 if traits.has_narrow_sums else traits.accumulate_dtype) * math.sqrt(pieces / 2)
+    inputs = _input_error(problem.a, precision), _input_error(problem.b, precision), traits.omitted_error
+    roundings = _TYPICAL_SHARE * math.hypot(*inputs, sums, between_pieces, unit_roundoff(problem.out_dtype))
+    return math.hypot(roundings, _TRUNCATION * run if traits.tensor_cores else 0)
+
+
+def proved_error(problem: Problem, precision: Precision, piece: int | None) -> float:
+    """A bound for any data whose results do not underflow; infinite where range could be lost on the way.
+
+    Each element is off by at most a factor times |a| @ |b|, whose norm is at most sqrt(K) * s.
+    """
+    traits, (run, pieces) = TRAITS[precision], _runs(problem, precision, piece)
+    if traits.guard is not Guard.NONE or problem.out_dtype == F16 or narrows_range(problem, precision):
+        return math.inf
+    # Tensor cores may truncate, both inputs and sums. The extra terms cover alpha, c, the bias and partial sums.
+    slack = 4 if traits.tensor_cores else 1
+    summing = unit_roundoff(traits.accumulate_dtype) * (run + pieces + traits.fused_accumulators + 4)
+    factor = slack * (_input_error(problem.a, precision) + _input_error(problem.b, precision) + summing)
+    if factor > 0.01:  # the terms of second order would matter
+        return math.inf
+    return 1.05 * factor * math.sqrt(problem.k * (2 if problem.is_complex else 1)) + unit_roundoff(problem.out_dtype)
+
+
+def narrows_range(problem: Problem, precision: Precision) -> bool:
+    """Whether an operand or the result can hold what the accumulator's FP32 cannot."""
+    return any(map(is_double, (*problem.dtypes, problem.out_dtype))) and not is_double(precision.accumulate_dtype)
 
 
 def piece_lengths(problem: Problem, precision: Precision, first: int | None = None) -> Iterator[int | None]:
@@ -31,6 +71,12 @@ def piece_lengths(problem: Problem, precision: Precision, first: int | None = No
     if _accumulators(problem, precision) == 1:
         longest = min(problem.k, default or math.inf, first or math.inf)
         yield from (length for length in _PIECE_LENGTHS if length < longest)
+
+
+def _runs(problem: Problem, precision: Precision, piece: int | None) -> tuple[int, int]:
+    """The terms in one accumulator, and the number of pieces."""
+    run = min(problem.k, piece or problem.k) * (2 if problem.is_complex else 1) // _accumulators(problem, precision)
+    return run, math.ceil(problem.k / piece) if piece and problem.k else 1
 
 
 def _accumulators(problem: Problem, precision: Precision) -> int:

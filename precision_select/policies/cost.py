@@ -24,6 +24,7 @@ _SCALAR_RAMP_US = 6
 _UNALIGNED_TF32_SLOWDOWN = 4.5
 _FUSED_BF16_SLOWDOWN = 2
 _SMALLEST_TILE = 16
+_BALANCING_KERNELS = 4  # on ordinary data they move next to nothing
 
 
 def cost_curve(problem: Problem, precision: Precision, piece: int | None, rates: Rates) -> Curve:
@@ -58,16 +59,19 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     of_a, of_b, of_result = problem.a.matrices * k, problem.b.matrices * k * n, batch * n
 
     passes: list[tuple[float, float]] = []  # the bytes that each of our kernels moves: for a row, and once
-    scaled = False
+    scaled, further_kernels = 0, 0
     for operand, (each, once) in ((problem.a, (of_a, 0)), (problem.b, (0, of_b))):
         guarded = traits.guard_for(operand.dtype) is not Guard.NONE
-        scaled |= guarded
+        scaled += guarded
         if guarded or not operand.is_a(read_as):
             moved = operand.bytes_per_value + width
             passes.append((each * moved, once * moved))
+    if scaled == 2 and not problem.is_quantized:
+        further_kernels += _BALANCING_KERNELS
     if traits.has_narrow_sums:
-        rounds = math.ceil(pieces / 3)
-        passes += [(of_result * (written * pieces + 8 * rounds - 4) / rounds, 0)] * rounds
+        further_rounds = math.ceil(pieces / 3) - 1
+        passes.append((of_result * (written * pieces + 8 * further_rounds + 4), 0))
+        further_kernels += further_rounds
     elif scaled or problem.out_dtype not in (read_as, F32) or (traits.tensor_cores and n % 4 and k % 4 == 0 and n > 4):
         passes.append((of_result * (written + problem.out_dtype.itemsize), 0))
     per_element = batch * k * traits.parts * per_term
@@ -75,12 +79,12 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
         passes.append((32 * batch, 0))  # the search for overflows
         per_element *= _UNALIGNED_TF32_SLOWDOWN if k % 4 else 1
 
-    per_byte = 1e-3 / rates.bandwidth_gb_s
+    per_byte, kernels = 1e-3 / rates.bandwidth_gb_s, len(passes) + further_kernels
     read_again = 0 if traits.has_narrow_sums else (pieces - 1) * of_result * written
     beside_each = (sum(each for each, _ in passes) + read_again) * per_byte
-    beside_once = sum(once for _, once in passes) * per_byte + _KERNEL_LATENCY_US * (len(passes) + pieces)
+    beside_once = sum(once for _, once in passes) * per_byte + _KERNEL_LATENCY_US * (kernels + pieces)
     memory_each, memory_once = (of_a * width + of_result * written) * per_byte, of_b * width * per_byte
-    host = rates.launch_us * (_CALL_LAUNCHES + len(passes) + _GEMM_LAUNCHES * pieces)
+    host = rates.launch_us * (_CALL_LAUNCHES + kernels + _GEMM_LAUNCHES * pieces)
     # Only tensor-core kernels hide their loads behind their arithmetic.
     overlaps, ramp, tile_columns = traits.tensor_cores, _SCALAR_RAMP_US * pieces, max(n, _SMALLEST_TILE)
 

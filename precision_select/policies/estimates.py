@@ -5,12 +5,14 @@ import functools
 from ..hardware.catalogue import typical_rates
 from ..hardware.rates import Rates
 from ..precisions import Method, Precision
-from .accuracy import expected_error, piece_lengths
+from .accuracy import expected_error, piece_lengths, typical_error
 from .cost import Curve, cost_curve
 from .request import Request
 
 # The rows and columns assumed where the choice must not depend on them.
 NOMINAL_SIZE = 8192
+# Room above the typical error, for its spread and the margin of the check.
+_HEADROOM = 1.3
 
 
 class Estimates:
@@ -37,11 +39,17 @@ class Estimates:
         """The fastest way to run this precision that is within the tolerance, if there is one."""
         problem, tolerance = self._request.problem, self._request.tolerance
         for piece in piece_lengths(problem, precision, self._request.piece):
-            if tolerance is None or expected_error(problem, precision, piece) <= tolerance:
+            if tolerance is None or self._error(precision, piece) <= tolerance:
                 return Method(precision, piece)
         return None
 
     def least_error(self, precision: Precision) -> float:
-        problem = self._request.problem
-        pieces = piece_lengths(problem, precision, self._request.piece)
-        return min(expected_error(problem, precision, piece) for piece in pieces)
+        pieces = piece_lengths(self._request.problem, precision, self._request.piece)
+        return min(self._error(precision, piece) for piece in pieces)
+
+    def _error(self, precision: Precision, piece: int | None) -> float:
+        request = self._request
+        upper = expected_error(request.problem, precision, piece)
+        if request.fastest and request.checked:
+            return min(upper, _HEADROOM * typical_error(request.problem, precision, piece))
+        return upper

@@ -2,17 +2,17 @@
 
 import functools
 
-from ..errors import BadValueError
 from ..precisions import BY_ACCURACY, TRAITS, Guard, Method, Precision
-from .accuracy import expected_error
+from .accuracy import expected_error, working_error
 from .automatic import ShapeRule, by_card
 from .defaults import class_default
 from .estimates import Estimates
 from .named import by_call, by_preparation
 from .overrides import CLASS
-from .problem import Choice, Decision
+from .problem import Choice, Decision, Source
 from .request import Request
 from .requirements import Floor, operand_floor, strongest
+from .tolerances import ToleranceRule
 
 
 class Chooser:
@@ -23,9 +23,10 @@ class Chooser:
             request = request._replace(problem=request.problem._replace(along_blocks=False))
         if request.rule and request.rule.value == CLASS:
             request = request._replace(any_shape=True, measured=None)
-        self._request, self._estimates = request, Estimates(request)
-        self._is_named = request.rule is not None and isinstance(request.rule.value, Precision)
-        self._floor = strongest(request.require, operand_floor(request.problem), request.unforced_built_in)
+        self.request, self._estimates = request, Estimates(request)
+        self._is_named = request.rule is not None and isinstance(request.rule.value, Precision) and not request.fastest
+        own = None if request.fastest else operand_floor(request.problem)
+        self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
         self._shape_rules: dict[Precision, ShapeRule] = {}
         self._decisions: dict[Choice, Decision] = {}
 
@@ -34,49 +35,77 @@ class Chooser:
 
         `rows` stands in for the problem's M. Both must then be more than FEW_ROWS.
         """
-        request, warning = self._request, None
+        request, warning = self.request, None
         rows = request.problem.m if rows is None else rows
-        choice = self._fixed
-        if choice is None:
+        choice = self.fixed
+        if choice and request.imposed and not request.imposed.admits(choice.precision):
+            warning = f"{request.imposed.origin}, but a weight that was prepared for {choice.precision} stays in it"
+        elif choice is None:
+            warning = self._overruled
             choice = self._substitute(self._preferred.precision, rows) or self._preferred
             if self._floor and not self._floor.admits(choice.precision):
                 choice = self._lift(self._floor, rows)
             if missing := request.lack(choice.precision):
                 choice = self._nearest_on_offer(choice, missing)
-                warning = f"{missing}; using {choice.precision} instead"
+                warning = None if request.fastest else f"{missing}; using {choice.precision} instead"
             if request.tolerance is not None:
                 choice = self._by_tolerance(choice, rows)
         if choice not in self._decisions:
-            self._decisions[choice] = self._decision(choice)
+            self._decisions[choice] = self._first_decision(choice)
         return self._decisions[choice], warning
 
+    def after_miss(self, missed: Method, error: float, rows: int) -> Decision | None:
+        """A more accurate decision than one whose result was measured at this error, if there is one."""
+        method = self._tolerance_rule.after(missed, error, rows)
+        because = f"{missed.precision} was measured at {error:.2g}, over tolerance={self.request.tolerance:g}"
+        return method and self._decision(method, "requirement", because)
+
+    def after_earlier_miss(self, first: Decision, least: Method, rows: int) -> Decision:
+        """For a call site that has needed `least` before."""
+        if working_error(self.request.problem, *first._method) <= working_error(self.request.problem, *least):
+            return first
+        because = f"less missed tolerance={self.request.tolerance:g} here before"
+        return self._decision(self._tolerance_rule.at_least(least, rows), "requirement", because)
+
     @functools.cached_property
-    def _fixed(self) -> Choice | None:
-        request = self._request
+    def _overruled(self) -> str | None:
+        request = self.request
+        if request.precision and request.imposed and not request.imposed.admits(request.precision):
+            return f"{request.imposed.origin}, so a call's precision={request.precision} is lifted to meet it"
+        return None
+
+    @functools.cached_property
+    def fixed(self) -> Choice | None:
+        """The call's or the prepared weight's precision, which a miss cannot change."""
+        request = self.request
         if request.prepared:
             return by_preparation(request, request.prepared, self._estimates)
-        return by_call(request, request.precision, self._estimates) if request.precision else None
+        return (
+            by_call(request, request.precision, self._estimates) if request.precision and not self._overruled else None
+        )
 
     @functools.cached_property
     def _preferred(self) -> Choice:
-        request, rule = self._request, self._request.rule
+        request, rule = self.request, self.request.rule
+        if request.precision:
+            return Choice(request.precision, "call", "the call names it")
         if rule and self._is_named:
-            return Choice(Precision(rule.value), rule.source, str(rule))
+            return Choice(Precision(str(rule.value)), rule.source, str(rule))
         if request.gpu is None:
             precision = request.problem.own_precision or Precision.F32_F32
             return Choice(precision, "class", "the host computes in the operands' own precision, FP32 at least")
         return by_card(request.problem, request.gpu, request.measured)
 
     def _substitute(self, default: Precision, rows: int) -> Choice | None:
-        request = self._request
-        if self._is_named or request.gpu is None or request.any_shape:
+        request = self.request
+        if self._is_named or request.precision or request.gpu is None or request.any_shape:
             return None
         if default not in self._shape_rules:
             self._shape_rules[default] = ShapeRule(request.problem, default, request.gpu, self._estimates)
         return self._shape_rules[default].substitute(rows)
 
     def _lift(self, floor: Floor, rows: int) -> Choice:
-        precision = class_default(self._request.problem, self._request.gpu, f32_accumulate_penalty=False)
+        precision = class_default(self.request.problem, self.request.gpu, f32_accumulate_penalty=False)
         if not floor.admits(precision):
             precision = floor.least
         elif substitute := self._substitute(precision, rows):
@@ -85,51 +114,37 @@ class Chooser:
 
     def _nearest_on_offer(self, choice: Choice, missing: str) -> Choice:
         wanted = TRAITS[choice.precision].accuracy
-        nearest = next(p for p in BY_ACCURACY if TRAITS[p].accuracy >= wanted and not self._request.lack(p))
+        nearest = next(p for p in BY_ACCURACY if TRAITS[p].accuracy >= wanted and not self.request.lack(p))
         return Choice(nearest, choice.source, f"{choice.because}, but {missing}")
 
     @functools.cached_property
-    def _within_tolerance(self) -> dict[Precision, Method]:
-        """From the least accurate to the most."""
-        request, estimates = self._request, self._estimates
-        allowed = [
-            precision
-            for precision in BY_ACCURACY
-            if not request.lack(precision)
-            and (self._floor is None or self._floor.admits(precision))
-            and (request.gpu is not None or not TRAITS[precision].tensor_cores)
-        ]
-        within = {method.precision: method for method in map(estimates.within_tolerance, allowed) if method}
-        if not within:
-            best = min(allowed, key=estimates.least_error)
-            raise BadValueError(
-                f"tolerance must be at least {estimates.least_error(best) * 1.005:.3g}, which {best} reaches "
-                f"with a {request.problem.out_dtype.name} result; got {request.tolerance:g}"
-            )
-        return within
+    def _tolerance_rule(self) -> ToleranceRule:
+        return ToleranceRule(self.request, self._floor, self._estimates)
 
     def _by_tolerance(self, current: Choice, rows: int) -> Choice:
         """The fastest precision within the tolerance. One that an override names stays if it is within."""
-        request, time_us = self._request, self._estimates.time_us
-        if (self._is_named or request.any_shape) and self._estimates.within_tolerance(current.precision):
+        request, rule = self.request, self.request.rule
+        stays = (self._is_named or request.any_shape) and not request.fastest
+        if stays and self._estimates.within_tolerance(current.precision):
             return current
-        if request.gpu is None:
-            fastest = next(iter(self._within_tolerance))
-        else:
-            # Among equals the current choice stays, and otherwise the most accurate wins.
-            *_, fastest = min(
-                (time_us(precision, piece, rows), precision is not current.precision, -place, precision)
-                for place, (precision, piece) in enumerate(self._within_tolerance.values())
-            )
-        if fastest is current.precision:
+        fastest = self._tolerance_rule.first(current.precision, rows)
+        because = f"it is the fastest within tolerance={request.tolerance:g}"
+        if rule and rule.value == request.tolerance:
+            return Choice(fastest, rule.source, f"{because}, as {rule.label} asks")
+        if fastest is current.precision and not request.fastest:
             return current
-        return Choice(fastest, "requirement", f"it is the fastest within tolerance={request.tolerance:g}")
+        return Choice(fastest, "requirement", because)
 
-    def _decision(self, choice: Choice) -> Decision:
-        problem, precision, traits = self._request.problem, choice.precision, TRAITS[choice.precision]
-        method = self._estimates.within_tolerance(precision)
+    def _first_decision(self, choice: Choice) -> Decision:
+        request, method = self.request, self._estimates.within_tolerance(choice.precision)
         assert method is not None
-        reason = f"{precision} because {choice.because}"
+        is_held_up = request.tolerance and request.problem.own_precision and not (request.fastest or self.fixed)
+        hint = '; precision="fastest" would let the tolerance go under the operands\' own' if is_held_up else ""
+        return self._decision(method, choice.source, choice.because + hint)
+
+    def _decision(self, method: Method, source: Source, because: str) -> Decision:
+        problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
+        reason = f"{precision} because {because}"
         if problem.is_fused_in(precision) and method.piece is None:
             reason += "; a fused kernel reads the quantized blocks and accumulates in FP32"
         elif method.piece != traits.longest_piece:
@@ -137,10 +152,10 @@ class Chooser:
         return Decision(
             precision=precision,
             out_dtype=problem.out_dtype,
-            gpu=self._request.gpu,
+            gpu=self.request.gpu,
             expected_error=expected_error(problem, *method),
             needs_guard=any(traits.guard_for(x.dtype) is not Guard.NONE for x in (problem.a, problem.b)),
-            source=choice.source,
+            source=source,
             reason=reason + ".",
             _piece=method.piece,
         )

@@ -1,23 +1,26 @@
-"""The text of an override, such as `bf16,*attn.*=f32`."""
+"""The text of an override, such as `bf16,*attn.*=f32,solver.*=1e-6,require=f32_accumulate`."""
 
 import functools
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from ..errors import BadValueError, must_be
 from ..precisions import Precision, parse_precision
-from .requirements import matches
+from .op_names import Op, matches, readings
+from .requirements import Floor, parse_requirement, parse_tolerance, strongest
 
-AUTO, CLASS = "auto", "class"
+AUTO, CLASS, FASTEST = "auto", "class", "fastest"
+
+Origin: TypeAlias = Literal["context", "env"]
 
 
 @dataclass(frozen=True)
 class Rule:
-    source: Literal["context", "env"]
+    source: Origin
     label: str  # where the user wrote it
     pattern: str | None  # None for the bare value
-    value: Precision | str  # or AUTO, or CLASS
+    value: Precision | str | float  # or AUTO, or CLASS, or a tolerance
     forced: bool = False
 
     def __str__(self) -> str:
@@ -28,11 +31,19 @@ class Rule:
 @dataclass(frozen=True)
 class Override:
     rules: tuple[Rule, ...]
+    floor: Floor | None  # under every product
 
-    def rule_for(self, op: str | None) -> Rule | None:
-        matching = [rule for rule in self.rules if rule.pattern is not None and matches(rule.pattern, op)]
-        candidates = matching or [rule for rule in self.rules if rule.pattern is None]
-        return candidates[-1] if candidates else None
+    @property
+    def names_sites(self) -> bool:
+        return any(":" in (rule.pattern or "") for rule in self.rules)
+
+    def rule_for(self, op: Op) -> Rule | None:
+        """A pattern for the op itself beats one that it inherits, and either beats the bare value."""
+        for name in readings(op):
+            for rule in reversed(self.rules):
+                if rule.pattern is not None and matches(rule.pattern, name):
+                    return rule
+        return next((rule for rule in self.rules if rule.pattern is None), None)
 
 
 def unquote(text: str) -> str:
@@ -42,23 +53,38 @@ def unquote(text: str) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def parse_override(text: str, source: Literal["context", "env"], label: str) -> Override:
-    entries = [entry.strip() for entry in re.split("[,;]", unquote(text))]
-    rules = tuple(_parse_rule(entry, source, label) for entry in entries if entry)
+def parse_override(text: str, source: Origin, label: str) -> Override:
+    entries = [_parse_entry(entry.strip(), source, label) for entry in re.split("[,;]", unquote(text)) if entry.strip()]
+    rules = tuple(entry for entry in entries if isinstance(entry, Rule))
     if len({rule for rule in rules if rule.pattern is None}) > 1:
         raise BadValueError(must_be(label, "one bare value at most, beside PATTERN=VALUE entries", text))
-    return Override(rules)
+    return Override(rules, strongest(*(entry for entry in entries if isinstance(entry, Floor))))
 
 
-def _parse_rule(entry: str, source: Literal["context", "env"], label: str) -> Rule:
+def _parse_entry(entry: str, source: Origin, label: str) -> Rule | Floor:
     pattern, equals, value = (part.strip() for part in entry.rpartition("="))
     if equals and (not pattern or re.search(r"[=\s'\"]", pattern)):
         raise BadValueError(must_be(f"an entry of {label}", "VALUE or PATTERN=VALUE", entry))
+    if pattern.lower() == "require":
+        return parse_requirement(value, f"require in {label}", label)
+    number = _number(value)
+    if pattern.lower() == "tolerance":
+        if number is None:
+            raise BadValueError(must_be(f"tolerance in {label}", "a number, such as 1e-4", value))
+        pattern = ""
+    rule = functools.partial(Rule, source, label, pattern or None)
+    if number is not None:
+        return rule(parse_tolerance(number, f"a tolerance in {label}"))
     if forced := re.fullmatch(r"force\s*:(.*)", value, re.IGNORECASE):
-        return Rule(
-            source, label, pattern or None, parse_precision(forced[1], f"the value after force: in {label}"), True
-        )
+        return rule(parse_precision(forced[1], f"the value after force: in {label}"), True)
     if value.lower() in (AUTO, CLASS):
-        return Rule(source, label, pattern or None, value.lower())
-    also = (AUTO, CLASS, "force:PRECISION")
-    return Rule(source, label, pattern or None, parse_precision(value, f"each value in {label}", also))
+        return rule(value.lower())
+    also = ("a tolerance such as 1e-4", AUTO, CLASS, "force:PRECISION")
+    return rule(parse_precision(value, f"each value in {label}", also))
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     n: int
     k: int
     out_dtype: DType
-    along_blocks: bool = True  # whether a quantized b's blocks run along K
+    along_blocks: bool = True  # whether a quantized b's blocks run along K, and a is an array
 
     @property
     def dtypes(self) -> list[DType]:

@@ -17,7 +17,10 @@ class Request(NamedTuple):
     piece: int | None = None  # from an earlier decision
     require: Floor | None = None
     built_in: Floor | None = None  # the op's
+    imposed: Floor | None = None  # by an override, on every product
     tolerance: float | None = None
+    fastest: bool = False  # the tolerance alone decides
+    checked: bool = False  # the result will be measured, so `fastest` may start from typical errors
     prepared: Precision | None = None  # what the weight was converted for
     rule: Rule | None = None  # of the strongest override that has one for the op
     gpu: Gpu | None = None  # the card to decide for; None for the host

@@ -1,28 +1,30 @@
 """Floors under the precision: those a call states and those built into operations."""
 
 import math
-from fnmatch import fnmatchcase
 from numbers import Real
 from typing import NamedTuple
 
 from ..errors import BadTypeError, BadValueError, must_be, one_of
 from ..precisions import BY_ACCURACY, TRAITS, Precision
+from .op_names import Op, matches, readings
 from .problem import Problem
 
 # From weakest to strongest. `Traits.provides` says which of them a precision meets.
 REQUIREMENTS = ("f32_accumulate", "f32", "f64")
 
+# A pattern that starts with ^ is a whole name, as the same word inside a model names an ordinary layer.
+_HEADS = (
+    *("lm_head", "logits", "output", "lm_head.*", "lm_heads.*", "*_head", "embed_out", "predictions.decoder"),
+    *("head.decoder", "pred_layer.proj", "vocab_projector", "lm_loss", "logits_dense"),
+    *("^head", "^decoder", "^proj_out", "^output_projection"),
+)
+_ROUTERS = (
+    *("router", "router.*", "*_router.*", "mlp.gate", "mlp.gate.*", "*moe.gate", "*moe.gate.*"),
+    *("mixer.gate", "feed_forward.gate", "ffn.gate", "ffn_gate_inp"),
+)
 BUILT_IN = {
-    "attention_scores": "f32_accumulate",
-    "attention_values": "f32_accumulate",
-    "gradient": "f32_accumulate",
-    "logits": "f32_accumulate",
-    "lm_head": "f32_accumulate",
-    "output": "f32_accumulate",
-    "router": "f32",
-    "mlp.gate": "f32",
-    "ffn_gate_inp": "f32",
-    "dft": "f32",
+    **dict.fromkeys(("attention_scores", "attention_values", "gradient", *_HEADS), "f32_accumulate"),
+    **dict.fromkeys((*_ROUTERS, "dft"), "f32"),
 }
 
 
@@ -47,31 +49,29 @@ def operand_floor(problem: Problem) -> Floor | None:
     return Floor(TRAITS[own].provides[-1], "float64 and complex operands keep their own precision") if own else None
 
 
-def matches(pattern: str, op: str | None) -> bool:
-    """Whether a glob matches the op's name or one of its dotted suffixes, a final `.weight` aside."""
-    parts = (op or "").removesuffix(".weight").split(".")
-    glob = pattern.removesuffix(".weight")
-    return any(fnmatchcase(".".join(parts[start:]), glob) for start in range(len(parts)))
+def built_in_floor(op: Op) -> Floor | None:
+    names = [name for name in readings(op) if isinstance(name, str)]
+    return strongest(
+        *(
+            Floor(requirement, f"the operation {pattern.lstrip('^')} needs {requirement}")
+            for name in names
+            for pattern, requirement in BUILT_IN.items()
+            if (name == pattern[1:] if pattern.startswith("^") else matches(pattern, name))
+        )
+    )
 
 
-def built_in_floor(op: str | None) -> Floor | None:
-    for pattern, requirement in BUILT_IN.items():
-        if matches(pattern, op):
-            return Floor(requirement, f"the operation {pattern} needs {requirement}")
-    return None
-
-
-def parse_requirement(value: object) -> Floor:
+def parse_requirement(value: object, argument: str = "require", who: str = "the call") -> Floor:
     if not isinstance(value, str):
-        raise BadTypeError(must_be("require", one_of(REQUIREMENTS), value))
+        raise BadTypeError(must_be(argument, one_of(REQUIREMENTS), value))
     if (name := value.strip().lower()) not in REQUIREMENTS:
-        raise BadValueError(must_be("require", one_of(REQUIREMENTS), value))
-    return Floor(name, f"the call requires {name}")
+        raise BadValueError(must_be(argument, one_of(REQUIREMENTS), value))
+    return Floor(name, f"{who} requires {name}")
 
 
-def parse_tolerance(value: object) -> float:
+def parse_tolerance(value: object, argument: str = "tolerance") -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise BadTypeError(must_be("tolerance", "a number", value))
+        raise BadTypeError(must_be(argument, "a number", value))
     if not 0 < float(value) < math.inf:
-        raise BadValueError(must_be("tolerance", "positive and finite", value))
+        raise BadValueError(must_be(argument, "positive and finite", value))
     return float(value)

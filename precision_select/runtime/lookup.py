@@ -13,8 +13,9 @@ from ..hardware.devices import current_device
 from ..policies.problem import Decision
 from ..specs import Spec
 from ..weights.weight import Weight
+from .checked_routes import needed
 from .observers import observe
-from .options import Keywords, Options, checked_options, reject_unhashable, resolve
+from .options import Keywords, Options, checked_options, reject_unhashable, resolve, with_site
 from .overlaps import NO_OVERLAPS, find_overlaps
 from .product_views import Circumstances
 from .requests import NO_DEVICE, chooser_for, decide
@@ -39,7 +40,7 @@ def multiply(
     except KeyError:
         of_a, a_at = _describe(a, "x" if linear else "a")
         of_b, b_at = _describe(b, "w" if linear else "b")
-    slots = [a_at, b_at, 0, 0, 0, 0, 0]
+    slots = [a_at, b_at, 0, 0, 0, 0, 0, 0, 0, 0]
     of_c = of_bias = of_out = circumstances = None
     overlaps = NO_OVERLAPS
     if c is not None:
@@ -56,6 +57,9 @@ def multiply(
     except TypeError:
         reject_unhashable(keywords)
         raise
+    if options.needs_site:
+        keywords = with_site(keywords)
+        options = resolve(snapshot(), keywords)
     route = _route(of_a, of_b, of_c, of_bias, of_out, linear, circumstances, options)
     return route.run((a, b, c, bias, out, alpha, beta), slots, keywords)
 
@@ -74,6 +78,7 @@ def forget_decisions() -> None:
     """For when something that they rest on has changed: a new calibration."""
     for cached in (_route, _selection, family_of):
         cached.cache_clear()
+    needed.clear()
 
 
 def parse_factor(value: Any, argument: str) -> complex:

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..planning.plan import Plan
+from ..policies.op_names import Op
 from ..policies.problem import Decision
 from ..text import printable
 
 
 class Observation(NamedTuple):
-    op: str | None
+    op: Op
     decision: Decision
     plan: Plan | None  # None on the host, and where nothing runs
 
@@ -32,7 +33,7 @@ def observing(observer: Callable[[Observation], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-def observe(op: str | None, decision: Decision, plan: Plan | None, prints: bool) -> None:
+def observe(op: Op, decision: Decision, plan: Plan | None, prints: bool) -> None:
     if _observers:
         for observer in tuple(_observers):
             observer(Observation(op, decision, plan))
@@ -43,7 +44,7 @@ def observe(op: str | None, decision: Decision, plan: Plan | None, prints: bool)
 
 
 @functools.lru_cache(maxsize=2**16)
-def announce_once(say: Callable[[str], None], op: str | None, card: str | None, reason: str, source: str) -> None:
+def announce_once(say: Callable[[str], None], op: Op, card: str | None, reason: str, source: str) -> None:
     say(printable(f"{op or 'product'} on {card or 'the host'}: {reason} [{source}]"))
 
 

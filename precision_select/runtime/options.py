@@ -4,15 +4,19 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ..dtypes import DType, parse_dtype
 from ..errors import BadTypeError, must_be
 from ..hardware.catalogue import parse_gpu
 from ..hardware.gpu import Gpu
-from ..policies.overrides import AUTO, Rule
+from ..policies.op_names import Site
+from ..policies.overrides import AUTO, FASTEST, Rule
 from ..policies.problem import Decision
-from ..policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance
+from ..policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance, strongest
 from ..precisions import Precision, parse_precision
 from .settings import Snapshot, parse_settings
+from .sites import calling_site
 
 # A mixture of experts has tens of thousands of linear layers.
 _CACHED_OPS = 2**16
@@ -27,6 +31,7 @@ class Keywords(NamedTuple):
     precision: Any = None
     gpu: Any = None
     out_dtype: Any = None
+    check: Any = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +42,10 @@ class Options:
     piece: int | None  # from an earlier decision
     require: Floor | None
     built_in: Floor | None
+    imposed: Floor | None
     tolerance: float | None
+    fastest: bool
+    check: bool
     out_dtype: DType | None
     # What the code asks for applies everywhere; what the environment asks for, only to a GPU.
     code_rule: Rule | None
@@ -45,6 +53,7 @@ class Options:
     env_rule: Rule | None
     env_gpu: Gpu | None
     backend: str
+    needs_site: bool  # the product has no name, and a pattern may name its site
     prints: bool
     cache_folder: str | None
 
@@ -56,14 +65,21 @@ _shared_options = functools.lru_cache(maxsize=1024)(Options)
 def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
     """`given` holds a Keywords' fields. One that cannot be hashed raises a TypeError: see `reject_unhashable`."""
     keywords, settings = Keywords(*given), parse_settings(saved)
-    if not isinstance(keywords.op, str | None):
+    if not isinstance(keywords.op, str | Site | None):
         raise BadTypeError(must_be("op", "a name, such as 'model.layers.3.mlp.gate'", keywords.op))
+    if not isinstance(keywords.check, bool | np.bool_):
+        raise BadTypeError(must_be("check", "True or False", keywords.check))
+    overrides = (*settings.context, settings.env)
     return _shared_options(
         precision=named_precision(keywords.precision),
         piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
         require=None if keywords.require is None else parse_requirement(keywords.require),
         built_in=built_in_floor(keywords.op),
         tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),
+        imposed=strongest(*(override.floor for override in overrides)),
+        fastest=is_fastest(keywords.precision),
+        check=bool(keywords.check),
+        needs_site=keywords.op is None and any(override.names_sites for override in overrides),
         out_dtype=None if keywords.out_dtype is None else parse_dtype(keywords.out_dtype, "out_dtype"),
         code_rule=next(filter(None, (override.rule_for(keywords.op) for override in settings.context)), None),
         code_gpu=settings.context_gpu if keywords.gpu is None else parse_gpu(keywords.gpu, "gpu"),
@@ -77,7 +93,14 @@ def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
 
 def checked_options(saved: Snapshot, keywords: Keywords) -> Options:
     reject_unhashable(keywords)
-    return resolve(saved, keywords)
+    options = resolve(saved, keywords)
+    return resolve(saved, with_site(keywords)) if options.needs_site else options
+
+
+def with_site(keywords: tuple[Any, ...]) -> Keywords:
+    """With the caller's place in the program as the op, if there is none."""
+    op, *others = keywords
+    return Keywords(calling_site() if op is None else op, *others)
 
 
 def reject_unhashable(keywords: tuple[Any, ...]) -> None:
@@ -88,7 +111,15 @@ def reject_unhashable(keywords: tuple[Any, ...]) -> None:
             raise BadTypeError(must_be(name, "a single value", value)) from None
 
 
+def is_fastest(value: Any) -> bool:
+    return isinstance(value, str) and value.strip().lower() == FASTEST
+
+
 def named_precision(value: Any) -> Precision | None:
-    if value is None or (isinstance(value, str) and value.strip().lower() == AUTO):
+    if value is None or (isinstance(value, str) and value.strip().lower() in (AUTO, FASTEST)):
         return None
-    return value.precision if isinstance(value, Decision) else parse_precision(value, "precision", (AUTO, "a Decision"))
+    return (
+        value.precision
+        if isinstance(value, Decision)
+        else parse_precision(value, "precision", (AUTO, FASTEST, "a Decision"))
+    )

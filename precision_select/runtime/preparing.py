@@ -3,12 +3,13 @@
 from typing import Any
 
 from ..arrays import require_library
-from ..dtypes import F32, is_complex, parse_dtype
+from ..arrays.base import parse_signature
+from ..dtypes import F32, is_complex
 from ..errors import BadTypeError, BadValueError, must_be
 from ..hardware.devices import require_gpu
 from ..policies.estimates import NOMINAL_SIZE
 from ..policies.problem import Operand, Problem
-from ..weights.building import prepared
+from ..weights.building import prepared, values_dtype
 from ..weights.weight import Weight
 from .observers import observe
 from .options import Keywords, checked_options
@@ -17,19 +18,21 @@ from .settings import snapshot
 
 
 def prepare(array: Any, keywords: Keywords) -> Weight:
-    if isinstance(array, Weight):
-        array = array.dequantize()
-    library = require_library(array, "array")
-    array = library.plain(array)
-    source = library.signature(array)
-    dtype = parse_dtype(source.dtype, "the dtype of array")
+    if isinstance(array, Weight) and array._stored.device is not None:
+        source = parse_signature(array._describe()[0])
+    else:
+        array = array.dequantize() if isinstance(array, Weight) else array
+        library = require_library(array, "array")
+        array = library.plain(array)
+        source = library.signature(array)
+    dtype = values_dtype(source)
     if len(source.shape) != 2:
         raise BadValueError(must_be("the shape of array", "(n, k)", source.shape))
     if is_complex(dtype):
         raise BadTypeError(f"the dtype of array must be real, as complex operands are not converted; got {dtype}")
     if source.device is not None:
         require_gpu("preparing a GPU array")
-    options = checked_options(snapshot(), keywords)
+    options = checked_options(snapshot(), keywords._replace(check=False))  # a later miss could not be redone
     # FP32 activations lose the most in conversion.
     activations = Operand(F32 if options.tolerance is not None and dtype.itemsize < F32.itemsize else dtype)
     n, k = source.shape
@@ -37,4 +40,4 @@ def prepare(array: Any, keywords: Keywords) -> Weight:
     problem = Problem(activations, Operand(dtype), batch=1, m=NOMINAL_SIZE, n=n, k=k, out_dtype=result)
     decision = decide(chooser_for(problem, source.device, options, any_shape=True))
     observe(keywords.op, decision, None, options.prints)
-    return prepared(array, library, decision._method)
+    return prepared(array, source, decision._method)

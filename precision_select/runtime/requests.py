@@ -3,6 +3,7 @@
 import functools
 import warnings
 
+from ..errors import BadValueError
 from ..hardware.calibration import card_key, measured_rates
 from ..hardware.devices import survey
 from ..policies.order import Chooser
@@ -24,16 +25,28 @@ def chooser_for(
     if device is not None and device != NO_DEVICE:
         real_gpu = survey().devices[device].gpu
         measured = None if gpu else measured_rates(card_key(device), options.cache_folder)
+    rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
+    prepared = weight.prepared if weight and not weight.thawed else None
+    tolerance, fastest = options.tolerance, options.fastest
+    if options.precision or prepared:  # these beat a rule, but a forced one still takes a built-in floor away
+        fastest = False
+    elif rule and isinstance(rule.value, float):
+        tolerance, fastest = min(rule.value, tolerance or rule.value), True
+    if options.fastest and tolerance is None:
+        raise BadValueError('precision="fastest" needs a tolerance, such as tolerance=1e-3')
     return Chooser(
         Request(
             problem,
             precision=options.precision,
-            piece=options.piece or (weight.piece if weight else None),
+            piece=options.piece or (weight.piece if weight and prepared else None),
             require=options.require,
             built_in=options.built_in,
-            tolerance=options.tolerance,
-            prepared=weight.prepared if weight else None,
-            rule=options.code_rule or (options.env_rule if gpu or real_gpu else None),
+            imposed=options.imposed,
+            tolerance=tolerance,
+            fastest=fastest,
+            checked=options.check,
+            prepared=prepared,
+            rule=rule,
             gpu=gpu or real_gpu,
             real_gpu=real_gpu,
             measured=measured,

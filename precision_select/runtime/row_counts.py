@@ -2,7 +2,7 @@
 
 from ..arrays.base import Signature
 from ..precisions import FEW_ROWS
-from .validation import Arguments, encoding_of
+from .validation import Arguments
 
 # Stands for any M that `varying_rows` finds.
 NOMINAL_ROWS = FEW_ROWS + 1
@@ -10,13 +10,11 @@ NOMINAL_ROWS = FEW_ROWS + 1
 
 def varying_rows(arguments: Arguments) -> int | None:
     """M, if the call multiplies more than a few evenly spaced rows on a GPU by one matrix."""
-    a, b, c, bias, out, linear = arguments
+    a, b, c, bias, out, _ = arguments
     assert isinstance(a, Signature) and isinstance(b, Signature)
     if a.device is None or len(a.shape) < 2 or len(b.shape) != 2 or (rows := a.shape[-2]) <= FEW_ROWS:
         return None
     if a.detail or b.detail is True or (bias and bias.detail) or not _is_stacked(a):
-        return None
-    if (weight := encoding_of(b)) and weight.prepared and weight.transposed == linear:
         return None
     for other in (c, out):
         if other and (other.detail or (_has_rows(other) and (other.shape[-2] != rows or not _is_stacked(other)))):

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 from ..backends.choice import BACKENDS
@@ -13,6 +14,9 @@ from ..errors import BadTypeError, BadValueError, must_be, one_of
 from ..hardware.catalogue import parse_gpu
 from ..hardware.gpu import Gpu
 from ..policies.overrides import Override, parse_override, unquote
+from ..policies.requirements import parse_requirement, parse_tolerance
+from .policy_files import inlined
+from .scopes import Block, Entry, Stack
 
 VARIABLES = ("PRECISION_SELECT", "PRECISION_SELECT_GPU", "PRECISION_SELECT_LOG", "PRECISION_SELECT_CACHE")
 _SWITCH = {
@@ -24,7 +28,7 @@ _SWITCH = {
 class Frame(NamedTuple):
     """The arguments of one `override`."""
 
-    rules: str | None
+    rules: str
     gpu: Gpu | None
     backend: str | None
 
@@ -33,15 +37,15 @@ Environment: TypeAlias = tuple[Any, ...]  # the values of VARIABLES, as text, by
 # Hashable and picklable, so that it can key a cache and travel to another thread or worker.
 Snapshot: TypeAlias = tuple[tuple[Frame, ...], Environment]
 
-# The frames, innermost first, and perhaps an environment that replaces this process's.
-_Scope: TypeAlias = tuple[tuple[Frame, ...], Environment | None]
-_scope: ContextVar[_Scope] = ContextVar("precision_select", default=((), None))
+_frames: ContextVar[Stack] = ContextVar("precision_select_overrides", default=Stack(()))  # noqa: B039
+# What stands in for this process's variables, as in a backward pass or on a worker.
+_environment: ContextVar[Environment | None] = ContextVar("precision_select_environment", default=None)
 # `os.environ.get` raises and catches for each unset name, which a small product would feel.
 _RULES, _GPU, _LOG, _CACHE = map(getattr(os.environ, "encodekey", str), VARIABLES)
 
 
 def snapshot() -> Snapshot:
-    frames, environment = _scope.get()
+    frames, environment = _frames.get().values, _environment.get()
     if environment is None:
         try:
             get = os.environ._data.get  # type: ignore[attr-defined]
@@ -52,13 +56,21 @@ def snapshot() -> Snapshot:
 
 
 @contextlib.contextmanager
-def restored(saved: _Scope) -> Iterator[None]:
+def restored(saved: Snapshot) -> Iterator[None]:
     """Put a snapshot in force in place of what is."""
-    token = _scope.set(saved)
+    frames, environment = saved
+    tokens = _frames.set(Stack(tuple(map(Entry, frames)))), _environment.set(environment)
     try:
         yield
     finally:
-        _scope.reset(token)
+        _frames.reset(tokens[0])
+        _environment.reset(tokens[1])
+
+
+def portable_snapshot() -> Snapshot:
+    """One for another machine, which may not have this one's policy file."""
+    frames, (rules, *others) = snapshot()
+    return frames, (rules and inlined(os.fsdecode(rules), "env"), *others)
 
 
 def on_worker(sent: Snapshot) -> Snapshot:
@@ -70,25 +82,35 @@ def on_worker(sent: Snapshot) -> Snapshot:
 
 
 def override(
-    precision: str | None = None, gpu: Gpu | str | None = None, backend: str | None = None
-) -> contextlib._GeneratorContextManager[None]:
-    """Within the block, for this thread and task: a precision or rule list, a card to decide for, a driver."""
-    if precision is not None:
-        if not isinstance(precision, str):
-            raise BadTypeError(must_be("precision", "a name or a list such as 'bf16,*attn.*=f32'", precision))
-        parse_override(precision, "context", "ps.override")
+    precision: str | float | None = None,
+    gpu: Gpu | str | None = None,
+    backend: str | None = None,
+    *,
+    tolerance: float | None = None,
+    require: str | None = None,
+) -> Block:
+    """Within the block or the decorated function, for this thread and task: rules, a card to decide for, a driver.
+
+    `precision` is a name, a tolerance, a list of entries or `@file`. `tolerance` means the fastest precision within
+    it, and `require` is a floor under every product.
+    """
+    entries = []
+    if isinstance(precision, str):
+        entries.append(inlined(str(precision), "context"))
+    elif isinstance(precision, Real) and not isinstance(precision, bool):
+        entries.append(repr(parse_tolerance(precision)))
+    elif precision is not None:
+        raise BadTypeError(must_be("precision", "a name, a tolerance or a list such as 'bf16,*attn.*=f32'", precision))
+    if tolerance is not None:
+        entries.append(f"tolerance={parse_tolerance(tolerance)!r}")
+    if require is not None:
+        entries.append(f"require={parse_requirement(require).requirement}")
+    parse_override(rules := ",".join(entries), "context", "ps.override")
     if backend is not None:
         if not isinstance(backend, str) or backend.strip().lower() not in BACKENDS:
             raise BadValueError(must_be("backend", one_of(BACKENDS), backend))
         backend = backend.strip().lower()
-    return _nested(Frame(precision and str(precision), None if gpu is None else parse_gpu(gpu, "gpu"), backend))
-
-
-@contextlib.contextmanager
-def _nested(frame: Frame) -> Iterator[None]:
-    frames, environment = _scope.get()
-    with restored(((frame, *frames), environment)):
-        yield
+    return Block(_frames, Frame(rules, None if gpu is None else parse_gpu(gpu, "gpu"), backend))
 
 
 @dataclass(frozen=True)
@@ -121,7 +143,7 @@ def parse_settings(saved: Snapshot) -> Settings:
         context=tuple(parse_override(frame.rules, "context", "ps.override") for frame in frames if frame.rules),
         context_gpu=next((frame.gpu for frame in frames if frame.gpu), None),
         backend=next((frame.backend for frame in frames if frame.backend), "auto"),
-        env=parse_override(rules, "env", "PRECISION_SELECT"),
+        env=parse_override(inlined(rules, "env"), "env", "PRECISION_SELECT"),
         env_gpu=parse_gpu(gpu, "PRECISION_SELECT_GPU") if gpu else None,
         print_decisions=_SWITCH[log.lower()],
         cache_folder=cache or None,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..arrays.base import NUMPY, Library, Signature
+from ..cuda.views import Slot
 from ..dtypes import F32, DType, is_complex, parse_dtype, promote
 from ..errors import BadTypeError, BadValueError, must_be
 from ..formats import Format
@@ -36,7 +37,17 @@ class Validated(NamedTuple):
     library: Library  # of the result
     device: int | None  # None for the host, and for specs alone
     swapped: bool  # the weight is on the left, so `problem` describes the transposed product
-    encoding: Encoding | None  # of that weight
+    encoding: Encoding | None  # of that weight, or of the one on the right
+    along_rows: bool  # K runs along that weight's stored rows
+    scaled_weights: tuple[Slot, ...]
+
+    @property
+    def weight_slot(self) -> Slot:
+        return Slot.A if self.swapped else Slot.B
+
+    @property
+    def is_sketched(self) -> bool:
+        return self.encoding is not None and self.encoding.sketched
 
 
 def encoding_of(operand: Signature | Spec) -> Encoding | None:
@@ -54,7 +65,7 @@ def validate(arguments: Arguments, requested_dtype: DType | None) -> Validated:
 
     a, b = (Operand(t, math.prod(x.shape[:-2])) for t, x in ((a_type, arguments.a), (b_type, arguments.b)))
     m, n = geometry.m, geometry.n
-    swapped = _is_weight(arguments.a) and not _is_weight(arguments.b)
+    swapped = is_encoded(arguments.a) and not is_encoded(arguments.b)
     if swapped:
         a, b, m, n = b, a, n, m
     elif isinstance(a_type, Format):
@@ -63,11 +74,15 @@ def validate(arguments: Arguments, requested_dtype: DType | None) -> Validated:
     along_rows = encoding is None or encoding.transposed != (swapped or arguments.linear)
     if isinstance(b.type, Format) and encoding is None:
         b.type.check_row(geometry.k, "a quantized Spec")
-    problem = Problem(a, b, math.prod(geometry.batch), m, n, geometry.k, out_dtype, along_rows)
-    return Validated(geometry, problem, library, device, swapped, encoding)
+    may_fuse = along_rows and (swapped or not is_encoded(arguments.a))
+    problem = Problem(a, b, math.prod(geometry.batch), m, n, geometry.k, out_dtype, may_fuse)
+    encodings = {Slot.A: encoding_of(arguments.a), Slot.B: encoding_of(arguments.b)}
+    scaled = tuple(slot for slot, found in encodings.items() if found and found.scaled)
+    return Validated(geometry, problem, library, device, swapped, encoding, along_rows, scaled)
 
 
-def _is_weight(operand: Signature | Spec) -> bool:
+def is_encoded(operand: Signature | Spec) -> bool:
+    """Prepared or quantized."""
     encoding = encoding_of(operand)
     return isinstance(_operand_type(operand), Format) or (encoding is not None and encoding.prepared is not None)
 

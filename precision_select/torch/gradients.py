@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..arrays.torch_tensors import TORCH
 from ..errors import BadValueError
+from ..policies.op_names import gradient_of
 from ..runtime.lookup import multiply
-from ..runtime.options import Keywords, named_precision
+from ..runtime.options import Keywords, is_fastest, named_precision
 from ..runtime.settings import Snapshot, override, restored, snapshot
 from ..specs import Shape
 from ..weights.weight import Weight
@@ -69,13 +69,13 @@ def _operand_gradients(ctx: Any, gradient: Any, forward: Keywords) -> tuple[Any,
     kept = zip(ctx.saved_tensors, ctx.weights, strict=True)
     a, b = (saved if weight is None else _frozen(weight) for saved, weight in kept)
     (a_shape, a_dtype), (b_shape, b_dtype) = ctx.inputs[:2]
-    op = f"{forward.op.removesuffix('.weight')}.gradient" if forward.op else "gradient"
+    op, precision = gradient_of(forward.op), forward.precision if is_fastest(forward.precision) else None
 
     def product(left: Any, right: Any, dtype: Any) -> Any:
         # FP32 at least where a batch is summed afterwards, and complex until the imaginary part is dropped.
         if gradient.ndim > 2 or gradient.is_complex():
             dtype = torch.promote_types(torch.promote_types(dtype, gradient.dtype), torch.float32)
-        keywords = forward._replace(op=op, precision=None, out_dtype=dtype)
+        keywords = forward._replace(op=op, precision=precision, out_dtype=dtype)
         return multiply(left, right, None, None, None, ctx.call.alpha.conjugate(), 1.0, False, keywords)
 
     if len(b_shape) == 1:
@@ -98,8 +98,8 @@ def _operand_gradients(ctx: Any, gradient: Any, forward: Keywords) -> tuple[Any,
 
 
 def _frozen(weight: Weight) -> Any:
-    """A prepared weight's precision was chosen for the forward product, so the gradient gets its values."""
-    return weight._values(TORCH) if weight._encoding.prepared else weight
+    """A prepared weight's precision was chosen for the forward product, so the gradient decides anew."""
+    return weight._thawed()
 
 
 def _transpose(operand: Any) -> Any:

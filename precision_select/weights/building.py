@@ -9,17 +9,20 @@ from typing import Any
 import numpy as np
 
 from ..arrays import require_library
-from ..arrays.base import Library
-from ..backends import host
+from ..arrays.base import Library, Signature
+from ..backends.host_probes import sketch_of
+from ..backends.host_scaling import round_operand
 from ..backends.program import Program
 from ..backends.resources import resources_of
-from ..cuda.views import EXPONENT, Slot, View, slot_addresses
-from ..dtypes import F32, parse_dtype
+from ..cuda.views import EXPONENT, Slot, slot_addresses
+from ..dtypes import F32, F64, DType, parse_dtype, unit_roundoff, working_dtype
 from ..errors import BadTypeError, BadValueError, must_be
 from ..formats import Format, parse_format
+from ..planning.check_plans import sketch_shape
 from ..planning.weight_plans import preparation
-from ..precisions import Method
+from ..precisions import TRAITS, Guard, Method
 from ..specs import Shape, parse_shape
+from .device_views import value_view
 from .encoding import Encoding
 from .host_blocks import dequantize_on_host
 from .weight import Weight
@@ -62,23 +65,37 @@ def expanded(blocks: Any, format: Format, shape: Shape, library: Library, device
     return Weight(library.from_numpy(dequantize_on_host(blocks, format), device), shape, Encoding(format))
 
 
-def prepared(array: Any, library: Library, method: Method) -> Weight:
-    """A real (n, k) array, converted for a precision."""
-    source = library.signature(array)
-    dtype, shape = parse_dtype(source.dtype, "the dtype of array"), source.shape
-    encoding = Encoding(dtype, prepared=method.precision, piece=method.piece)
+def values_dtype(source: Signature) -> DType:
+    """That of an array, or of the values of a weight on a GPU."""
+    if not isinstance(source.detail, Encoding):
+        return parse_dtype(source.dtype, "the dtype of array")
+    return working_dtype(value_view(Slot.A, source).dtype)
+
+
+def prepared(array: Any, source: Signature, method: Method) -> Weight:
+    """A real (n, k) array, or a weight on a GPU, converted for a precision."""
+    library, dtype, shape, traits = source.library, values_dtype(source), source.shape, TRAITS[method.precision]
+    is_lossy = traits.guard_for(dtype) is not Guard.NONE or 2.0**-traits.input_bits > unit_roundoff(dtype)
+    encoding = Encoding(dtype, prepared=method.precision, piece=method.piece, sketched=is_lossy)
     if source.device is None:
-        values, exponents = host.round_operand(library.to_numpy(array).astype(dtype), method.precision, -1)
+        original = library.to_numpy(array).astype(dtype)
+        values, exponents = round_operand(original, method.precision)
         if exponents is not None:
             values = np.ldexp(values.astype(np.promote_types(dtype, F32)), exponents)
-        return Weight(library.from_numpy(values), shape, encoding)
-    view = View(Slot.A, dtype, shape, source.strides, base_misalignment=source.misalignment)
-    plan, stored_shape, scaled = preparation(view, method.precision)
+        sketch = library.from_numpy(sketch_of(original)) if is_lossy else None
+        return Weight(library.from_numpy(values), shape, encoding, sketch=sketch)
+    plan, stored_shape, scaled = preparation(value_view(Slot.A, source), dtype, method.precision, is_lossy)
     data = library.empty(stored_shape, method.precision.input_dtype, source.device)
     exponents = library.empty(shape[:1], EXPONENT, source.device) if scaled else None
-    weight = Weight(data, shape, replace(encoding, scaled=scaled), exponents)
+    sketch = library.empty(sketch_shape(*shape), F64, source.device) if is_lossy else None
+    weight = Weight(data, shape, replace(encoding, scaled=scaled), exponents, sketch)
+    is_weight = isinstance(array, Weight)
     slots = slot_addresses(
-        a=library.address(array), b=library.address(data), weight_exponents=weight._exponents_address
+        a=array._describe()[1] if is_weight else library.address(array),
+        a_exponents=array._exponents_address if is_weight else 0,
+        b=library.address(data),
+        b_exponents=weight._exponents_address,
+        sketch=weight._sketch_address,
     )
     Program(plan, resources_of(source.device)).run(library, slots)
     return weight

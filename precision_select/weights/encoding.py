@@ -15,6 +15,8 @@ class Encoding:
     piece: int | None = None  # of K, as decided when it was prepared
     scaled: bool = False  # each row has an exponent
     transposed: bool = False
+    sketched: bool = False  # it keeps its original's products with the probes, to measure a tolerance against
+    thawed: bool = False  # a prepared weight's values, for whatever precision a call decides on
 
     @property
     def is_quantized(self) -> bool:

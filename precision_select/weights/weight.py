@@ -1,26 +1,22 @@
 """A matrix of shape (n, k) that is stored quantized or already converted."""
 
-import functools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..arrays import library_of, require_library
-from ..arrays.base import NUMPY, Described, Library, Signature
-from ..backends.program import Program
-from ..backends.resources import DeviceResources, resources_of
-from ..cuda.views import Slot, View, ceil_div, round_up, slot_addresses
-from ..dtypes import F32, parse_dtype, working_dtype
+from ..arrays.base import NUMPY, Described, Library
+from ..backends.host_lines import Lines
+from ..backends.host_probes import part_of_sketch
+from ..cuda.views import Slot
+from ..dtypes import F32, working_dtype
 from ..errors import BadTypeError, BadValueError, must_be
-from ..planning.weight_plans import dequantize_plan
-from ..specs import Shape, dense_strides, swap_last
+from ..specs import Shape, swap_last
+from .device_values import DeviceValues
+from .device_views import value_view
 from .encoding import Encoding
 from .host_blocks import dequantize_on_host
 from .indexing import checked_index
-
-# gguf's dequantizers hold several temporaries of this size at once.
-_HOST_SLAB_BYTES = 32 * 2**20
 
 
 class Weight:
@@ -29,9 +25,9 @@ class Weight:
     # NumPy and PyTorch should refuse a weight, not read it row by row as a sequence.
     __array_ufunc__ = None
 
-    def __init__(self, data: Any, shape: Shape, encoding: Encoding, exponents: Any = None) -> None:
+    def __init__(self, data: Any, shape: Shape, encoding: Encoding, exponents: Any = None, sketch: Any = None) -> None:
         """`shape` and `data` are as stored, even when the weight is transposed."""
-        self._data, self._encoding, self._exponents = data, encoding, exponents
+        self._data, self._encoding, self._exponents, self._sketch = data, encoding, exponents, sketch
         self._library = require_library(data, "the data")
         stored = self._library.signature(data)
         # The dtype of a view of blocks is only a label; its elements are reached through the format.
@@ -41,10 +37,11 @@ class Weight:
             seen = seen._replace(shape=swap_last(shape), strides=seen.strides and swap_last(seen.strides))
         self._described: Described = seen, self._library.address(data)
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
+        self._sketch_address = 0 if sketch is None else self._library.address(sketch)
         self._transpose: Weight | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weight, (self._data, self._stored.shape, self._encoding, self._exponents)
+        return Weight, (self._data, self._stored.shape, self._encoding, self._exponents, self._sketch)
 
     def __repr__(self) -> str:
         prepared = f", prepared for {self._encoding.prepared}" if self._encoding.prepared else ""
@@ -64,8 +61,7 @@ class Weight:
     def T(self) -> "Weight":
         """The transpose, sharing the memory."""
         if self._transpose is None:
-            encoding = replace(self._encoding, transposed=not self._encoding.transposed)
-            self._transpose = Weight(self._data, self._stored.shape, encoding, self._exponents)
+            self._transpose = self._seen_as(replace(self._encoding, transposed=not self._encoding.transposed))
         return self._transpose
 
     def dequantize(self) -> Any:
@@ -80,69 +76,67 @@ class Weight:
         if len(self.shape) > 2:
             if index.ndim:
                 raise BadTypeError(must_be("the index of an expert", "one integer", rows))
-            return Weight(self._library.contiguous(self._data[int(index)]), self.shape[1:], self._encoding)
-        flat, k = index.reshape(-1), self.shape[1]
-        exponents = None if self._exponents is None else self._library.take(self._exponents, flat)
-        taken = Weight(self._library.take(self._data, flat), (len(flat), k), self._encoding, exponents)
+            return Weight(self._data[int(index)], self.shape[1:], self._encoding)
         # Rows named by a tensor come back as a tensor.
         library = library_of(rows) or NUMPY
-        is_beside = library is not NUMPY and library.signature(rows).device == self._stored.device
-        return taken._values(library if is_beside else self._library).reshape(*index.shape, k)
+        if library is NUMPY or library.signature(rows).device != self._stored.device:
+            library = self._library
+        if self._stored.device is not None:
+            return self._on_device(library).rows(index)
+        values = self._decoded(self._library.to_numpy(self._data)[index.ravel()])
+        return library.from_numpy(values.astype(working_dtype(values.dtype)).reshape(*index.shape, self.shape[1]))
 
     def _describe(self) -> Described:
         return self._described
 
+    def _seen_as(self, encoding: Encoding) -> "Weight":
+        return Weight(self._data, self._stored.shape, encoding, self._exponents, self._sketch)
+
+    def _thawed(self) -> "Weight":
+        """The same values, bound to no precision."""
+        return self._seen_as(replace(self._encoding, thawed=True, sketched=False)) if self._encoding.prepared else self
+
     def _values(self, library: Library) -> Any:
+        if self._stored.device is None:
+            values = self._decoded(self._library.to_numpy(self._data))
+            values = library.from_numpy(values.astype(working_dtype(values.dtype), copy=not self._encoding.blocks))
+        else:
+            values = self._on_device(library).whole(self._stored.shape)
+        return values.swapaxes(-1, -2) if self._encoding.transposed else values
+
+    def _on_device(self, library: Library) -> DeviceValues:
         stored = self._stored
-        if stored.device is None:
-            values = self._host_values()
-            return library.from_numpy(values.astype(working_dtype(values.dtype), copy=not self._encoding.blocks))
-        rows, k = math.prod(stored.shape[:-1]), stored.shape[-1]
-        view = View(
-            Slot.B,
-            parse_dtype(stored.dtype, "the dtype"),
-            (rows, k),
-            stored.strides[-2:],
-            format=self._encoding.blocks,
+        assert stored.device is not None
+        tall = stored._replace(
+            shape=(math.prod(stored.shape[:-1]), stored.shape[-1]),
+            strides=stored.strides[-2:],
+            detail=replace(self._encoding, transposed=False),
         )
-        values = library.empty(stored.shape, working_dtype(view.dtype), stored.device)
-        slots = slot_addresses(
-            b=self._described[1], out=library.address(values), weight_exponents=self._exponents_address
+        return DeviceValues(
+            value_view(Slot.B, tall), self._described[1], self._exponents_address, stored.device, library
         )
-        _dequantizer(view, self._encoding, resources_of(stored.device)).run(library, slots)
-        return values.swapaxes(-1, -2) if self._encoding.transposed else values
 
-    def _host_values(self) -> Any:
-        values = self._library.to_numpy(self._data)
-        if self._encoding.blocks:
-            values = dequantize_on_host(values, self._encoding.blocks)
-        return values.swapaxes(-1, -2) if self._encoding.transposed else values
+    def _decoded(self, data: Any) -> Any:
+        return dequantize_on_host(data, self._encoding.blocks) if self._encoding.blocks else data
 
-    def _host_slabs(self) -> Iterator[Any]:
-        """The values, some columns at a time, so that a large weight is never whole in memory."""
-        blocks, (rows, columns) = self._encoding.blocks, self.shape
-        if blocks is None or rows * columns == 0:
-            yield self._host_values()
-            return
-        data = self._library.to_numpy(self._data)
-        width = ceil_div(_HOST_SLAB_BYTES, rows * F32.itemsize)
-        width = width if self._encoding.transposed else round_up(width, blocks.block_values)
-        for start in range(0, columns, width):
-            if self._encoding.transposed:
-                yield dequantize_on_host(data[start : start + width], blocks).T
-            else:
-                yield dequantize_on_host(data[:, blocks.row_bytes(start) : blocks.row_bytes(start + width)], blocks)
+    def _host_lines(self) -> Lines:
+        """Its rows, as it is seen."""
+        data, encoding, blocks = self._library.to_numpy(self._data), self._encoding, self._encoding.blocks
 
+        def read(start: int, stop: int) -> Any:
+            if not encoding.transposed:
+                return self._decoded(data[start:stop])
+            columns = slice(blocks.row_bytes(start), blocks.row_bytes(stop)) if blocks else slice(start, stop)
+            return self._decoded(data[:, columns]).T
 
-def values_signature(weight: Signature, library: Library) -> Signature:
-    """Of the array that `Weight._values` gives on a GPU."""
-    dtype, shape = working_dtype(parse_dtype(weight.dtype, "the dtype")), weight.shape
-    strides = dense_strides(shape, dtype.itemsize)
-    if weight.detail.transposed:
-        strides = swap_last(dense_strides(swap_last(shape), dtype.itemsize))
-    return Signature(library, shape, strides, dtype, 0, weight.device, False)
+        return Lines(
+            self.shape,
+            F32 if blocks else data.dtype,
+            read,
+            is_expanded=True,
+            is_encoded=encoding.is_quantized or encoding.prepared is not None,
+            unit=blocks.block_values if blocks and encoding.transposed else 1,
+        )
 
-
-@functools.lru_cache(maxsize=256)
-def _dequantizer(stored: View, encoding: Encoding, device: DeviceResources) -> Program:
-    return Program(dequantize_plan(stored, encoding.prepared, encoding.scaled), device)
+    def _host_sketch(self, along_rows: bool) -> Any:
+        return part_of_sketch(self._library.to_numpy(self._sketch), self._stored.shape, along_rows)

@@ -15,6 +15,8 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"
 # A misaligned vector access stops the process, as it would fault on a GPU.
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-w", "-fsanitize=alignment,bounds", "-fsanitize-undefined-trap-on-error"]
+# Or the variants of a kernel would share one copy of each shared array, whatever its size in each.
+FLAGS += ["-fno-gnu-unique"]
 
 
 @functools.cache
@@ -24,7 +26,7 @@ def has_compiler():
 
 
 def build(source, mode=ctypes.RTLD_LOCAL):
-    library = CACHE / f"{hashlib.sha256(source.encode()).hexdigest()[:24]}.so"
+    library = CACHE / f"{hashlib.sha256(repr((FLAGS, source)).encode()).hexdigest()[:24]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")

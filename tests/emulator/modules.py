@@ -1,5 +1,6 @@
 """The fake modules, for `sys.modules`."""
 
+import ctypes
 from types import SimpleNamespace
 
 from . import blas, kernels, memory
@@ -17,6 +18,8 @@ def cupy_modules(cards=(H100,)):
     runtime = SimpleNamespace(
         getDevice=lambda: memory.Device.current,
         setDevice=lambda index: setattr(memory.Device, "current", index),
+        memcpyDeviceToHost=2,
+        memcpyAsync=lambda target, source, size, kind, stream: ctypes.memmove(target, source, size),
         getDeviceCount=lambda: len(cards),
         getDeviceProperties=properties,
         deviceGetPCIBusId=lambda index: cards[index][3],

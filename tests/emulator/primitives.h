@@ -4,6 +4,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 #define memcpy __builtin_memcpy
+#define memset __builtin_memset
 #define fma __builtin_fma
 #define fabs __builtin_fabs
 #define fabsf __builtin_fabsf
@@ -51,13 +52,17 @@ template <class T> T __shfl_sync(unsigned, T own, unsigned lane, unsigned width)
     return value_of_thread(own, threadIdx.x / width * width + lane);
 }
 
-inline bool __any_sync(unsigned, bool own) {
-    exchanged[threadIdx.x] = own;
+inline bool __syncthreads_or(bool own) {
+    if (threadIdx.x == 0) exchanged[0] = 0;
+    exchanged[0] |= own;
     __syncthreads();
-    for (unsigned lane = 0; lane < 32; ++lane) own |= exchanged[threadIdx.x / 32 * 32 + lane];
+    own = exchanged[0];
     __syncthreads();
     return own;
 }
+
+template <class T> void atomicAdd(T* total, T value) { *total += value; }
+inline void atomicMax(int* largest, int value) { *largest = max(*largest, value); }
 
 inline char* dynamic_shared() { return dynamic_shared_memory; }
 

@@ -1,15 +1,16 @@
 // Convert a guarded operand whose K runs down the columns, each column with its own scale.
-// A block takes a strip of 64 columns by one band of rows. `measure_columns` leaves the size of each column in
+// A block takes a STRIP of columns by one band of rows. `measure_columns` leaves the size of each column in
 // each band, and `convert_columns` merges those. The batch's row dimension counts the bands.
-#include "arguments.cuh"
+// If BALANCED, they replace an earlier conversion with a balanced one where the flag asks for that.
+#include "balance.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
 
-enum { FROM, TO, EXPONENTS, SIZES };
+enum { FROM, TO, EXPONENTS, SIZES, OWN_LEVELS, OTHER_LEVELS, FLAG };
 struct Settings { i64 source_rows, source_columns, rows, band_rows, strips; Parts parts; };
-typedef Arguments<4, Settings> Args;
+typedef Arguments<7, Settings> Args;
 
-constexpr int STRIP = 64, THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8), DEPTH = 4;
+constexpr int THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8), DEPTH = BALANCED ? 2 : 4;
 
 struct Band {
     Args::Place matrix;
@@ -38,16 +39,28 @@ struct Band {
         for (int d = 0; d < DEPTH; ++d) SOURCE::unpack(raw[d], values[d]);
     }
 
+    DEVICE int shift(const Args& args, i64 row) const {
+        return Shifts(args, OWN_LEVELS, matrix).at(min(row, args.settings.source_rows - 1));
+    }
+
+    DEVICE int* exponents(const Args& args) const { return reinterpret_cast<int*>(args.at(EXPONENTS, matrix)); }
+
     DEVICE Size* sizes(const Args& args, i64 band) const {
         return reinterpret_cast<Size*>(args.at(SIZES, matrix) + band * args.row_step(SIZES)) + strip_column;
     }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) measure_columns(const Args args) {
+    if (BALANCED && !is_flagged(args, FLAG)) return;
     const Band band(args, blockIdx.x);
     Size sizes[8];
+    int undone[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sizes[i] = Size::of_nothing();
+    for (int i = 0; i < 8; ++i) {
+        sizes[i] = Size::of_nothing();
+        const i64 column = min(band.column + i, args.settings.source_columns - 1);
+        undone[i] = BALANCED ? band.exponents(args)[column] - HEADROOM : 0;
+    }
     for (i64 row = band.first_row; row < band.end_row; row += DEPTH * ROWS_AT_ONCE) {
         VALUE values[DEPTH][8];
         band.read(args, row, values);
@@ -55,13 +68,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_columns(const Args
         for (int i = 0; i < 8; ++i) {
             VALUE down[DEPTH];
 #pragma unroll
-            for (int d = 0; d < DEPTH; ++d) down[d] = values[d][i];
+            for (int d = 0; d < DEPTH; ++d) {
+                down[d] = values[d][i];
+                if (BALANCED) down[d] = shifted(down[d], band.shift(args, row + d * ROWS_AT_ONCE) - undone[i]);
+            }
             sizes[i].absorb(down);
         }
     }
     __shared__ Size found[ROWS_AT_ONCE][STRIP];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) found[threadIdx.x / (STRIP / 8)][threadIdx.x % (STRIP / 8) * 8 + i] = sizes[i];
+    for (int i = 0; i < 8; ++i) {
+        sizes[i].exponent += undone[i];
+        found[threadIdx.x / (STRIP / 8)][threadIdx.x % (STRIP / 8) * 8 + i] = sizes[i];
+    }
     __syncthreads();
     if (threadIdx.x < STRIP && band.strip_column + threadIdx.x < args.settings.source_columns) {
         Size size = Size::of_nothing();
@@ -71,19 +90,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_columns(const Args
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args args) {
+    if (BALANCED && !is_flagged(args, FLAG)) return;
     // Backwards, to start with what the measuring pass left in the cache.
     const Band band(args, gridDim.x - 1 - blockIdx.x);
+    __shared__ Size found[THREADS];
     __shared__ int exponents[STRIP];
-    if (threadIdx.x < STRIP) {
-        Size size = Size::of_nothing();
-        const i64 column = band.strip_column + threadIdx.x;
-        const bool present = column < args.settings.source_columns;
+    const i64 column = band.strip_column + threadIdx.x % STRIP;
+    const bool present = column < args.settings.source_columns;
+    Size size = Size::of_nothing();
 #pragma unroll 8
-        for (i64 index = 0; index < (present ? args.rows() : 0); ++index)
-            size.merge(band.sizes(args, index)[threadIdx.x]);
+    for (i64 index = threadIdx.x / STRIP; index < (present ? args.rows() : 0); index += THREADS / STRIP)
+        size.merge(band.sizes(args, index)[threadIdx.x % STRIP]);
+    found[threadIdx.x] = size;
+    __syncthreads();
+    if (threadIdx.x < STRIP) {
+        for (int other = STRIP; other < THREADS; other += STRIP) size.merge(found[other + threadIdx.x]);
         exponents[threadIdx.x] = size.scale_exponent();
-        if (present && band.index == 0)
-            reinterpret_cast<int*>(args.at(EXPONENTS, band.matrix))[column] = size.scale_exponent();
+        if (present && band.index == 0) band.exponents(args)[column] = size.scale_exponent();
     }
     __syncthreads();
     if (band.column >= args.columns()) return;
@@ -96,9 +119,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
             VALUE down[DEPTH];
 #pragma unroll
             for (int d = 0; d < DEPTH; ++d) down[d] = values[d][i];
-            apply_scale(down, exponents[band.column - band.strip_column + i]);
+            const int exponent = exponents[band.column - band.strip_column + i];
+            if (!BALANCED) apply_scale(down, exponent);
 #pragma unroll
-            for (int d = 0; d < DEPTH; ++d) values[d][i] = down[d];
+            for (int d = 0; d < DEPTH; ++d) {
+                if (BALANCED) down[d] = shifted(down[d], band.shift(args, row + d * ROWS_AT_ONCE) - exponent);
+                values[d][i] = down[d];
+            }
         }
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d) {

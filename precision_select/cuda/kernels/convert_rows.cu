@@ -1,5 +1,5 @@
 // Convert and pad an operand from SOURCE to TARGET, through VALUE. With a guard, each row gets its own scale.
-// A team keeps the first HELD octets of each thread in registers, so most rows are read only once.
+// A team keeps the first HELD octets of each thread in registers, so a row that FITS is read only once.
 #include "arguments.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
@@ -7,20 +7,6 @@
 enum { FROM, TO, EXPONENTS };
 struct Settings { i64 source_rows, source_columns, team_bits, tiles; Parts parts; };
 typedef Arguments<3, Settings> Args;
-
-DEVICE Size size_of_team(Size size, const Team& team) {
-    for (u32 distance = 1; distance < min(team.size, 32u); distance *= 2)
-        size.merge({__shfl_xor_sync(~0u, size.exponent, distance), __shfl_xor_sync(~0u, size.squares, distance)});
-    if (team.size > 32) {
-        __shared__ Size of_warp[32];
-        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = size;
-        __syncthreads();
-        const Size* warps = of_warp + (threadIdx.x - team.lane) / 32;
-        size = warps[0];
-        for (u32 warp = 1; warp < team.size / 32; ++warp) size.merge(warps[warp]);
-    }
-    return size;
-}
 
 template <class Value> DEVICE void convert(const Args& args) {
     const Settings& settings = args.settings;
@@ -51,16 +37,15 @@ template <class Value> DEVICE void convert(const Args& args) {
         Size size = Size::of_nothing();
 #pragma unroll
         for (int h = 0; h < HELD; ++h) size.absorb(held[h]);
-        for (i64 column = rest; column < readable; column += stride) {
+        for (i64 column = rest; !FITS && column < readable; column += stride) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
             size.absorb(values);
         }
-        // Lanes merge in different orders, so their sums can differ in the last bit: the first one decides.
-        const int exponent = __shfl_sync(~0u, size_of_team(size, team).scale_exponent(), 0, min(team.size, 32u));
+        const int exponent = agreed_exponent(size_of_team(size, team), team);
         if (in_source && team.lane == 0) *exponent_at = exponent;
 #pragma unroll
         for (int h = 0; h < HELD; ++h) apply_scale(held[h], exponent);
-        for (i64 column = rest; column < writable; column += stride) {
+        for (i64 column = rest; !FITS && column < writable; column += stride) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
             apply_scale(values, exponent);
             store_inputs(to + column * sizeof(TARGET), values, settings.parts);
@@ -72,7 +57,13 @@ template <class Value> DEVICE void convert(const Args& args) {
             store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
 }
 
-// Two of the largest blocks must fit a multiprocessor, or its loads stop whenever the one waits at its barrier.
-extern "C" __global__ void __launch_bounds__(512, GUARD && sizeof(VALUE) == 4 ? 2 : 0) convert_rows(const Args args) {
-    convert<VALUE>(args);
-}
+// Several blocks must fit a multiprocessor, or its loads stop whenever one waits at its barrier. Blackwell's compiler
+// needs more registers for the same code, and would spill them.
+#if __CUDA_ARCH__ >= 1000
+constexpr int RESIDENT_THREADS = 768;
+#else
+constexpr int RESIDENT_THREADS = 1024;
+#endif
+constexpr int LEAST_BLOCKS = GUARD && sizeof(VALUE) == 4 ? RESIDENT_THREADS / BLOCK : 0;
+
+extern "C" __global__ void __launch_bounds__(BLOCK, LEAST_BLOCKS) convert_rows(const Args args) { convert<VALUE>(args); }

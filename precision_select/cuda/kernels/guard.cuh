@@ -1,10 +1,7 @@
 // Choosing a row's scale, and storing its values in the input type.
 // GUARD: 0 none, 1 by the largest finite value, 2 by the 2-norm. SPLIT: store high and low parts.
+#include "arguments.cuh"
 #include "sources.cuh"
-
-// The least e with |value| < 2^e, taking subnormals as the smallest normal number.
-DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
-DEVICE int exponent_above(f64 value) { return max(int(__double_as_longlong(value) >> 52 & 0x7FF), 1) - 1022; }
 
 // The size of some finite values, kept relative to the largest so that no square can overflow.
 struct Size {
@@ -52,6 +49,25 @@ struct Size {
     }
 };
 
+DEVICE Size size_of_team(Size size, const Team& team) {
+    for (u32 distance = 1; distance < min(team.size, 32u); distance *= 2)
+        size.merge({__shfl_xor_sync(~0u, size.exponent, distance), __shfl_xor_sync(~0u, size.squares, distance)});
+    if (team.size > 32) {
+        __shared__ Size of_warp[32];
+        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = size;
+        __syncthreads();
+        const Size* warps = of_warp + (threadIdx.x - team.lane) / 32;
+        size = warps[0];
+        for (u32 warp = 1; warp < team.size / 32; ++warp) size.merge(warps[warp]);
+    }
+    return size;
+}
+
+// Lanes merge in different orders, so their sums can differ in the last bit: the first one decides.
+DEVICE int agreed_exponent(Size size, const Team& team) {
+    return __shfl_sync(~0u, size.scale_exponent(), 0, min(team.size, 32u));
+}
+
 // The largest FP32 values would round up to infinity in fewer bits, so they are rounded down instead.
 template <int BITS> constexpr f32 LARGEST = 0x1p127f * (2 - 2.0f / (1 << BITS));
 template <int BITS> DEVICE f32 short_of_overflow(f32 value) {
@@ -69,6 +85,12 @@ template <class Real, int N> DEVICE void apply_scale(Real (&values)[N], int expo
     const PowerOfTwo<Real> scale(-exponent);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = scale.times(values[i]);
+}
+
+// Multiply one value by 2^exponent.
+template <class Real> DEVICE Real shifted(Real value, int exponent) {
+    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) value = short_of_overflow<11>(value);
+    return scaled(value, exponent);
 }
 
 // Where the split's parts go, in bytes from the start of the row.

@@ -1,71 +1,138 @@
 // Rounding to TF32 turns the largest finite FP32 values (finfo.max, as masks and nan_to_num leave it) into
-// infinities. Such a value spoils a whole row or column of the result, so looking at the first element of each
-// finds them all, at almost no cost. The spoiled lines are then computed again, slowly, in WIDE.
+// infinities. Such a value spoils a whole row or column of the result, so a square's diagonal shows whether the
+// square has any, at almost no cost. Spoiled tiles are then computed again in FP32.
 //
-// A matrix has a line for each row and for each column but the first. Only a line's own block writes its first
-// element, so no block can hide another's damage. The batch's row dimension counts the lines.
+// A block looks at one region of the result; the batch's row dimension counts a matrix's regions. Where the tiles are
+// too few to fill the card, K is cut into slices (blockIdx.y): one launch MULTIPLIES them, and the next STORES.
 #include "arguments.cuh"
 
-enum { A, B, OUT, C, BIAS };
-struct Settings { i64 m, n, k; };
-typedef Arguments<5, Settings> Args;
+enum { A, B, OUT, C, BIAS, PARTIALS };
+struct Settings { i64 m, n, k, region, regions_across, slices, slice_length; };
+typedef Arguments<6, Settings> Args;
 
-constexpr int LINES = 32, THREADS = 256;
+constexpr int THREADS = 256, TILE = 64, DEPTH = 32, LOADS = TILE * DEPTH / THREADS;
 
-DEVICE bool is_spoiled(f32 value) { return !is_finite(value); }
-DEVICE bool is_spoiled(c64 value) { return is_spoiled(value.re) || is_spoiled(value.im); }
 DEVICE bool overflows(f32 value) { return is_finite(value) && (__float_as_uint(value) & 0x7FFFFFFF) >= 0x7F7FF000; }
 DEVICE bool overflows(c64 value) { return overflows(value.re) || overflows(value.im); }
 
-struct Line {
-    Args::Place matrix;
-    i64 row, column;  // of its first element
+DEVICE TYPE& element(const Args& args, int view, const Args::Place& matrix, i64 i, i64 j) {
+    return *reinterpret_cast<TYPE*>(args.at(view, matrix) + i * args.row_step(view) + j * args.column_step(view));
+}
 
-    DEVICE Line(const Args& args, int index) {
-        matrix = args.place(i64(blockIdx.x) * LINES + index);
-        row = matrix.row() < args.settings.m ? matrix.row() : 0;
-        column = max(matrix.row() - args.settings.m + 1, 0ll);
-        matrix.index[RANK] = 0;
+DEVICE bool is_spoiled(const Args& args, const Args::Place& matrix, i64 top, i64 left, i64 side) {
+    const u32 rows = min(side, args.settings.m - top), columns = min(side, args.settings.n - left), i = threadIdx.x;
+    return __syncthreads_or(i < max(rows, columns) &&
+                            !is_finite(element(args, OUT, matrix, top + i % rows, left + i % columns)));
+}
+
+// A thread's share of TILE lines by DEPTH terms: rows of A, or columns of B. Neighbours read neighbours.
+struct Panel {
+    const char* first;
+    i64 line_step, term_step;
+    u32 line, term, lines_on, terms_on, lines;
+
+    DEVICE Panel(const char* start, i64 line_step, i64 term_step, i64 lines)
+        : line_step(line_step), term_step(term_step), lines(min(lines, i64(TILE))) {
+        const bool along_terms = term_step == sizeof(TYPE);
+        line = along_terms ? threadIdx.x / DEPTH : threadIdx.x % TILE;
+        term = along_terms ? threadIdx.x % DEPTH : threadIdx.x / TILE;
+        lines_on = along_terms ? THREADS / DEPTH : 0, terms_on = along_terms ? 0 : THREADS / TILE;
+        first = start + line * line_step + term * term_step;
     }
 
-    DEVICE TYPE& at(const Args& args, int view, i64 i, i64 j) const {
-        return *reinterpret_cast<TYPE*>(args.at(view, matrix) + i * args.row_step(view) + j * args.column_step(view));
+    DEVICE void fetch(i64 k, i64 end, TYPE (&values)[LOADS]) const {
+        const char* address = first + k * term_step;
+        const u32 terms = max(min(end - k, i64(DEPTH)), 0ll);
+#pragma unroll
+        for (int i = 0; i < LOADS; ++i, address += lines_on * line_step + terms_on * term_step) {
+            const bool present = line + i * lines_on < lines && term + i * terms_on < terms;
+            values[i] = present ? *reinterpret_cast<const TYPE*>(address) : TYPE{};
+        }
     }
 
-    DEVICE void compute(const Args& args, i64 i, i64 j) const {
-        WIDE sum = {};
-        for (i64 k = 0; k < args.settings.k; ++k)
-            sum = add(sum, multiply(cast<WIDE>(at(args, A, i, k)), cast<WIDE>(at(args, B, k, j))));
-        if (ALPHA) sum = multiply(scalar<WIDE>(args.alpha), sum);
-        if (HAS_C) sum = add(sum, multiply(scalar<WIDE>(args.beta), cast<WIDE>(at(args, C, i, j))));
-        if (HAS_BIAS) sum = add(sum, cast<WIDE>(at(args, BIAS, i, j)));
-        at(args, OUT, i, j) = cast<TYPE>(sum);
+    DEVICE void share(const TYPE (&values)[LOADS], TYPE (&shared)[DEPTH][TILE + 4]) const {
+#pragma unroll
+        for (int i = 0; i < LOADS; ++i) shared[term + i * terms_on][line + i * lines_on] = values[i];
+    }
+
+    DEVICE bool has_overflow(i64 end) const {
+        bool found = false;
+        for (i64 k = 0; k < end; k += 4 * DEPTH) {
+            TYPE values[4][LOADS];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) fetch(k + i * DEPTH, end, values[i]);
+#pragma unroll
+            for (int i = 0; i < 4 * LOADS; ++i) found |= overflows(values[i / LOADS][i % LOADS]);
+        }
+        return found;
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) repair_tf32(const Args args) {
-    __shared__ bool spoiled[LINES], by_row[LINES], by_column[LINES];
-    if (threadIdx.x < LINES) {
-        const Line line(args, threadIdx.x);
-        spoiled[threadIdx.x] = line.matrix.exists && is_spoiled(line.at(args, OUT, line.row, line.column));
-        by_row[threadIdx.x] = by_column[threadIdx.x] = false;
-    }
-    __syncthreads();
-    if (!__any_sync(~0u, spoiled[threadIdx.x % LINES])) return;
-#pragma unroll 1
-    for (int index = 0; index < LINES; ++index) {
-        if (!spoiled[index]) continue;
-        const Line line(args, index);
-        for (i64 k = threadIdx.x; k < args.settings.k; k += THREADS) {
-            if (overflows(line.at(args, A, line.row, k))) by_row[index] = true;
-            if (overflows(line.at(args, B, k, line.column))) by_column[index] = true;
+DEVICE void repair_tile(const Args& args, const Args::Place& matrix, i64 top, i64 left) {
+    const Settings& settings = args.settings;
+    const u32 down = threadIdx.x / 16 * 4, across = threadIdx.x % 16 * 4;
+    TYPE sums[4][4] = {};
+    if (MULTIPLIES) {
+        const Panel a(args.at(A, matrix) + top * args.row_step(A), args.row_step(A), args.column_step(A),
+                      settings.m - top);
+        const Panel b(args.at(B, matrix) + left * args.column_step(B), args.column_step(B), args.row_step(B),
+                      settings.n - left);
+        // With no such value, the infinity or NaN is the data's own.
+        if (STORES && !__syncthreads_or(a.has_overflow(settings.k) || b.has_overflow(settings.k))) return;
+        alignas(16) __shared__ TYPE shared[2][DEPTH][TILE + 4];
+        const i64 start = blockIdx.y * settings.slice_length, end = min(start + settings.slice_length, settings.k);
+        TYPE from_a[LOADS], from_b[LOADS];
+        a.fetch(start, end, from_a), b.fetch(start, end, from_b);
+        for (i64 k = start; k < end; k += DEPTH) {
+            a.share(from_a, shared[0]), b.share(from_b, shared[1]);
+            __syncthreads();
+            a.fetch(k + DEPTH, end, from_a), b.fetch(k + DEPTH, end, from_b);
+#pragma unroll 4
+            for (int term = 0; term < (down < a.lines ? DEPTH : 0); ++term) {
+                TYPE x[4], y[4];
+                load_vector(reinterpret_cast<const char*>(&shared[0][term][down]), x);
+                load_vector(reinterpret_cast<const char*>(&shared[1][term][across]), y);
+#pragma unroll
+                for (int i = 0; i < 16; ++i) sums[i / 4][i % 4] = multiply_add(x[i / 4], y[i % 4], sums[i / 4][i % 4]);
+            }
+            __syncthreads();
         }
-        __syncthreads();
-        // With neither, the infinity or NaN is the data's own.
-        i64 length = by_row[index] || by_column[index];
-        if (line.row && by_row[index]) length = args.settings.n;
-        if (line.column && by_column[index]) length = args.settings.m;
-        for (i64 step = threadIdx.x; step < length; step += THREADS)
-            line.compute(args, line.row ? line.row : step, line.row ? step : line.column);
+    }
+    // The slices' sums lie one under the other.
+#pragma unroll 2
+    for (i64 slice = 0; slice < (MULTIPLIES ? 0 : settings.slices); ++slice) {
+#pragma unroll
+        for (int e = 0; e < 16; ++e) {
+            const i64 i = min(top + down + e / 4, settings.m - 1), j = min(left + across + e % 4, settings.n - 1);
+            sums[e / 4][e % 4] = add(sums[e / 4][e % 4], element(args, PARTIALS, matrix, slice * settings.m + i, j));
+        }
+    }
+#pragma unroll
+    for (int e = 0; e < 16; ++e) {
+        const i64 i = top + down + e / 4, j = left + across + e % 4;
+        TYPE sum = sums[e / 4][e % 4];
+        if (i >= settings.m || j >= settings.n) continue;
+        if (!STORES) element(args, PARTIALS, matrix, blockIdx.y * settings.m + i, j) = sum;
+        else if (!is_finite(element(args, OUT, matrix, i, j))) {
+            if (ALPHA) sum = multiply(scalar<TYPE>(args.alpha), sum);
+            if (HAS_C) sum = multiply_add(scalar<TYPE>(args.beta), element(args, C, matrix, i, j), sum);
+            if (HAS_BIAS) sum = add(sum, element(args, BIAS, matrix, i, j));
+            element(args, OUT, matrix, i, j) = sum;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, sizeof(TYPE) == 4 && MULTIPLIES ? 2 : 1) repair_tf32(const Args args) {
+    const Settings& settings = args.settings;
+    Args::Place matrix = args.place(blockIdx.x);
+    const u32 region = matrix.row(), regions_across = settings.regions_across;
+    const i64 top = region / regions_across * settings.region, left = region % regions_across * settings.region;
+    matrix.index[RANK] = 0;
+    if (!is_spoiled(args, matrix, top, left, settings.region)) return;
+#pragma unroll 1
+    for (i64 i = top; i < min(top + settings.region, settings.m); i += TILE) {
+#pragma unroll 1
+        for (i64 j = left; j < min(left + settings.region, settings.n); j += TILE)
+            if (is_spoiled(args, matrix, i, j, TILE)) repair_tile(args, matrix, i, j);
     }
 }

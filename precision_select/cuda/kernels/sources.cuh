@@ -23,16 +23,23 @@ template <class T, bool VECTORS> struct Dense {
     static DEVICE Raw fetch(const char* row, i64 column, i64 columns, i64 step, u32 = 0) {
         if (VECTORS && column + 8 <= columns) return fetch_present(row, column, 0);
         const int present = int(max(0ll, min(columns - column, 8ll)));
-        const char* first = row + column * step;
+        // A step that the compiler knows saves the registers of eight addresses.
+        if (VECTORS) step = sizeof(T);
+        const char* address = row + column * step;
         Raw raw;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) raw.values[i] = i < present ? *reinterpret_cast<const T*>(first + i * step) : T{};
+        for (int i = 0; i < 8; ++i, address += step)
+            raw.values[i] = i < present ? *reinterpret_cast<const T*>(address) : T{};
         return raw;
     }
 
     template <class Value> static DEVICE void unpack(const Raw& raw, Value (&values)[8]) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] = cast<Value>(raw.values[i]);
+    }
+
+    template <class Value> static DEVICE Value element(const char* row, i64 column, i64 step) {
+        return cast<Value>(*reinterpret_cast<const T*>(row + column * step));
     }
 };
 
@@ -63,6 +70,14 @@ template <class Format> struct Blocks {
             const f32 value = Format::OFFSET ? multiply_add(raw.scale, level, raw.offset) : multiply(raw.scale, level);
             values[i] = cast<Value>(value);
         }
+    }
+
+    template <class Value> static DEVICE Value element(const char* row, i64 column, i64) {
+        Value values[8], found = {};
+        unpack(fetch_present(row, column & ~7ll, 0), values);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) found = i == column % 8 ? values[i] : found;
+        return found;
     }
 };
 

@@ -20,6 +20,15 @@ template <class T> constexpr bool is_complex = same<T, c64> || same<T, c128>;
 
 DEVICE bool is_finite(f32 value) { return fabsf(value) <= 3.402823466e38f; }
 DEVICE bool is_finite(f64 value) { return fabs(value) <= 1.7976931348623157e308; }
+template <class Real> DEVICE bool is_finite(Complex<Real> value) { return is_finite(value.re) && is_finite(value.im); }
+
+// By its bits, as a comparison would flush subnormals.
+DEVICE bool is_zero(f32 value) { return __float_as_uint(value) << 1 == 0; }
+DEVICE bool is_zero(f64 value) { return value == 0; }
+
+// The least e with |value| < 2^e, taking subnormals as the smallest normal number.
+DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
+DEVICE int exponent_above(f64 value) { return max(int(__double_as_longlong(value) >> 52 & 0x7FF), 1) - 1022; }
 
 DEVICE f64 add(f64 a, f64 b) { return a + b; }
 DEVICE f64 multiply(f64 a, f64 b) { return a * b; }
@@ -33,6 +42,10 @@ template <class Real> DEVICE Complex<Real> multiply(Complex<Real> a, Complex<Rea
     // A real factor must not turn an infinite part into NaN through 0 * inf.
     if (a.im == 0) return {multiply(a.re, b.re), multiply(a.re, b.im)};
     return {multiply_add(a.re, b.re, multiply(-a.im, b.im)), multiply_add(a.re, b.im, multiply(a.im, b.re))};
+}
+
+template <class Real> DEVICE Complex<Real> multiply_add(Complex<Real> a, Complex<Real> b, Complex<Real> c) {
+    return add(multiply(a, b), c);
 }
 
 DEVICE u32 pack_bfloats(f32 low, f32 high) {

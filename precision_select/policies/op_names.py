@@ -1,0 +1,52 @@
+"""The names of operations, and which patterns cover them."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeAlias
+
+GRADIENT = "gradient"
+
+# What PEFT's adapters, activation checkpointing, FSDP and torch.compile put into a module's path.
+_WRAPPERS = re.compile(
+    r"^base_model\.model(?=\.)|"
+    r"(^|\.)(base_layer|modules_to_save\.[^.]+|original_module|_(checkpoint|fsdp)_wrapped_module|_orig_mod)(?=\.|$)"
+)
+
+
+class Site(NamedTuple):
+    """Stands for the name of a product that has none."""
+
+    name: str  # module.function:line
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Op: TypeAlias = str | Site | None
+
+
+def gradient_of(op: Op) -> Op:
+    if isinstance(op, Site):
+        return Site(f"{op.name}.{GRADIENT}")
+    return f"{op.removesuffix('.weight')}.{GRADIENT}" if op else GRADIENT
+
+
+def readings(op: Op) -> list[Op]:
+    """The op, and then those whose rules and floors it inherits: itself unwrapped, and what it is the gradient of."""
+    if isinstance(op, Site):
+        forward = op.name.removesuffix(f".{GRADIENT}")
+        # Patterns without a colon still see what they would with no site: an empty name.
+        return [op, None] if forward == op.name else [op, GRADIENT, *readings(Site(forward))]
+    name = (op or "").removesuffix(".weight")
+    forward, _, last = name.rpartition(".")
+    inherited = readings(forward) if forward and last == GRADIENT else []
+    return [*dict.fromkeys([name, _WRAPPERS.sub("", name).lstrip("."), *inherited])]
+
+
+def matches(pattern: str, op: Op) -> bool:
+    """Whether a glob matches the op's name or one of its dotted suffixes."""
+    if isinstance(op, Site) and ":" not in pattern:
+        return False
+    parts = str(op or "").split(".")
+    glob = pattern.removesuffix(".weight")
+    return any(fnmatchcase(".".join(parts[start:]), glob) for start in range(len(parts)))

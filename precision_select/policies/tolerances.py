@@ -1,0 +1,77 @@
+"""The choice under a tolerance: the first attempt, and the next after a measured miss."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+from ..errors import BadValueError
+from ..precisions import BY_ACCURACY, TRAITS, Method, Precision
+from .accuracy import piece_lengths, working_error
+from .estimates import Estimates
+from .request import Request
+from .requirements import Floor
+
+# After a miss the estimate of the error falls by at least the one factor. By no more than the other, since a miss
+# for lack of range says nothing of the bits needed, and FP64 can be forty times slower than the step before it.
+_LEAST_GAIN, _MOST_GAIN = 3, 16
+
+
+class ToleranceRule:
+    def __init__(self, request: Request, floor: Floor | None, estimates: Estimates) -> None:
+        self._request, self._estimates = request, estimates
+        self._allowed = [
+            precision
+            for precision in BY_ACCURACY
+            if not request.lack(precision)
+            and (floor is None or floor.admits(precision))
+            and (request.gpu is not None or not TRAITS[precision].tensor_cores)
+            and (TRAITS[precision].takes_complex or not request.problem.is_complex)
+        ]
+
+    def first(self, current: Precision, rows: int) -> Precision:
+        return self._fastest(self._within_tolerance, rows, current).precision
+
+    def after(self, missed: Method, error: float, rows: int) -> Method | None:
+        """What to try when `missed` was measured at this error. None if nothing is more accurate."""
+        assert self._request.tolerance is not None
+        estimate = functools.partial(working_error, self._request.problem)
+        wanted = min(max(2 * error / self._request.tolerance, _LEAST_GAIN), _MOST_GAIN)
+        for gain in (wanted, _LEAST_GAIN):
+            if methods := self._methods(lambda *method, gain=gain: estimate(*method) * gain <= estimate(*missed)):
+                return self._fastest(methods, rows, None)
+        return None
+
+    def at_least(self, least: Method, rows: int) -> Method:
+        """The fastest that is estimated to be as accurate as `least`."""
+        estimate = functools.partial(working_error, self._request.problem)
+        return self._fastest(
+            self._methods(lambda *method: estimate(*method) <= estimate(*least)) or [least], rows, None
+        )
+
+    def _methods(self, is_enough: Callable[..., bool]) -> list[Method]:
+        found = (
+            next((Method(p, piece) for piece in piece_lengths(self._request.problem, p) if is_enough(p, piece)), None)
+            for p in self._allowed
+        )
+        return [method for method in found if method]
+
+    @functools.cached_property
+    def _within_tolerance(self) -> list[Method]:
+        request, estimates = self._request, self._estimates
+        within = [method for method in map(estimates.within_tolerance, self._allowed) if method]
+        if not within:
+            best = min(self._allowed, key=estimates.least_error)
+            raise BadValueError(
+                f"tolerance must be at least {estimates.least_error(best) * 1.005:.3g}, which {best} reaches "
+                f"with a {request.problem.out_dtype.name} result; got {request.tolerance:g}"
+            )
+        return within
+
+    def _fastest(self, by_accuracy: Iterable[Method], rows: int, current: Precision | None) -> Method:
+        """Among equals the current choice stays, and otherwise the most accurate wins."""
+        if self._request.gpu is None:
+            return next(iter(by_accuracy))
+        time_us = self._estimates.time_us
+        return min(
+            (time_us(method.precision, method.piece, rows), method.precision is not current, -place, method)
+            for place, method in enumerate(by_accuracy)
+        )[-1]

@@ -1,0 +1,122 @@
+"""A product with a tolerance: run, measure, and redo more accurately until it passes."""
+
+import functools
+from typing import Any, Protocol
+
+from ..errors import BadValueError
+from ..policies.accuracy import narrows_range, proved_error
+from ..policies.measurement import MOST_ROUNDS, Totals, missed_by
+from ..policies.order import Chooser
+from ..policies.problem import Decision
+from ..precisions import SKETCHED_ROUNDS, Method
+from .observers import observe
+from .options import Options
+from .requests import decide
+from .routes import Operands, Route
+from .sites import calling_site
+
+_REMEMBERED_SITES = 2**16
+
+# What each op or site last needed, for products of one kind.
+needed: dict[tuple[Any, ...], Method] = {}
+
+
+class Routable(Protocol):
+    """A validated call on the host or on a GPU, for any decision. `rows` is its M."""
+
+    chooser: Chooser
+    options: Options
+    has_quick_check: bool  # in FP32
+    is_sketched: bool  # measured against what a prepared weight kept of its original
+
+    def route(self, decision: Decision, rows: int, ignores_out: bool = False) -> Route: ...
+
+    def probe(
+        self, rows: int, operands: Operands, slots: list[int], result: Any, careful: bool, round: int
+    ) -> Totals: ...
+
+    def store(self, rows: int, result: Any, out: Any) -> None: ...
+
+    def is_capturing(self) -> bool: ...
+
+
+def needs_check(chooser: Chooser, decision: Decision) -> bool:
+    request, problem = chooser.request, chooser.request.problem
+    if request.tolerance is None or not request.checked or 0 in (problem.batch, problem.m, problem.n, problem.k):
+        return False
+    return proved_error(problem, *decision._method) > request.tolerance
+
+
+class CheckedRoute:
+    def __init__(self, product: Routable, first: Decision, rows: int) -> None:
+        self._product, self._first, self._rows = product, first, rows
+        self._routes: dict[tuple[Decision, bool], Route] = {}
+        self._first_route = self._route(first, ignores_out=True)
+        problem = product.chooser.request.problem
+        self._kind = product.options, problem.a.type, problem.b.type, problem.n, problem.k
+
+    def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
+        product, chooser, op, given = self._product, self._product.chooser, keywords[0], Operands(*operands)
+        least = needed.get((op or calling_site(), self._kind)) if needed else None
+        if product.is_capturing():
+            return self._route(self._from(self._unchecked, least), ignores_out=False).run(operands, slots, keywords)
+        # `out` is written last: it may be an input that the check must read, and an error must leave it as it was.
+        given, out = given if given.out is None else given._replace(out=None), given.out
+        decision = self._from(self._first, least)
+        while True:
+            route = self._first_route if decision is self._first else self._route(decision, ignores_out=True)
+            result = route.execute(given, slots)
+            error = self._error(decision, given, slots, result)
+            if error is None:
+                break
+            better = None if chooser.fixed else chooser.after_miss(decision._method, error, self._rows)
+            if better is None:
+                raise BadValueError(self._complaint(decision, error))
+            decision, result = better, None
+            if len(needed) >= _REMEMBERED_SITES:
+                needed.clear()
+            needed[op or calling_site(), self._kind] = decision._method
+        observe(op, decision, route.plan, product.options.prints)
+        if out is None:
+            return result
+        product.store(self._rows, result, out)
+        return out
+
+    @functools.cached_property
+    def _unchecked(self) -> Decision:
+        return decide(Chooser(self._product.chooser.request._replace(checked=False)), self._rows)
+
+    def _from(self, first: Decision, least: Method | None) -> Decision:
+        chooser = self._product.chooser
+        return first if least is None or chooser.fixed else chooser.after_earlier_miss(first, least, self._rows)
+
+    def _route(self, decision: Decision, ignores_out: bool) -> Route:
+        if (route := self._routes.get((decision, ignores_out))) is None:
+            route = self._routes[decision, ignores_out] = self._product.route(decision, self._rows, ignores_out)
+        return route
+
+    def _error(self, decision: Decision, given: Operands, slots: list[int], result: Any) -> float | None:
+        product, request = self._product, self._product.chooser.request
+        if decision is not self._first and not needs_check(product.chooser, decision):
+            return None
+        assert request.tolerance is not None
+        return missed_by(
+            functools.partial(product.probe, self._rows, given, slots, result),
+            request.tolerance,
+            rounds=SKETCHED_ROUNDS if product.is_sketched else MOST_ROUNDS,
+            has_quick=product.has_quick_check,
+            narrows_range=narrows_range(request.problem, decision.precision),
+        )
+
+    def _complaint(self, decision: Decision, error: float) -> str:
+        request = self._product.chooser.request
+        assert request.tolerance is not None
+        relation = "over" if error > request.tolerance else "too near to be sure of"
+        found = (
+            f"the error in {decision.precision} was measured at {error:.3g}, {relation} tolerance={request.tolerance:g}"
+        )
+        if request.prepared:
+            return f"{found}; prepare the weight for a more accurate precision, or pass the array itself"
+        if self._product.chooser.fixed:
+            return f"{found}; name a more accurate precision, or none, so that the product can be redone"
+        return f"{found}, and no precision is more accurate; a wider result than {decision.out_dtype.name} may reach it"

@@ -1,0 +1,130 @@
+"""Blocks that hold for a thread or task, however they are entered, suspended and left."""
+
+import contextlib
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextvars import ContextVar, Token
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Entry:
+    """One time that a block was entered."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        self.token: Token[Stack] | None = None
+
+
+class Stack:
+    """The entries in force, innermost first."""
+
+    def __init__(self, entries: tuple[Entry, ...]) -> None:
+        self.hold(entries)
+        with _stacks_lock:
+            _stacks.add(self)
+
+    def hold(self, entries: tuple[Entry, ...]) -> None:
+        self.entries, self.values = entries, tuple(entry.value for entry in entries)
+
+    def without(self, *left: Entry) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry not in left)
+
+
+_stacks: weakref.WeakSet[Stack] = weakref.WeakSet()
+# Reentrant, as the collector may close a generator at any time.
+_stacks_lock = threading.RLock()
+
+
+class Block:
+    """Puts a value on a variable's stack. It can be entered any number of times, and decorates any kind of function."""
+
+    def __init__(self, variable: ContextVar[Stack], value: Any) -> None:
+        self._variable, self._value = variable, value
+        self._open: list[Entry] = []
+
+    def __enter__(self) -> None:
+        entry = Entry(self._value)
+        self._open.append(entry)
+        entry.token = self._variable.set(Stack((entry, *self._variable.get().entries)))
+
+    def __exit__(self, *exception: object) -> None:
+        # A generator may leave its block at any time, so only this entry goes, and no earlier state comes back.
+        stack = self._variable.get()
+        entry = next((entry for entry in stack.entries if entry in self._open), self._open[-1])
+        self._open.remove(entry)
+        token, entry.token = entry.token, None
+        try:
+            assert token is not None
+            self._variable.reset(token)
+        except ValueError:  # it was entered in another thread or task, where it must end too
+            with _stacks_lock:
+                for other in list(_stacks):
+                    other.hold(other.without(entry))
+        self._variable.set(Stack(stack.without(entry)))
+
+    def __call__(self, function: Function) -> Function:
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return function(*arguments, **keywords)
+
+        async def coroutine(*arguments: Any, **keywords: Any) -> Any:
+            with self:
+                return await function(*arguments, **keywords)
+
+        def generator(*arguments: Any, **keywords: Any) -> Generator[Any, Any, Any]:
+            inner, resumed = function(*arguments, **keywords), self._resumer()
+            step, given = inner.send, None
+            while True:
+                try:
+                    with resumed():
+                        item = step(given)
+                except StopIteration as stop:
+                    return stop.value
+                try:
+                    step, given = inner.send, (yield item)
+                except BaseException as error:
+                    step, given = inner.throw, error
+
+        async def async_generator(*arguments: Any, **keywords: Any) -> AsyncGenerator[Any, Any]:
+            inner, resumed = function(*arguments, **keywords), self._resumer()
+            step, given = inner.asend, None
+            while True:
+                try:
+                    with resumed():
+                        item = await step(given)
+                except StopAsyncIteration:
+                    return
+                try:
+                    step, given = inner.asend, (yield item)
+                except BaseException as error:
+                    step, given = inner.athrow, error
+
+        kinds: dict[Callable[[Any], bool], Any] = {
+            inspect.iscoroutinefunction: coroutine,
+            inspect.isgeneratorfunction: generator,
+            inspect.isasyncgenfunction: async_generator,
+        }
+        wrapper: Any = functools.wraps(function)(next((kinds[is_a] for is_a in kinds if is_a(function)), call))
+        return wrapper
+
+    def _resumer(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """This block, and those that a generator opens within it, hold only while the generator runs."""
+        own: tuple[Entry, ...] = (Entry(self._value),)
+
+        @contextlib.contextmanager
+        def resumed() -> Iterator[None]:
+            nonlocal own
+            outer = self._variable.get()
+            self._variable.set(Stack((*own, *outer.entries)))
+            try:
+                yield
+            finally:
+                own = self._variable.get().without(*outer.entries)
+                self._variable.set(outer)
+
+        return resumed

@@ -1,0 +1,32 @@
+"""Arrays and weights on a GPU, as the planner sees them."""
+
+from ..arrays.base import Signature
+from ..cuda.views import Slot, View
+from ..dtypes import parse_dtype, working_dtype
+from ..formats import Format
+from ..planning.weight_plans import packing_of
+from .encoding import Encoding
+
+EXPONENT_SLOTS = {Slot.A: Slot.A_EXPONENTS, Slot.B: Slot.B_EXPONENTS}
+
+
+def stored_view(slot: Slot, signature: Signature) -> View:
+    """Of a prepared weight, this shows the stored numbers without their scales and further parts."""
+    return View(
+        slot,
+        parse_dtype(signature.dtype, "the dtype"),
+        signature.shape,
+        signature.strides,
+        base_misalignment=signature.misalignment,
+        format=signature.detail.blocks if isinstance(signature.detail, Encoding) else None,
+    )
+
+
+def value_view(slot: Slot, signature: Signature) -> View:
+    view, encoding = stored_view(slot, signature), signature.detail
+    if not isinstance(encoding, Encoding) or encoding.prepared is None:
+        return view
+    assert not isinstance(encoding.type, Format)
+    exponents = EXPONENT_SLOTS[slot] if encoding.scaled else None
+    packing = packing_of(view.T if encoding.transposed else view, encoding.prepared, exponents)
+    return view._replace(dtype=working_dtype(encoding.type), packing=packing) if packing else view
