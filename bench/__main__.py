@@ -3,5 +3,17 @@
 import subprocess
 import sys
 
-for name in ("dense", "sweep", "host_time", "weights", "tolerance", "calibration", "llama", "accuracy", "split_parts"):
+for name in (
+    "dense",
+    "sweep",
+    "host_time",
+    "weights",
+    "tolerance",
+    "checking",
+    "cliffs",
+    "calibration",
+    "llama",
+    "accuracy",
+    "split_parts",
+):
     subprocess.run([sys.executable, "-m", f"bench.{name}"], check=True)

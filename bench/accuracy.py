@@ -49,12 +49,12 @@ def reference(a: Any, b: Any) -> tuple[Any, float]:
     """The exact product, and the size that errors are relative to."""
     a, b = a.astype("d"), b.astype("d")
     exact = a @ b
-    uncancelled = cupy.sqrt((cupy.square(a).sum(0) * cupy.square(b).sum(1)).sum())
-    return exact, float(max(cupy.linalg.norm(exact), uncancelled))
+    uncancelled = cupy.sqrt((cupy.square(a).sum(-2) * cupy.square(b).sum(-1)).sum())
+    return exact, float(max(cupy.linalg.norm(exact.ravel()), uncancelled))
 
 
 def contract_error(result: Any, exact: Any, size: float) -> float:
-    return float(cupy.linalg.norm(result.astype("d") - exact)) / size
+    return float(cupy.linalg.norm((result.astype("d") - exact).ravel())) / size
 
 
 def measurements(kind: str, k: int) -> Iterator[Measurement]:

@@ -52,7 +52,7 @@ def mean_over_new_rows(product: Callable[[Any, Any], Any], tall: Any, w: Any) ->
 def new_rows() -> Iterator[list[Any]]:
     tall, w = normal(768, 2048), normal(2048, 2048)
     theirs = mean_over_new_rows(lambda x, w: x @ w.T, tall, w)
-    for keywords in ({}, {"tolerance": 2e-3}, {"tolerance": 1e-4}):
+    for keywords in ({}, *({"tolerance": t, "check": False} for t in (2e-3, 1e-4)), {"tolerance": 2e-3}):
         ours = mean_over_new_rows(partial(ps.linear, **keywords), tall, w)
         name = ", ".join(["a new M each call, N = K = 2048", *(f"`{key}={value}`" for key, value in keywords.items())])
         yield beside(name, ours, theirs, "`x @ w.T`")

@@ -41,10 +41,11 @@ def speed() -> Iterator[list[Any]]:
     ja, jb = jax.numpy.asarray(a.get()), jax.numpy.asarray(b.T.get())
     contestants = {
         **{
-            f"`tolerance={t:g}`, in `{ps.select(a, b, tolerance=t).precision}`": functools.partial(
-                ps.matmul, a, b, tolerance=t
+            f"`tolerance={t:g}`{note}, in `{ps.select(a, b, tolerance=t).precision}`": functools.partial(
+                ps.matmul, a, b, tolerance=t, check=not note
             )
             for t in TOLERANCES
+            for note in ("", ", unchecked")
         },
         "CuPy with TF32": lambda: cupy_tf32(a, b),
         "CuPy": lambda: a @ b,

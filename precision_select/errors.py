@@ -29,6 +29,28 @@ class UnavailableError(PrecisionSelectError, RuntimeError):
     """A device or library that the request needs is missing, or refuses it."""
 
 
+class FileError(PrecisionSelectError, OSError):
+    """A file that cannot be opened."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    pass
+
+
+class ForbiddenFileError(FileError, PermissionError):
+    pass
+
+
+class FolderError(FileError, IsADirectoryError):
+    pass
+
+
+def file_error(error: OSError) -> FileError:
+    """The same kind of OSError, and also one of ours."""
+    kind = next((kind for kind in FileError.__subclasses__() if type(error) in kind.__bases__), FileError)
+    return kind(error.errno, error.strerror, error.filename)
+
+
 def one_of(choices: Iterable[object]) -> str:
     """'a, b or c'."""
     *others, last = map(str, choices)

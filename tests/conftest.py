@@ -6,7 +6,7 @@ import pytest
 import precision_select as ps
 from precision_select import arrays
 from precision_select.backends.resources import resources_of
-from precision_select.hardware import calibration, devices
+from precision_select.hardware import calibration, cuda_libraries, devices
 from precision_select.runtime import checked_routes, lookup, observers, requests, settings
 
 from .emulator import kernels, memory, modules
@@ -37,7 +37,13 @@ def has_gpu():
 
 def forget_the_hardware():
     lookup.forget_decisions()
-    for cached in (devices.survey, devices.cublas_version, arrays.cupy_library, arrays._library_of_type, resources_of):
+    for cached in (
+        devices.survey,
+        cuda_libraries.cublas_version,
+        arrays.cupy_library,
+        arrays._library_of_type,
+        resources_of,
+    ):
         cached.cache_clear()
 
 

@@ -1,14 +1,28 @@
 """The workload for compute-sanitizer: every kernel on odd shapes and views."""
 
+import re
+
+import numpy as np
+
 import precision_select as ps
+from precision_select.backends.resources import resources_of
 from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans
 
-from .support import Place, error, limit, normal, random_weight, wide
+from .support import ROOT, Place, error, limit, mixed_units, normal, random_weight, wide
 from .test_layouts import check_case
+
+SOURCES = [path.read_text() for path in (ROOT / "precision_select/cuda/kernels").glob("*.cu")]
+ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
 
 
 def main():
+    run_all()
+    assert {kernel.entry for kernel in resources_of(0)._functions} == ENTRIES
+    print("all results right")
+
+
+def run_all():
     import cupy
 
     cupy.cuda.set_allocator(None)  # inside the pool's large blocks, a stray access would go unnoticed
@@ -29,7 +43,14 @@ def main():
                 assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(
                     precision
                 )
-    print("all results right")
+            assert error(weight[place.put(np.array([6, 0]))], values[[6, 0]]) == 0
+    for m, n, k, order in ((13, 33, 259, "C"), (3, 5, 16411, "C"), (3, 5, 16411, "F")):
+        a, b = mixed_units(m, n, k)
+        a[0, 0] = np.nan
+        for w in (place.put(np.asarray(b, order=order)), ps.prepare(place.put(b.T), precision="tf32").T):
+            with ps.override("f16_f32"):
+                result = ps.matmul(place.put(a), w, tolerance=5e-3)
+            assert error(result[1:], wide(a[1:]) @ wide(b)) < 5e-3
 
 
 if __name__ == "__main__":

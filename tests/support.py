@@ -38,6 +38,10 @@ class Place:
     def is_host(self):
         return self.name == HOST
 
+    @property
+    def is_gpu(self):
+        return self.name.startswith("gpu")
+
     def put(self, *arrays):
         """Copies here with the same strides, alignment and overlaps."""
         copies = {}
@@ -93,6 +97,18 @@ def error(result, exact, axis=None):
     """The relative error in norm; with axis=-1, that of the worst row. NaN compares false with any limit."""
     assert result.shape == exact.shape
     return np.max(np.linalg.norm(wide(result) - exact, axis=axis) / np.linalg.norm(exact, axis=axis))
+
+
+def contract_error(result, a, b, addend=0):
+    """The error of a @ b + addend, in the measure that a tolerance is held to."""
+    a, b = wide(a), wide(b)
+    exact, uncancelled = a @ b + addend, np.sqrt(np.sum((abs(a) ** 2).sum(-2) * (abs(b) ** 2).sum(-1)))
+    return np.linalg.norm(wide(result) - exact) / max(np.linalg.norm(exact), uncancelled)
+
+
+def mixed_units(m, n, k, decades=6, dtype=np.float32, seed=0):
+    units = 10 ** np.random.default_rng(seed).permutation(np.linspace(-decades, decades, k))
+    return (normal(m, k) * units).astype(dtype), (normal(k, n, seed=1) / units[:, None]).astype(dtype)
 
 
 # About twice the error on normal data.

@@ -1,6 +1,8 @@
 import importlib.metadata
 import json
+import os
 import pickle
+import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +14,7 @@ from precision_select.diagnostics import installation
 from precision_select.diagnostics.compare import errors_against
 
 from .emulator import blas, modules
-from .support import limit, normal, on_gpu, run_python
+from .support import ROOT, limit, normal, on_gpu, run_python
 
 
 @pytest.fixture
@@ -178,6 +180,26 @@ def test_bad_input_gets_one_line(no_gpu, run, tmp_path, line, message):
 def test_a_missing_extra_is_named(run, monkeypatch, line, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in run(line, status=2)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a shell's redirections")
+@pytest.mark.parametrize(
+    ("line", "status", "text"),
+    [
+        ("{0} explain 4 4 4 --gpu h100 >&-", 2, "standard output is closed"),
+        ("{0} explain 4 4 2>&-", 2, ""),
+        ("cat a.npy | {0} compare /dev/stdin a.npy", 0, "float32 (4, 4) @ float32 (4, 4)"),
+        ("head -c 150 a.npy | {0} compare /dev/stdin a.npy", 2, "it is damaged"),
+        ("echo GGUF | {0} explain /dev/stdin", 2, "it is a pipe"),
+    ],
+)
+def test_pipes_and_closed_streams(tmp_path, line, status, text):
+    np.save(tmp_path / "a.npy", normal(4, 4))
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    command = line.format(f"{sys.executable} -m precision_select")
+    done = subprocess.run(command, shell=True, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    printed = done.stdout + done.stderr
+    assert done.returncode == status and "Traceback" not in printed and (text in printed if text else not printed)
 
 
 def test_the_version(capsys):

@@ -1,5 +1,7 @@
 """Every kernel compiles with NVRTC for every capability that we support. No GPU is needed."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -18,6 +20,8 @@ from precision_select.planning.plan import PlanBuilder
 from precision_select.precisions import Guard
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
+MOST_SPILLED_BYTES = 48  # for a thread
+MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
 def dense(dtype, *shape):
@@ -76,7 +80,7 @@ def compiled(source, capability):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
         pytest.skip("this version of NVRTC does not compile for that capability")
-    options = [option.encode() for option in (*compiler.OPTIONS, "-ftz=true", f"-arch=sm_{capability}")]
+    options = [option.encode() for option in (*compiler.OPTIONS, "-ftz=true", f"-arch=sm_{capability}", "-Xptxas=-v")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
@@ -87,13 +91,15 @@ def compiled(source, capability):
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
-def test_kernels_compile(capability):
+def test_kernels_compile_within_their_registers_and_shared_memory(capability):
     kernels = sample_kernels()
     files = {path.name for path in (compiler.resources.files(compiler.__package__) / "kernels").iterdir()}
     assert {kernel.file for kernel in kernels} == {name for name in files if name.endswith(".cu")}
     for kernel in kernels:
         succeeded, log = compiled(compiler.source_of(kernel), capability)
         assert succeeded, f"{kernel}: {log}"
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= MOST_SPILLED_BYTES, f"{kernel}: {log}"
+        assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= MOST_SHARED_BYTES, f"{kernel}: {log}"
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from precision_select.backends.resources import resources_of
 from precision_select.runtime.lookup import forget_decisions
 
 from .emulator import blas
+from .odd_shapes import ENTRIES
 from .support import EMULATED, ROOT, error, limit, normal, on, on_gpu, run_python, wide
 
 MANY_SHAPES = """
@@ -65,7 +66,7 @@ def test_the_call_after_running_out_of_memory_works(place):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    ours = [f"--kernel-name=kns={name}" for name in ("convert_", "measure_columns", "finish", "fused_", "repair_tf32")]
+    ours = [f"--kernel-name=kne={name}" for name in sorted(ENTRIES)]
     command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", *ours]
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     done = subprocess.run(

@@ -1,4 +1,5 @@
 import json
+import pickle
 import struct
 import tracemalloc
 
@@ -149,3 +150,12 @@ def test_explain_lists_each_weight(tmp_path, no_gpu, capsys):
     assert main(["explain", str(path), "--gpu", "geforce"]) == 0
     (line,) = (line for line in capsys.readouterr().out.splitlines() if r"[b]\x1b[31m\n$x$" in line)
     assert line.split()[1:7] == ["q4_0", "8192", "x", "4096", "f16_f16", "class:"]
+
+
+@pytest.mark.parametrize(("name", "kind"), [("absent.gguf", FileNotFoundError), (".", OSError)])
+def test_a_file_error_can_be_pickled(tmp_path, name, kind):
+    with pytest.raises(kind) as raised:
+        ps.load_gguf(tmp_path / name, device="cpu")
+    copy = pickle.loads(pickle.dumps(raised.value))
+    assert type(copy) is type(raised.value) and isinstance(copy, ps.PrecisionSelectError)
+    assert (copy.filename, copy.errno) == (raised.value.filename, raised.value.errno)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.cuda import repairing
 from precision_select.dtypes import BF16, F16
 
 from .support import (
@@ -16,6 +17,7 @@ from .support import (
     limit,
     normal,
     on,
+    on_devices,
     on_gpu,
     on_host_and_devices,
     to_host,
@@ -174,6 +176,18 @@ def test_tf32_keeps_the_largest_float32_in_any_row_or_column(place, dtype, adden
     np.testing.assert_allclose(wide(result), exact, atol=0.05)
 
 
+@on_devices
+@pytest.mark.parametrize(("m", "n", "k"), [(70, 130, 40), (3, 5, 5000), (300, 260, 8)])
+@pytest.mark.parametrize("order", "CF")
+def test_tf32_is_repaired_by_regions_and_slices(place, monkeypatch, m, n, k, order):
+    monkeypatch.setattr(repairing, "_LEAST_BLOCKS", 4)
+    a, b = normal(m, k), np.asarray(normal(k, n), order=order)
+    a[:, -1], b[-1], a[:, 0], b[0] = 0, 2**-126, 2**-126, 0
+    a[[0, -1], -1], b[0, n // 2], a[1, 3] = np.finfo(a.dtype).min, np.finfo(b.dtype).max, np.inf
+    result, exact = wide(ps.matmul(*place.put(a, b), precision="tf32")), wide(a) @ wide(b)
+    np.testing.assert_allclose(result, exact, atol=3e-3 * k**0.5)
+
+
 @on(HOST, GPU)
 def test_limit_a_huge_term_swallows_the_rest_of_its_piece(place):
     a = full(2048, 4096, 1)
@@ -187,7 +201,8 @@ def test_limit_a_huge_term_swallows_the_rest_of_its_piece(place):
 @pytest.mark.parametrize(("precision", "kept", "lost"), [("f16_f16", 20, 32), ("f16_f32", 28, 40)])
 def test_limit_values_far_below_the_largest_of_their_row_lose_bits(place, precision, kept, lost):
     def miss(below, precision):
-        a, b = place.put(np.float32([[1, 1.2345 * 2.0**-below]]), np.float32([[0], [1]]))
+        # The second row and column are ordinary, so balancing has nothing to even out.
+        a, b = place.put(np.float32([[1, 1.2345 * 2.0**-below], [1, 1]]), np.float32([[0, 1], [1, 1]]))
         return abs(to_host(ps.matmul(a, b, precision=precision))[0, 0] * 2.0**below / 1.2345 - 1)
 
     assert miss(kept, precision) < 2**-11

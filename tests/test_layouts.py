@@ -1,5 +1,7 @@
 """Seeded random shapes, strides, types and options, against FP64."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -13,6 +15,7 @@ from .support import (
     EMULATED_CLASSIC,
     GPU,
     GPU_CLASSIC,
+    HOST,
     everywhere,
     gemms_of,
     limit,
@@ -91,6 +94,25 @@ def check_case(place, seed, sizes):
 def test_random_layouts(place, first):
     for seed in range(first, first + 25):
         check_case(place, seed, [0, 1, 1, 2, 3, 8, 8, 13, 16, 16, 24, 33, 70])
+
+
+@on(HOST, EMULATED, GPU, GPU_CLASSIC)
+@pytest.mark.parametrize("precision", ps.Precision)
+def test_random_layouts_against_prepared_weights(place, precision):
+    random = np.random.default_rng(list(ps.Precision).index(precision))
+    activations = [F32, F16, BF16, F64, *[C64, C128] * (precision in ("tf32_f32", "f32_f32", "f64_f64"))]
+    for side, turned, dtype in itertools.product(("left", "right"), (False, True), activations):
+        m, n, k = (pick(random, [1, 3, 8, 13, 33, 70]) for _ in range(3))
+        dense = scattered(random, (k, n) if turned else (n, k), pick(random, REAL))
+        weight = ps.prepare(place.put(dense), precision=precision)
+        weight, values = (weight.T, wide(dense).T) if turned else (weight, wide(dense))
+        x = scattered(random, (*pick(random, [(), (2,)]), m, k), dtype)
+        exact, size = wide(x) @ values.T, abs(wide(x)) @ abs(values).T
+        if side == "left":
+            result = wide(ps.matmul(weight, place.put(x.mT), precision=precision, out_dtype=exact.dtype)).mT
+        else:
+            result = wide(ps.linear(place.put(x), weight, precision=precision, out_dtype=exact.dtype))
+        assert np.all(abs(result - exact) <= 2 * limit(precision, F64) * size), (side, turned, dtype)
 
 
 @pytest.fixture

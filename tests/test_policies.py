@@ -38,8 +38,9 @@ OLDER = "f16_f32 f16_f32 f16_f32 f16_f32 f16_f32 f32_f32"
 DECISIONS = {
     "GTX 1660": "f32_f32 f32_f32 f32_f32 f32_f32 f32_f32 f32_f32",
     "RTX 2080 Ti": "f16_f16 f16_f16 f16_f32 f16_f16 f16_f32 f32_f32",
-    **dict.fromkeys(["RTX 3090", "RTX 4090", "RTX 5090"], GEFORCE),
+    **dict.fromkeys(["RTX 3060", "RTX 3090", "RTX 4070 Ti", "RTX 4090", "RTX 5080", "RTX 5090"], GEFORCE),
     **dict.fromkeys(["V100", "T4", "TITAN RTX"], OLDER),
+    **dict.fromkeys(["L4", "A10G", "H200", "B200"], OTHERS),
     **dict.fromkeys(["A100", "RTX A6000", "L40S", "H100", "RTX PRO 6000", "DGX Spark"], OTHERS),
 }
 
@@ -119,7 +120,7 @@ def test_settings_as_people_type_them(monkeypatch, text):
     assert [outcome(), outcome(op="up")] == ["tf32_f32 env", "f32_f32 env"]
 
 
-@pytest.mark.parametrize("text", ["RTX 4090", "rtx4090", '"NVIDIA GeForce RTX 4090"\r', "GeForce", "rtx-4090 "])
+@pytest.mark.parametrize("text", ["RTX 4090", "rtx4090", '"NVIDIA GeForce RTX 4090"\r', "GeForce", "rtx-4090 ", "4090"])
 def test_cards_as_people_type_them(monkeypatch, text):
     monkeypatch.setenv("PRECISION_SELECT_GPU", text)
     assert select(gpu=None).gpu == CATALOGUE["RTX 4090"]

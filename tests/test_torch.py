@@ -73,6 +73,8 @@ def test_gradients_of_linear(device, shape):
     [
         ("f16", {}, "bf16_f32"),
         ("f16,*.gradient=f32", {}, "f32_f32"),
+        ("bf16,*.up=f32", {}, "f32_f32"),
+        ("f16,require=f32", {}, "f32_f32"),
         ("f32,up.gradient=force:f16", {}, "f16_f16"),
         ("bf16", {"precision": "f16_f32"}, "f16_f32"),
     ],
@@ -86,6 +88,26 @@ def test_backward_runs_under_the_overrides_of_forward(device, caplog, rules, key
     assert {(m.split()[0], m.partition(": ")[2].split()[0]) for m in caplog.messages} == {("mlp.up.gradient", expected)}
     assert limit(expected) / 200 < miss(x.grad, upstream.double() @ w.double()) < limit(expected)
     assert miss(w.grad, upstream.double().T @ x.double()) < limit(expected)
+
+
+@both_devices
+def test_backward_is_checked_and_keeps_the_site_of_forward(device, observed):
+    x, w = (torch.randn(64, 256, device=device, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    with ps.override("f64,*keeps_the_site_of_forward:*=1e-4"):
+        y = ps.linear(x, w)
+    y.backward(upstream := torch.randn_like(y))
+    assert [seen.decision.precision for seen in observed] == ["f32_f32"] * 3
+    assert 1e-9 < miss(x.grad, upstream @ w) < 1e-4
+
+
+def test_rules_and_floors_look_through_pefts_wrappers(observed):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["down_proj"], modules_to_save=["lm_head"])
+    model = convert(peft.get_peft_model(Model(), config))
+    with ps.override("f16,*.down_proj=f32"):
+        model(torch.arange(4)).sum().backward()
+    chosen = {seen.op.removeprefix("base_model.model."): seen.decision.precision for seen in observed}
+    assert chosen["mlp.down_proj.base_layer"] == "f32_f32" and chosen["lm_head.modules_to_save.default"] == "bf16_f32"
 
 
 @pytest.mark.gpu

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ..arrays.cupy_arrays import cupy_stream
 from ..cuda.enqueue import Enqueue
 from ..errors import UnavailableError
-from ..hardware.devices import cublas_version
+from ..hardware.cuda_libraries import cublas_version, cupy_cublas
 from ..planning.plan import Gemm, GemmShape
 from .blas import CUDA_TYPES, Driver, factor_addresses
 
@@ -19,8 +19,7 @@ _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 
 class _Handle:
     def __init__(self) -> None:
-        from cupy_backends.cuda.libs import cublas
-
+        cublas = cupy_cublas()
         self.address = cublas.create()
         weakref.finalize(self, cublas.destroy, self.address).atexit = False
         cublas.setMathMode(self.address, _DISALLOW_REDUCED_PRECISION_REDUCTION)
@@ -40,9 +39,8 @@ class _ClassicSession(threading.local):
 
     def bind(self, step: Gemm, workspace_offset: int) -> Enqueue:
         import cupy
-        from cupy_backends.cuda.libs import cublas
 
-        shape = step.shape
+        cublas, shape = cupy_cublas(), step.shape
         inputs, output = CUDA_TYPES[shape.input_dtype], CUDA_TYPES[shape.output_dtype]
         sizes = (int(shape.a.transposed), int(shape.b.transposed), shape.d.rows, shape.d.columns, shape.k)
         batched = shape.batch > 1

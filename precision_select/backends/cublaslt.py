@@ -11,6 +11,7 @@ import numpy as np
 from ..cuda.enqueue import Enqueue
 from ..cuda.views import VECTOR_BYTES, Slot
 from ..dtypes import DType
+from ..hardware.cuda_libraries import cupy_cublas
 from ..planning.gemm_tuning import nominal_shape, tuning_for
 from ..planning.plan import Gemm, GemmShape, Matrix
 from .blas import CUDA_TYPES, Driver, RefusedError, factor_addresses, scale_dtype
@@ -24,7 +25,7 @@ _SCRATCH = int(Slot.SCRATCH)
 
 def _binding() -> Any:
     # CuPy loads its cuBLAS first, so that both drivers use one installation.
-    from cupy_backends.cuda.libs import cublas  # noqa: F401
+    cupy_cublas()
     from nvmath.bindings import cublasLt
 
     return cublasLt

@@ -38,9 +38,10 @@ def balancing_shifts(a: Lines, b: Lines, precision: Precision) -> Array | None:
     levels = [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in levels]
     shared = tuple(axis for axis in range(rank - 1) if levels[0].shape[axis] != levels[1].shape[axis])
     of_a, of_b = (x.max(shared, keepdims=True, initial=0) for x in levels)
-    if not any(((x > 0) & (x < _FULL_LEVEL)).any() for x in (of_a, of_b)):
+    a_misses, b_misses = (int(np.sum(_FULL_LEVEL - x, where=x > 0, dtype=np.int64)) for x in (of_a, of_b))
+    if a_misses == b_misses == 0:
         return None
-    return np.trunc((of_b - of_a) / 2).astype(np.int32)
+    return of_b - _FULL_LEVEL if b_misses > a_misses else _FULL_LEVEL - of_a
 
 
 def _levels(lines: Lines, guard: Guard, full_exponent: int) -> Array:

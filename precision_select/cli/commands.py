@@ -41,6 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             data, render = options.run(options)
         lines = [json.dumps(data, indent=2)] if options.json else map(printable, render(data))
+        if sys.stdout is None or sys.stdout.closed:
+            raise BadValueError("standard output is closed, so there is nowhere to print")
         encoding = sys.stdout.encoding or "utf-8"
         print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except BrokenPipeError:  # as with `| head`; the exit would try to flush again
@@ -56,7 +58,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _tell(message: str) -> None:
-    print(f"precision-select: {printable(message)}", file=sys.stderr)
+    if sys.stderr is not None:  # or it would go to standard output
+        print(f"precision-select: {printable(message)}", file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,5 +1,6 @@
 """Reading the user's matrices. No pickle is ever loaded."""
 
+import io
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from ..errors import BadTypeError, BadValueError
 def load_npy(path: str) -> Any:
     with open(path, "rb") as file:
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
+        # A pipe can be read only once.
+        piped = None if file.seekable() else io.BytesIO(start + file.read())
     if start != np.lib.format.MAGIC_PREFIX:
         found = "an archive of several arrays" if start.startswith(b"PK") else "something else"
         raise BadValueError(f"{path} must be a .npy file, as numpy.save writes; got {found}")
     try:
         # Mapping checks the header's size against the file's before any memory is taken.
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
+        array = np.load(piped or path, mmap_mode=None if piped else "r", allow_pickle=False)
     except Exception as error:  # a damaged header fails in NumPy's tokenizer or parser, with their types
         cause = "it holds pickled objects" if "object" in str(error).lower() else f"it is damaged ({error})"
         raise BadValueError(f"{path} cannot be read: {cause}") from error

@@ -12,11 +12,11 @@ _MOST_CLEARING_BLOCKS = 2048
 
 
 class Balance(NamedTuple):
-    """For one operand. Each view has the product's batch shape; the levels have a row for each matrix."""
+    """Each view has the product's batch shape; the levels have a row for each matrix."""
 
-    own_levels: View
-    other_levels: View
-    flag: View
+    a_levels: View
+    b_levels: View
+    missing: View  # two 64-bit counts
 
 
 def clear(start: View, size: int) -> Launch:
@@ -33,16 +33,18 @@ def clear(start: View, size: int) -> Launch:
     )
 
 
-def survey_levels(a: View, b: View, a_exponents: View, b_exponents: View, of_a: Balance, full_exponent: int) -> Launch:
+def survey_levels(
+    a: View, b: View, a_exponents: View, b_exponents: View, balance: Balance, full_exponent: int
+) -> Launch:
     """Both operands have K along their rows. A scaled value keeps all its bits from about 2^full_exponent up."""
     views, batch = merged(
         A=a,
         B=b,
         A_EXPONENTS=a_exponents,
         B_EXPONENTS=b_exponents,
-        A_LEVELS=of_a.own_levels,
-        B_LEVELS=of_a.other_levels,
-        FLAG=of_a.flag,
+        A_LEVELS=balance.a_levels,
+        B_LEVELS=balance.b_levels,
+        MISSING=balance.missing,
     )
     a_bands, b_bands = ceil_div(a.rows, _BAND_LINES), ceil_div(b.rows, _BAND_LINES)
     bands, team = max(a_bands, b_bands), team_size(a.columns, THREADS)

@@ -62,7 +62,12 @@ def convert_rows(
             "tiles": tiles,
             **_part_settings(parts),
         },
-        macros={"HELD": held, "BLOCK": threads, "FITS": int(octets <= held * team * tiles), **_macros(source, target, guard, parts)},
+        macros={
+            "HELD": held,
+            "BLOCK": threads,
+            "FITS": int(octets <= held * team * tiles),
+            **_macros(source, target, guard, parts),
+        },
     )
 
 
@@ -74,6 +79,7 @@ def convert_guarded_rows(
     parts: Parts | None,
     reserve: Reserve,
     balance: Balance | None = None,
+    is_b: bool = False,
 ) -> list[Launch]:
     """As `convert_rows`, also where the rows are few and long. With `balance`, it repeats a conversion if need be."""
     is_cut = target.columns > _LONG_ROW and math.prod(target.shape[:-1]) < _FEW_ROWS
@@ -96,6 +102,7 @@ def convert_guarded_rows(
                 "team_bits": team.bit_length() - 1,
                 "tiles": tiles,
                 "tile_columns": tile_columns,
+                "side": int(is_b),
                 **_part_settings(parts),
             },
             macros={
@@ -117,6 +124,7 @@ def convert_guarded_columns(
     parts: Parts | None,
     reserve: Reserve,
     balance: Balance | None = None,
+    is_b: bool = False,
 ) -> list[Launch]:
     """As `convert_guarded_rows`, with a scale for each column."""
     strip = 8 * team_size(ceil_div(target.columns, 8), _WIDEST_STRIP // 8)
@@ -140,6 +148,7 @@ def convert_guarded_columns(
                 "rows": target.rows,
                 "band_rows": band_rows,
                 "strips": strips,
+                "side": int(is_b),
                 **_part_settings(parts),
             },
             macros={"STRIP": strip, "BALANCED": int(balance is not None), **_macros(source, target, guard, parts)},
@@ -153,7 +162,7 @@ def _balance_views(balance: Balance | None, source: View) -> dict[str, View | No
     views = (
         view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], 0, 0)) for view in balance or ()
     )
-    return dict(itertools.zip_longest(("OWN_LEVELS", "OTHER_LEVELS", "FLAG"), views))
+    return dict(itertools.zip_longest(("A_LEVELS", "B_LEVELS", "MISSING"), views))
 
 
 def _part_settings(parts: Parts | None) -> dict[str, int]:

@@ -5,11 +5,13 @@ import ctypes
 import importlib.metadata
 import platform
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..backends.blas import version_text
 from ..backends.choice import DRIVERS
+from ..hardware.cuda_libraries import cupy_cuda_major
 from ..hardware.devices import Survey
 
 _PACKAGES = ("precision-select", "numpy", "cupy-cuda12x", "cupy-cuda13x", "cupy", "nvmath-python", "nvidia-ml-py")
@@ -53,6 +55,29 @@ def _version_of(path: str, name: str) -> str | None:
     return None
 
 
+def cuda_majors() -> dict[str, int]:
+    """The CUDA version of each part that loads. The libraries are asked themselves, which works on any system."""
+
+    def nvrtc() -> int:
+        from cupy_backends.cuda.libs import nvrtc
+
+        return nvrtc.getVersion()[0]
+
+    def cublas(driver: str) -> Callable[[], int]:
+        return lambda: DRIVERS[driver].version() // 10000
+
+    majors = {}
+    for name, ask in {
+        "CuPy": cupy_cuda_major,
+        "NVRTC": nvrtc,
+        "cuBLAS": cublas("cublas"),
+        "cuBLASLt": cublas("cublaslt"),
+    }.items():
+        with contextlib.suppress(Exception):  # what cannot be loaded is reported elsewhere
+            majors[name] = ask()
+    return majors
+
+
 def cuda_extra(found: Survey) -> str | None:
     """The extra that this driver and these cards can run."""
     version = found.nvml.cuda_version or 0
@@ -62,7 +87,9 @@ def cuda_extra(found: Survey) -> str | None:
     return "cu12" if version >= 12000 else None
 
 
-def problems(found: Survey, backend_failures: dict[str, str | None], loaded: list[dict[str, Any]]) -> list[str]:
+def problems(
+    found: Survey, backend_failures: dict[str, str | None], loaded: list[dict[str, Any]], majors: dict[str, int]
+) -> list[str]:
     """What is missing or broken, each with its remedy."""
     extra = cuda_extra(found)
     install = f'pip install ".[{extra}]"' if extra else 'pip install ".[cu13]" (".[cu12]" for a CUDA 12 driver)'
@@ -89,9 +116,37 @@ def problems(found: Survey, backend_failures: dict[str, str | None], loaded: lis
         for name, failure in backend_failures.items()
         if failure
     ]
-    if len({library["version"] for library in loaded}) > 1:
+    listed += _too_new(found, majors, install)
+    versions = {library["version"] or "" for library in loaded}
+    # Major versions have different file names, and keep apart.
+    if len(versions) > len({version.partition(".")[0] for version in versions}):
         listed.append(
             "cuBLAS files of different versions are loaded, which can break 16-bit products. "
             "Keep one installation, and check LD_LIBRARY_PATH."
         )
     return listed
+
+
+def _too_new(found: Survey, majors: dict[str, int], install: str) -> list[str]:
+    """Where the wheels of both versions are installed, CUDA 13's are found first."""
+    newer = [name for name, major in majors.items() if major >= 13]
+    old_cards = [
+        device.gpu.name
+        for device in found.devices
+        if (0, 0) < device.gpu.compute_capability < _OLDEST_CAPABILITY_OF_CUDA_13
+    ]
+    if old_cards:
+        objection = f"{old_cards[0]} cannot run"
+    elif cuda_extra(found) == "cu12":
+        objection = f"the driver ({found.nvml.driver_version}) is too old for"
+    elif majors.get("CuPy") == 12:
+        objection = "CuPy was not built for"
+        install = 'pip install ".[cu13]" in place of cupy-cuda12x'
+    else:
+        return []
+    if not newer:
+        return []
+    remove = "nvidia-cublas nvidia-cuda-nvrtc nvidia-cuda-runtime" + " cupy-cuda13x" * ("CuPy" in newer)
+    cleaning = f"Run pip uninstall {remove}, take CUDA 13 off the library path, and use a CUDA 12 build of PyTorch"
+    remedy = f"{cleaning}; then {install}" if cuda_extra(found) != "cu13" else f"{cleaning}; or {install}"
+    return [f"CUDA 13, which {objection}, is the source of {', '.join(newer)} here. {remedy}."]

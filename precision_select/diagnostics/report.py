@@ -68,6 +68,7 @@ def report(gpu: str | None = None) -> dict[str, Any]:
             )
     host_test = None if found.can_run else self_test(None, None, ["host"])
     passed = all(test["passed"] for test in (host_test, *(entry["self_test"] for entry in gpus)) if test)
+    majors = installation.cuda_majors() if found.cupy_failure is None else {}
     loaded = installation.loaded_cublas()
     return {
         "gpus": gpus,
@@ -78,7 +79,7 @@ def report(gpu: str | None = None) -> dict[str, Any]:
         "driver_version": found.nvml.driver_version,
         "packages": installation.packages(),
         "libraries": loaded,
-        "problems": installation.problems(found, backend_failures, loaded),
+        "problems": installation.problems(found, backend_failures, loaded, majors),
         "host_self_test": host_test,
         "verdict": "failed" if not passed else "ok" if found.can_run else "host only",
     }

@@ -18,7 +18,8 @@ from typing import Any
 
 from ..files import write_atomically
 from ..precisions import TRAITS
-from .devices import cublas_version, survey
+from .cuda_libraries import cublas_version
+from .devices import survey
 from .rates import Rates
 
 FORMAT_VERSION = 1

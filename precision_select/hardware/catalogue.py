@@ -16,22 +16,34 @@ class _Model(NamedTuple):
     rates: Rates
 
 
-# The H100's rates are measured. The others are rounded published peaks; only their ratios matter.
+# Only ratios matter. The H100's rates are our measurements. Of the others, these are published measurements:
+#   RTX 3090: FP32, BF16    RTX 4090: all    RTX 5090: FP32, TF32, BF16    RTX PRO 6000: FP32, BF16
+#   DGX Spark: BF16, FP64, memory
+# The rest are estimates from published peaks, cut to the shares that those cards reach: from Ampere on 65% in FP32
+# (the A100 aside), 80% in a GeForce's FP16 accumulation and 90% in memory, and for the B200 the H100's 74%.
+# Where a card has several nearest kin here, the first stands for it.
 _MODELS = (
     _Model("GTX 1660", "NVIDIA GeForce GTX 1660", 5, (7, 5), Rates(1.5, 0, 1.5, 0, 5, 0.16, 192)),
     _Model("RTX 2080 Ti", "NVIDIA GeForce RTX 2080 Ti", 5, (7, 5), Rates(108, 0, 54, 0, 13.4, 0.42, 616)),
-    _Model("RTX 3090", "NVIDIA GeForce RTX 3090", 5, (8, 6), Rates(142, 71, 71, 35.6, 35.6, 0.56, 936)),
-    _Model("RTX 4090", "NVIDIA GeForce RTX 4090", 5, (8, 9), Rates(330, 165, 165, 82.6, 82.6, 1.3, 1008)),
-    _Model("RTX 5090", "NVIDIA GeForce RTX 5090", 5, (12, 0), Rates(419, 210, 210, 105, 105, 1.6, 1792)),
+    _Model("RTX 3090", "NVIDIA GeForce RTX 3090", 5, (8, 6), Rates(122, 76, 76, 38, 24.5, 0.56, 842)),
+    _Model("RTX 3060", "NVIDIA GeForce RTX 3060", 5, (8, 6), Rates(41, 25.5, 25.5, 12.7, 8.3, 0.2, 324)),
+    _Model("RTX 4090", "NVIDIA GeForce RTX 4090", 5, (8, 9), Rates(264, 165, 165, 86, 54, 1.26, 917)),
+    _Model("RTX 4070 Ti", "NVIDIA GeForce RTX 4070 Ti", 5, (8, 9), Rates(128, 80, 80, 40, 26, 0.63, 454)),
+    _Model("RTX 5090", "NVIDIA GeForce RTX 5090", 5, (12, 0), Rates(368, 230, 230, 122, 67, 1.6, 1613)),
+    _Model("RTX 5080", "NVIDIA GeForce RTX 5080", 5, (12, 0), Rates(180, 113, 113, 56, 37, 0.84, 864)),
     _Model("V100", "Tesla V100-SXM2-16GB", 2, (7, 0), Rates(125, 0, 125, 0, 15.7, 7.8, 900)),
     _Model("T4", "Tesla T4", 14, (7, 5), Rates(65, 0, 65, 0, 8.1, 0.25, 320)),
     _Model("TITAN RTX", "NVIDIA TITAN RTX", 6, (7, 5), Rates(130, 0, 130, 0, 16.3, 0.51, 672)),
-    _Model("A100", "NVIDIA A100-SXM4-80GB", 14, (8, 0), Rates(312, 312, 312, 156, 19.5, 19.5, 2039)),
-    _Model("RTX A6000", "NVIDIA RTX A6000", 13, (8, 6), Rates(155, 155, 155, 77, 38.7, 0.6, 768)),
-    _Model("L40S", "NVIDIA L40S", 14, (8, 9), Rates(362, 362, 362, 183, 91.6, 1.4, 864)),
+    _Model("A100", "NVIDIA A100-SXM4-80GB", 14, (8, 0), Rates(312, 312, 312, 156, 19.5, 19.5, 1835)),
+    _Model("RTX A6000", "NVIDIA RTX A6000", 13, (8, 6), Rates(155, 155, 155, 77, 25, 0.6, 691)),
+    _Model("A10G", "NVIDIA A10G", 14, (8, 6), Rates(70, 70, 70, 35, 23, 0.5, 540)),
+    _Model("L40S", "NVIDIA L40S", 14, (8, 9), Rates(362, 362, 362, 183, 60, 1.4, 778)),
+    _Model("L4", "NVIDIA L4", 14, (8, 9), Rates(121, 121, 121, 60, 20, 0.47, 270)),
     _Model("H100", "NVIDIA H100 80GB HBM3", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 2916)),
-    _Model("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 13, (12, 0), Rates(504, 504, 504, 252, 126, 2, 1792)),
-    _Model("DGX Spark", "NVIDIA GB10", 13, (12, 1), Rates(125, 125, 125, 62, 31, 0.5, 273)),
+    _Model("H200", "NVIDIA H200", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 4320)),
+    _Model("B200", "NVIDIA B200", 14, (10, 0), Rates(1665, 1665, 1665, 830, 49, 37, 6930)),
+    _Model("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 13, (12, 0), Rates(414, 414, 414, 207, 77, 2, 1613)),
+    _Model("DGX Spark", "NVIDIA GB10", 13, (12, 1), Rates(85, 85, 85, 42, 20, 0.41, 232)),
 )
 
 CATALOGUE = {model.short_name: classify(model.name, model.brand, model.capability) for model in _MODELS}
@@ -40,7 +52,7 @@ CLASS_MODELS = {GpuClass.GEFORCE: "RTX 4090", GpuClass.PROFESSIONAL: "H100", Gpu
 
 
 def _spelling(name: str) -> str:
-    return re.sub(r"nvidia|geforce(?=.*\d)|tesla|[\s_'\"-]", "", name.lower())
+    return re.sub(r"nvidia|geforce(?=.*\d)|tesla|[rg]tx(?=.*\d)|[\s_'\"-]", "", name.lower())
 
 
 _BY_SPELLING = {

@@ -88,12 +88,3 @@ def require_gpu(purpose: str) -> Survey:
             f"{purpose} needs an NVIDIA GPU and CuPy ({cause}); `precision-select report` says what to install"
         )
     return found
-
-
-@functools.cache
-def cublas_version() -> int:
-    """As 130100 for 13.1.0."""
-    from cupy_backends.cuda.libs import cublas
-
-    # cuBLAS answers without a handle, and creating one is not allowed while a graph is captured.
-    return cublas.getVersion(0)

@@ -36,7 +36,7 @@ class Conversion(NamedTuple):
             plan.steps.append(convert_rows(source, target.T))
         else:
             plan.steps += convert_guarded_columns(
-                source, target.T, guard, self.exponents.T, parts, plan.reserve, balance
+                source, target.T, guard, self.exponents.T, parts, plan.reserve, balance, self.side == "right"
             )
 
     def add_along_rows(self, plan: PlanBuilder, balance: Balance | None = None) -> None:
@@ -44,7 +44,9 @@ class Conversion(NamedTuple):
         if self.exponents is None:
             plan.steps.append(convert_rows(source, target))
         else:
-            plan.steps += convert_guarded_rows(source, target, guard, self.exponents, parts, plan.reserve, balance)
+            plan.steps += convert_guarded_rows(
+                source, target, guard, self.exponents, parts, plan.reserve, balance, self.side == "right"
+            )
 
     def _first_part(self) -> tuple[View, Parts | None]:
         parts = TRAITS[self.precision].parts
@@ -96,14 +98,14 @@ def add_balancing(plan: PlanBuilder, a: Staged, b: Staged) -> None:
     # A matrix that several of the other operand's share can be shifted only one way.
     own = tuple(min(pair) for pair in zip(*(source.shape[:-2] for source in sources), strict=True))
     start = plan.scratch_in_use
-    flag = plan.reserve(EXPONENT, (1, 1)).broadcast((*batch, 1, 1))
+    missing = plan.reserve(EXPONENT, (1, 4)).broadcast((*batch, 1, 4))
     of_a, of_b = (plan.reserve(EXPONENT, (*own, 1, k), round_up(k, 8)).broadcast((*batch, 1, k)) for _ in sources)
     left, right = (source.broadcast((*batch, *source.shape[-2:])) for source in sources)
-    balance, full_exponent = Balance(of_a, of_b, flag), TRAITS[a.conversion.precision].full_exponent
-    plan.steps.append(clear(flag, plan.scratch_in_use - start))
+    balance, full_exponent = Balance(of_a, of_b, missing), TRAITS[a.conversion.precision].full_exponent
+    plan.steps.append(clear(missing, plan.scratch_in_use - start))
     plan.steps.append(survey_levels(left, right, a.exponents, b.exponents, balance, full_exponent))
     a.conversion.add(plan, balance)
-    b.conversion.add(plan, Balance(of_b, of_a, flag))
+    b.conversion.add(plan, balance)
 
 
 def without_hazards(plan: PlanBuilder, product: Product, *inputs: str) -> Product:

@@ -53,4 +53,5 @@ def _log(line: str) -> None:
 
 
 def _print(line: str) -> None:
-    print(f"precision_select: {line}", file=sys.stderr)
+    if sys.stderr is not None:  # or it would go to standard output
+        print(f"precision_select: {line}", file=sys.stderr)

@@ -19,6 +19,7 @@ from ..errors import (
     BadValueError,
     MissingNameError,
     PrecisionSelectError,
+    file_error,
     must_be,
     optional_import,
 )
@@ -139,26 +140,17 @@ def read_gguf(path: str) -> tuple[Any, dict[str, TensorEntry]]:
 
     try:
         with open(path, "rb") as file:
+            if not file.seekable():
+                raise BadValueError("it is a pipe, and a model is mapped, not read: save it to a file first")
             if file.read(4) != b"GGUF":
                 raise BadValueError("not a GGUF file: it does not start with the bytes GGUF")
         return Reader(path), entries
     except OSError as error:
-        raise _file_error(error) from None
+        raise file_error(error) from None
     except PrecisionSelectError as error:
         raise BadValueError(printable(f"{path}: {error}")) from None
     except (ValueError, KeyError, IndexError, OverflowError, RecursionError) as error:
         raise BadValueError(printable(f"{path}: its header is damaged: {error}")) from error
-
-
-def _file_error(error: OSError) -> Exception:
-    """The same kind of OSError, and also one of ours."""
-    return _FILE_ERRORS.get(type(error), _FILE_ERRORS[OSError])(error.errno, error.strerror, error.filename)
-
-
-_FILE_ERRORS = {
-    kind: type(kind.__name__, (PrecisionSelectError, kind), {})
-    for kind in (FileNotFoundError, PermissionError, IsADirectoryError, OSError)
-}
 
 
 def _tensor_table(gguf: Any, data: Any, start: int, alignment: int, fields: list[Any]) -> dict[str, TensorEntry]:

@@ -125,6 +125,8 @@ class Lt:
 
     def matmul_algo_get_heuristic(self, handle, operation, a, b, c, d, preference, count, result, found):
         self.searches += 1
+        if "EPILOGUE" in self.descriptors[operation]:  # the bias's alignment is read from its address, now
+            assert self.descriptors[operation]["BIAS_POINTER"] % 32 == 16
         promised = [self.descriptors[preference][f"MIN_ALIGNMENT_{name}_BYTES"] for name in "ABCD"]
         (ctypes.c_uint64 * 4).from_address(result)[:] = promised
         ctypes.c_int32.from_address(found).value = not self.refuses(self.descriptors[operation])
@@ -141,6 +143,7 @@ class Lt:
             found.append(matrices(address, *layout["shape"], layout["STRIDED_BATCH_OFFSET"], layout["BATCH_COUNT"]))
         left, right = (x.mT if operation[name] else x for x, name in zip(found, ("TRANSA", "TRANSB"), strict=False))
         types, rows = (self.descriptors[a_layout]["shape"][0], self.descriptors[d_layout]["shape"][0]), left.shape[1]
+        assert operation.get("BIAS_POINTER", 0) % 16 == 0
         bias = matrices(operation["BIAS_POINTER"], types[1], rows, 1, rows, 0, 1) if "EPILOGUE" in operation else None
         multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias)
 

@@ -62,7 +62,11 @@ inline bool __syncthreads_or(bool own) {
 }
 
 template <class T> void atomicAdd(T* total, T value) { *total += value; }
-inline void atomicMax(int* largest, int value) { *largest = max(*largest, value); }
+inline int atomicMax(int* largest, int value) {
+    const int before = *largest;
+    *largest = max(before, value);
+    return before;
+}
 
 inline char* dynamic_shared() { return dynamic_shared_memory; }
 

@@ -1,7 +1,8 @@
 // Balancing along K: column k of `a` is multiplied by 2^e and row k of `b` by 2^-e, which leaves the product as it is.
 //
-// Each operand has a level for each k: how near the best of its values there comes to keeping all its bits once
-// its line is scaled. e evens the two levels out. A flag says whether any level is low; mostly none is.
+// Each operand has a level for each k: how near the best of its values there comes to keeping all its bits once its
+// line is scaled. The operand that misses more bits in all has its levels made up. The other then holds the sizes
+// of the terms themselves, so what it loses is too small to count. Meeting halfway would fail for a diagonal factor.
 #include "arguments.cuh"
 
 // A level is this less the bits that are missing, or 0 where all values are zero.
@@ -9,17 +10,26 @@ constexpr int FULL_LEVEL = 4096;
 // While a line is measured, its first scale is undone but for this. Nothing then overflows, and little underflows.
 constexpr int HEADROOM = 100;
 
-template <class Args> DEVICE bool is_flagged(const Args& args, int view) {
-    return *reinterpret_cast<const int*>(args.start[view]) != 0;
+typedef unsigned long long u64;
+
+// The view MISSING holds each operand's total. On ordinary data both are zero.
+template <class Args> DEVICE bool needs_balancing(const Args& args, int missing_view) {
+    const u64* missing = reinterpret_cast<const u64*>(args.start[missing_view]);
+    return missing[0] | missing[1];
 }
 
 struct Shifts {
-    const int *own, *other;
+    const int* levels = nullptr;
+    int sign = 0;
 
-    template <class Args> DEVICE Shifts(const Args& args, int own_view, const typename Args::Place& matrix)
-        : own(reinterpret_cast<const int*>(args.at(own_view, matrix))),
-          other(reinterpret_cast<const int*>(args.at(own_view + 1, matrix))) {}
+    Shifts() = default;
+    // The views are A_LEVELS, B_LEVELS and MISSING, in a row. `side` is 0 for `a` and 1 for `b`.
+    template <class Args> DEVICE Shifts(const Args& args, int first_view, const typename Args::Place& matrix, int side) {
+        const u64* missing = reinterpret_cast<const u64*>(args.start[first_view + 2]);
+        const bool of_b = missing[1] > missing[0];
+        levels = reinterpret_cast<const int*>(of_b ? args.at(first_view + 1, matrix) : args.at(first_view, matrix));
+        sign = of_b == side ? 1 : -1;
+    }
 
-    // The division rounds towards zero, so the two operands' shifts cancel.
-    DEVICE int at(i64 k) const { return (other[k] - own[k]) / 2; }
+    DEVICE int at(i64 k) const { return sign * (FULL_LEVEL - levels[k]); }
 };

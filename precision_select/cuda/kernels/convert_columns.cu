@@ -1,19 +1,20 @@
 // Convert a guarded operand whose K runs down the columns, each column with its own scale.
 // A block takes a STRIP of columns by one band of rows. `measure_columns` leaves the size of each column in
 // each band, and `convert_columns` merges those. The batch's row dimension counts the bands.
-// If BALANCED, they replace an earlier conversion with a balanced one where the flag asks for that.
+// If BALANCED, they replace an earlier conversion with a balanced one where that is needed.
 #include "balance.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
 
-enum { FROM, TO, EXPONENTS, SIZES, OWN_LEVELS, OTHER_LEVELS, FLAG };
-struct Settings { i64 source_rows, source_columns, rows, band_rows, strips; Parts parts; };
+enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
+struct Settings { i64 source_rows, source_columns, rows, band_rows, strips, side; Parts parts; };
 typedef Arguments<7, Settings> Args;
 
 constexpr int THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8), DEPTH = BALANCED ? 2 : 4;
 
 struct Band {
     Args::Place matrix;
+    Shifts shifts;
     i64 index, first_row, end_row, strip_column, column;
 
     DEVICE Band(const Args& args, u32 block) {
@@ -21,6 +22,7 @@ struct Band {
         matrix = args.place(block / strips);
         index = matrix.row();
         matrix.index[RANK] = 0;
+        if (BALANCED) shifts = Shifts(args, A_LEVELS, matrix, args.settings.side);
         first_row = index * args.settings.band_rows + threadIdx.x / (STRIP / 8);
         end_row = min((index + 1) * args.settings.band_rows, args.settings.rows);
         strip_column = i64(block % strips) * STRIP;
@@ -40,7 +42,7 @@ struct Band {
     }
 
     DEVICE int shift(const Args& args, i64 row) const {
-        return Shifts(args, OWN_LEVELS, matrix).at(min(row, args.settings.source_rows - 1));
+        return shifts.at(min(row, args.settings.source_rows - 1));
     }
 
     DEVICE int* exponents(const Args& args) const { return reinterpret_cast<int*>(args.at(EXPONENTS, matrix)); }
@@ -51,7 +53,7 @@ struct Band {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) measure_columns(const Args args) {
-    if (BALANCED && !is_flagged(args, FLAG)) return;
+    if (BALANCED && !needs_balancing(args, MISSING)) return;
     const Band band(args, blockIdx.x);
     Size sizes[8];
     int undone[8];
@@ -90,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) measure_columns(const Args
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args args) {
-    if (BALANCED && !is_flagged(args, FLAG)) return;
+    if (BALANCED && !needs_balancing(args, MISSING)) return;
     // Backwards, to start with what the measuring pass left in the cache.
     const Band band(args, gridDim.x - 1 - blockIdx.x);
     __shared__ Size found[THREADS];

@@ -1,17 +1,17 @@
 // The guarded conversion of convert_rows.cu, reading each row twice. That lets it do two things more.
 // A long row can be cut into tiles, a block each: one launch then MEASURES them, and the next CONVERTS.
-// If BALANCED, it replaces an earlier conversion with a balanced one where the flag asks for that.
+// If BALANCED, it replaces an earlier conversion with a balanced one where that is needed.
 #include "balance.cuh"
 #include "guard.cuh"
 
-enum { FROM, TO, EXPONENTS, SIZES, OWN_LEVELS, OTHER_LEVELS, FLAG };
-struct Settings { i64 source_rows, source_columns, team_bits, tiles, tile_columns; Parts parts; };
+enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
+struct Settings { i64 source_rows, source_columns, team_bits, tiles, tile_columns, side; Parts parts; };
 typedef Arguments<7, Settings> Args;
 
 constexpr int DEPTH = BALANCED ? 2 : 4;
 
 extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) {
-    if (BALANCED && !is_flagged(args, FLAG)) return;
+    if (BALANCED && !needs_balancing(args, MISSING)) return;
     const Settings& settings = args.settings;
     // Backwards, to start with what the measuring launch left in the cache.
     const Team team(MEASURES ? blockIdx.x : gridDim.x - 1 - blockIdx.x, settings.team_bits, settings.tiles);
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     const char* from = args.at(FROM, place);
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
     Size* sizes = reinterpret_cast<Size*>(args.at(SIZES, place));
-    const Shifts shifts(args, OWN_LEVELS, place);
+    const Shifts shifts = BALANCED ? Shifts(args, A_LEVELS, place, settings.side) : Shifts();
     const i64 start = team.tile * settings.tile_columns, end = start + settings.tile_columns, stride = 8 * team.size;
     const i64 readable = in_source ? min(end, settings.source_columns) : 0;
     const i64 writable = place.exists ? min(end, args.columns()) : 0;

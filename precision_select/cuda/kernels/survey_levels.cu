@@ -3,7 +3,7 @@
 // data that is the first. The batch's row dimension counts the bands of the operand that has more.
 #include "balance.cuh"
 
-enum { A, B, A_EXPONENTS, B_EXPONENTS, A_LEVELS, B_LEVELS, FLAG };
+enum { A, B, A_EXPONENTS, B_EXPONENTS, A_LEVELS, B_LEVELS, MISSING };
 struct Settings { i64 a_lines, b_lines, a_bands, b_bands, team_bits, tiles; };
 typedef Arguments<7, Settings> Args;
 
@@ -29,8 +29,11 @@ template <int SIDE, class T, class Value> DEVICE void survey(const Args& args, u
 #pragma unroll
         for (int i = 0; i < 8; ++i) best = max(best, level(min(line + i, last)));
     }
-    if (best) atomicMax(reinterpret_cast<int*>(args.at(A_LEVELS + SIDE, matrix)) + k, best);
-    if (best && best < FULL_LEVEL) *reinterpret_cast<int*>(args.start[FLAG]) = 1;
+    if (best == 0) return;
+    // The changes add up to what the final level misses, in whatever order the bands come.
+    const int before = atomicMax(reinterpret_cast<int*>(args.at(A_LEVELS + SIDE, matrix)) + k, best);
+    const i64 change = before >= best ? 0 : (before ? before : FULL_LEVEL) - best;
+    if (change) atomicAdd(reinterpret_cast<u64*>(args.start[MISSING]) + SIDE, u64(change));
 }
 
 extern "C" __global__ void __launch_bounds__(256) survey_levels(const Args args) {
