@@ -72,7 +72,7 @@ def balancing_cost() -> Iterator[list[Any]]:
         ordinary, mixed = sweep_operands(1, *shape), mixed_units(*shape)
         # `check` does nothing without a tolerance, but gives the unbalanced product a route of its own.
         unbalanced = partial(ps.matmul, *ordinary, precision=precision, check=False)
-        with mock.patch.object(staging, "add_balancing"):
+        with mock.patch.object(staging, "reserve_balance", return_value=None):
             unbalanced()
         product = partial(ps.matmul, precision=precision)
         times = race({"without": unbalanced, "with": partial(product, *ordinary), "mixed": partial(product, *mixed)})
@@ -110,12 +110,12 @@ def redone() -> Iterator[list[Any]]:
 def neighbours() -> Iterator[list[Any]]:
     points, queries = 10 + normal(32768, 1024), 10 + normal(8192, 1024)
     exact, half_norms = queries.astype("d") @ points.astype("d").T, cupy.square(points.astype("d")).sum(1) / 2
-    nearest, few = (exact - half_norms).argmax(1), points[:2048, :256]
+    nearest, few = (exact - half_norms).argmax(1), 90 + points[:2048, :256]
     mean = few.mean(0, dtype="d")
     for precision in ("bf16_f32", "tf32_f32", "split_f32", "f32_f32"):
         product = ps.matmul(queries, points.T, precision=precision)
         found = float(((product - half_norms).argmax(1) == nearest).mean())
-        covariance = ps.matmul(10 * few.T, 10 * few, precision=precision) / len(few) / 100 - cupy.outer(mean, mean)
+        covariance = ps.matmul(few.T, few, precision=precision) / len(few) - cupy.outer(mean, mean)
         least = float(cupy.linalg.eigvalsh(covariance)[0])
         yield [f"`{precision}`", f"{error(product, exact):.0e}", f"{found:.1%}", f"{least:.2f}"]
 
@@ -129,7 +129,9 @@ def main() -> None:
         "Normal data over the sweep", ["Request", "Products", "Redone without need", "Over the tolerance"], redone()
     )
     print_table(
-        "Points of mean 10", ["Precision", "Error in norm", "Nearest neighbours", "Least eigenvalue"], neighbours()
+        "Points of mean 10",
+        ["Precision", "Error in norm", "Nearest neighbours", "Least eigenvalue at mean 100"],
+        neighbours(),
     )
 
 

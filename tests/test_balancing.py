@@ -105,6 +105,6 @@ def test_ordinary_data_is_left_as_it_was(place, monkeypatch, precision):
     operands = place.put(np.maximum(normal(130, 200), 0), normal(200, 20))
     balanced = to_host(ps.matmul(*operands, precision=precision))
     forget_decisions()
-    monkeypatch.setattr(staging, "add_balancing", lambda *_: None)
+    monkeypatch.setattr(staging, "reserve_balance", lambda *_: None)
     np.testing.assert_array_equal(to_host(ps.matmul(*operands, precision=precision)), balanced)
     forget_decisions()

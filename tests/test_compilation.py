@@ -1,12 +1,13 @@
 """Every kernel compiles with NVRTC for every capability that we support. No GPU is needed."""
 
+import collections
 import re
 
 import numpy as np
 import pytest
 
 from precision_select.cuda import compiler
-from precision_select.cuda.balancing import Balance, clear, survey_levels
+from precision_select.cuda.balancing import Balance, Role, survey_levels
 from precision_select.cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
 from precision_select.cuda.finishing import finish
 from precision_select.cuda.gathering import Picks, take_rows
@@ -20,7 +21,8 @@ from precision_select.planning.plan import PlanBuilder
 from precision_select.precisions import Guard
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
-MOST_SPILLED_BYTES = 48  # for a thread
+# For a thread. The repair spills only where it has something to repair.
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -32,38 +34,38 @@ def sample_kernels():
     """Between them, these take each branch of each file."""
     rows, columns = dense(EXPONENT, 8, 1), dense(EXPONENT, 1, 256)
     f16, f32 = dense(F16, 8, 256), dense(F32, 8, 256)
-    reserve, balance, planes = PlanBuilder().reserve, Balance(columns, columns, rows), dense(F32, PLANES, 256)
+    reserve, balance, planes = PlanBuilder().reserve, Balance(columns, columns, rows, -6), dense(F32, PLANES, 256)
+    first, again = Role(balance, False, redoes=False), Role(balance, True, redoes=True)
     stored = dense(np.dtype("B"), 8, 18)
     steps = [
         convert_rows(dense(F32, 2, 8, 255), dense(BF16, 2, 8, 256)),
         convert_rows(dense(F64, 8, 256), f16, Guard.NORM, rows),
-        convert_rows(dense(BF16, 8, 256), f16, Guard.LARGEST, rows, Parts(0, 1, 2)),
+        convert_rows(dense(BF16, 8, 256), f16, Guard.LARGEST, rows, Parts(0, 1, 2), first),
         convert_rows(dense(C64, 8, 256), dense(C128, 8, 256)),
-        convert_rows(f32, f16, Guard.NORM, rows),
-        convert_rows(f32, f16, Guard.LARGEST, rows),
+        convert_rows(f32, f16, Guard.NORM, rows, None, first),
+        convert_rows(f32, f16, Guard.LARGEST, rows, None, first),
         convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.NORM, rows),
-        convert_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows),
+        convert_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, None, first),
         convert_rows(f16, f16, Guard.NORM, rows),
         convert_rows(dense(F32, 2, 8, 255), dense(F16, 2, 8, 256), Guard.NORM, dense(EXPONENT, 2, 8, 1)),
-        convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.LARGEST, rows, Parts(0, 1, 2)),
-        *convert_guarded_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, None, reserve),
-        *convert_guarded_rows(f32, f16, Guard.NORM, rows, None, reserve, balance),
-        *convert_guarded_columns(f32, f16, Guard.LARGEST, columns, Parts(0, 1, 2), reserve, balance),
-        clear(rows, 16),
-        survey_levels(f32, dense(F64, 8, 256), rows, rows, balance, -6),
+        convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.LARGEST, rows, Parts(0, 1, 2), first),
+        *convert_guarded_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, None, reserve, first),
+        *convert_guarded_rows(f32, f16, Guard.NORM, rows, None, reserve, again),
+        *convert_guarded_columns(f32, f16, Guard.LARGEST, columns, Parts(0, 1, 2), reserve, again),
+        survey_levels(f32, dense(F64, 8, 256), rows, rows, balance),
         *repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
         *repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
         *repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
-        seed_probes(planes, 0, planes, 16, dense(F64, 1, 12)),
+        seed_probes(planes, 0, planes, 16),
         apply_probes(f32, planes, planes),
         apply_probes(dense(F32, 256, 8).T, planes, planes),
         apply_probes(f16, dense(F64, PLANES, 256), None),
         apply_probes(dense(C64, 8, 256), *[dense(C128, PLANES, 256)] * 2, masked=True),
         apply_probes(View(Slot.B, F32, (256, 8), (1, 144), format=FORMATS["q4_k"]), planes, planes),
-        compare_probes(*[planes] * 4, dense(F64, 1, 12)),
+        compare_probes(*[planes] * 4, *[dense(F64, 1, 13)] * 2),
         take_rows(stored, Picks(rows, wraps=True), stored, rows, rows),
         tiny_products(*[dense(F32, 2, 8, 8)] * 3),
-        *convert_guarded_columns(f32, f16, Guard.NORM, columns, None, reserve),
+        *convert_guarded_columns(f32, f16, Guard.NORM, columns, None, reserve, first),
         finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         finish(dense(C128, 8, 255), [dense(C64, 8, 255)], alpha=True, c=dense(F64, 1, 1), bias=dense(F16, 255)),
     ]
@@ -98,7 +100,9 @@ def test_kernels_compile_within_their_registers_and_shared_memory(capability):
     for kernel in kernels:
         succeeded, log = compiled(compiler.source_of(kernel), capability)
         assert succeeded, f"{kernel}: {log}"
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= MOST_SPILLED_BYTES, f"{kernel}: {log}"
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= MOST_SPILLED_BYTES[kernel.entry], (
+            f"{kernel}: {log}"
+        )
         assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= MOST_SHARED_BYTES, f"{kernel}: {log}"
 
 

@@ -180,7 +180,7 @@ def test_tf32_keeps_the_largest_float32_in_any_row_or_column(place, dtype, adden
 @pytest.mark.parametrize(("m", "n", "k"), [(70, 130, 40), (3, 5, 5000), (300, 260, 8)])
 @pytest.mark.parametrize("order", "CF")
 def test_tf32_is_repaired_by_regions_and_slices(place, monkeypatch, m, n, k, order):
-    monkeypatch.setattr(repairing, "_LEAST_BLOCKS", 4)
+    monkeypatch.setattr(repairing, "_LEAST_BLOCKS", 2)
     a, b = normal(m, k), np.asarray(normal(k, n), order=order)
     a[:, -1], b[-1], a[:, 0], b[0] = 0, 2**-126, 2**-126, 0
     a[[0, -1], -1], b[0, n // 2], a[1, 3] = np.finfo(a.dtype).min, np.finfo(b.dtype).max, np.inf

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..cuda.enqueue import Enqueue
-from ..cuda.views import VECTOR_BYTES, Slot
+from ..cuda.views import VECTOR_BYTES, Address, Slot
 from ..dtypes import DType
 from ..hardware.cuda_libraries import cupy_cublas
-from ..planning.gemm_tuning import nominal_shape, tuning_for
+from ..planning.gemm_tuning import SHARED_ROWS, nominal_shape, tuning_for
 from ..planning.plan import Gemm, GemmShape, Matrix
 from .blas import CUDA_TYPES, Driver, RefusedError, factor_addresses, scale_dtype
 
@@ -59,21 +59,23 @@ class _Algorithm:
     def __init__(self, lt: Any, handle: int, capability: tuple[int, int], shape: GemmShape) -> None:
         self.lt, self.handle, self.shape = lt, handle, shape
         # The bias pointer lives in the descriptor, and the binding releases the GIL.
-        self.bias_lock = threading.Lock()
+        self.bias_lock, self.bias_attribute = threading.Lock(), lt.MatmulDescAttribute.BIAS_POINTER
         self.operation = self._describe_operation()
         self.a, self.b = (_layout(lt, matrix, shape.input_dtype, shape.batch) for matrix in (shape.a, shape.b))
         self.d = _layout(lt, shape.d, shape.output_dtype, shape.batch)
         self._choice = self._choose(capability)
         self.address, self.workspace_bytes = self._choice.ctypes.data, int(self._choice["workspace_size"][0])
-        self._result_bytes = self._choice.dtype.itemsize
-        self._workspace_at = self._choice.dtype.fields["workspace_size"][1]
 
-    def workspace_on(self, b: _Descriptor, d: _Descriptor) -> int:
-        """What it needs with other layouts. cuBLASLt raises if it cannot run on them."""
-        result = ctypes.create_string_buffer(self._result_bytes)
-        layouts = self.a.address, b.address, d.address, d.address
-        self.lt.matmul_algo_check(self.handle, self.operation.address, *layouts, self.address, ctypes.addressof(result))
-        return ctypes.c_size_t.from_buffer(result, self._workspace_at).value
+    @functools.cached_property
+    def shared_workspace_bytes(self) -> int:
+        """For the shapes that share it. cuBLASLt raises if it cannot run the smallest of them, which is also odd."""
+        shape, result = self.shape, np.zeros(1, self._choice.dtype)
+        columns = shape.d.columns - SHARED_ROWS + 1
+        b = _layout(self.lt, shape.b._replace(columns=columns), shape.input_dtype, shape.batch)
+        d = _layout(self.lt, shape.d._replace(columns=columns), shape.output_dtype, shape.batch)
+        described = (x.address for x in (self.operation, self.a, b, d, d))
+        self.lt.matmul_algo_check(self.handle, *described, self.address, result.ctypes.data)
+        return max(self.workspace_bytes, int(result["workspace_size"][0]))
 
     def _describe_operation(self) -> _Descriptor:
         lt, shape, names = self.lt, self.shape, self.lt.MatmulDescAttribute
@@ -128,38 +130,50 @@ class _LtGemm:
         if shape.d != algorithm.shape.d:
             self._b = _layout(algorithm.lt, shape.b, shape.input_dtype, shape.batch)
             self._d = _layout(algorithm.lt, shape.d, shape.output_dtype, shape.batch)
-            self.workspace_bytes = algorithm.workspace_on(self._b, self._d)
+            self.workspace_bytes = algorithm.shared_workspace_bytes
 
     def bind(self, step: Gemm, workspace_offset: int) -> Enqueue:
-        algorithm, lt = self._algorithm, self._algorithm.lt
-        matmul, handle, operation, chosen = lt.matmul, algorithm.handle, algorithm.operation.address, algorithm.address
-        a_layout, b_layout, d_layout = algorithm.a.address, self._b.address, self._d.address
-        (a, a_offset), (b, b_offset), (c, c_offset), (d, d_offset) = step.a, step.b, step.c, step.d
-        fixed_alpha, fixed_beta, given = factor_addresses(step)
+        algorithm = self._algorithm
+        bound = (
+            algorithm.lt.matmul, algorithm.handle, algorithm.operation.address, algorithm.address,
+            *step.a, algorithm.a.address, *step.b, self._b.address, *step.c, *step.d, self._d.address,
+            *factor_addresses(step), workspace_offset, self.workspace_bytes, self,
+        )  # fmt: skip
+        multiply = functools.partial(_multiply, bound)
+        return multiply if step.bias is None else functools.partial(_multiply_with_bias, algorithm, step.bias, multiply)
 
-        def multiply(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
-            alpha_at, beta_at, _owner = given(alpha, beta) if given else (fixed_alpha, fixed_beta, None)
-            workspace = self.workspace_bytes  # through `self`, which keeps the descriptors alive
-            matmul(
-                handle, operation, alpha_at,
-                slots[a] + a_offset, a_layout,
-                slots[b] + b_offset, b_layout, beta_at,
-                slots[c] + c_offset, d_layout,
-                slots[d] + d_offset, d_layout,
-                chosen, slots[_SCRATCH] + workspace_offset if workspace else 0, workspace, stream,
-            )  # fmt: skip
 
-        if step.bias is None:
-            return multiply
-        (bias, bias_offset), attribute = step.bias, lt.MatmulDescAttribute.BIAS_POINTER
+def _multiply(bound: tuple[Any, ...], slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+    (
+        matmul, handle, operation, algorithm,
+        a, a_offset, a_layout, b, b_offset, b_layout, c, c_offset, d, d_offset, d_layout,
+        alpha_at, beta_at, given, workspace_offset, workspace_bytes, _owner_of_descriptors,
+    ) = bound  # fmt: skip
+    if given:
+        alpha_at, beta_at, _owner_of_factors = given(alpha, beta)
+    matmul(
+        handle, operation, alpha_at,
+        slots[a] + a_offset, a_layout,
+        slots[b] + b_offset, b_layout, beta_at,
+        slots[c] + c_offset, d_layout,
+        slots[d] + d_offset, d_layout,
+        algorithm, slots[_SCRATCH] + workspace_offset if workspace_bytes else 0, workspace_bytes, stream,
+    )  # fmt: skip
 
-        def multiply_with_bias(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
-            address = ctypes.c_uint64(slots[bias] + bias_offset)
-            with algorithm.bias_lock:
-                _set(lt.matmul_desc_set_attribute, operation, attribute, address)
-                multiply(slots, stream, alpha, beta)
 
-        return multiply_with_bias
+def _multiply_with_bias(
+    algorithm: _Algorithm,
+    bias: Address,
+    multiply: Enqueue,
+    slots: Sequence[int],
+    stream: int,
+    alpha: complex,
+    beta: complex,
+) -> None:
+    lt, address = algorithm.lt, ctypes.c_uint64(slots[bias.slot] + bias.offset)
+    with algorithm.bias_lock:
+        _set(lt.matmul_desc_set_attribute, algorithm.operation.address, algorithm.bias_attribute, address)
+        multiply(slots, stream, alpha, beta)
 
 
 class _LtSession:

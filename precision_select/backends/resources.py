@@ -1,7 +1,6 @@
 """All that this process holds for a device."""
 
 import contextlib
-import ctypes
 import functools
 import threading
 from typing import Any
@@ -12,13 +11,14 @@ from ..cuda.launches import Kernel
 from ..hardware.devices import survey
 from .blas import Driver, Session
 
+_MAILBOX_BYTES = 512
 _ALREADY = contextlib.nullcontext()
 
 
 class _Thread(threading.local):
-    """A new thread has no CUDA context until it names a device, and a bare launch would not make one."""
-
+    # A new thread has no CUDA context until it names a device, and a bare launch would not make one.
     has_context = False
+    mailbox: tuple[int, Any] | None = None
 
 
 class DeviceResources:
@@ -53,12 +53,12 @@ class DeviceResources:
         stream = library.stream(self.index)
         return bool(stream) and self.cuda.runtime.streamIsCapturing(stream)
 
-    def read(self, address: int, size: int, stream: int) -> bytes:
-        """Some bytes of device memory, once the stream has come this far."""
-        runtime, buffer = self.cuda.runtime, ctypes.create_string_buffer(size)
-        # A copy to pageable memory returns only when it is done.
-        runtime.memcpyAsync(ctypes.addressof(buffer), address, size, runtime.memcpyDeviceToHost, stream)
-        return buffer.raw
+    def mailbox(self) -> tuple[int, Any]:
+        """This thread's pinned memory, which kernels can write: its address, and the buffer."""
+        if self._thread.mailbox is None:
+            memory = self.cuda.alloc_pinned_memory(_MAILBOX_BYTES)
+            self._thread.mailbox = memory.ptr, memoryview(memory)
+        return self._thread.mailbox
 
     def function(self, kernel: Kernel) -> int:
         """Its CUfunction."""

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from ..dtypes import working_dtype
 from .launches import THREADS, Extent, Launch, launch, merged, team_size, type_name
-from .views import VECTOR_BYTES, View, ceil_div
+from .views import View, ceil_div
 
 _BAND_LINES = 128
-_MOST_CLEARING_BLOCKS = 2048
+# A thread looks at several columns of a long row, or starting the blocks would take longer than their work.
+_LONG_ROW, _PER_THREAD = 2**16, 16
 
 
 class Balance(NamedTuple):
@@ -17,26 +18,19 @@ class Balance(NamedTuple):
     a_levels: View
     b_levels: View
     missing: View  # two 64-bit counts
+    full_exponent: int  # a scaled value keeps all its bits from about this power of two up
 
 
-def clear(start: View, size: int) -> Launch:
-    """Zero this many bytes, in whole vectors."""
-    words = ceil_div(size, VECTOR_BYTES)
-    return launch(
-        "clear",
-        grid=Extent(min(ceil_div(words, THREADS), _MOST_CLEARING_BLOCKS)),
-        block=Extent(THREADS),
-        shape=(1, 1),
-        views={"OUT": start.first_matrix()},
-        settings={"words": words},
-        macros={},
-    )
+class Role(NamedTuple):
+    """A conversion's part in balancing."""
+
+    balance: Balance
+    is_b: bool
+    redoes: bool  # it replaces the first conversion where that is needed; the first starts the levels
 
 
-def survey_levels(
-    a: View, b: View, a_exponents: View, b_exponents: View, balance: Balance, full_exponent: int
-) -> Launch:
-    """Both operands have K along their rows. A scaled value keeps all its bits from about 2^full_exponent up."""
+def survey_levels(a: View, b: View, a_exponents: View, b_exponents: View, balance: Balance) -> Launch:
+    """Both operands have K along their rows."""
     views, batch = merged(
         A=a,
         B=b,
@@ -48,7 +42,8 @@ def survey_levels(
     )
     a_bands, b_bands = ceil_div(a.rows, _BAND_LINES), ceil_div(b.rows, _BAND_LINES)
     bands, team = max(a_bands, b_bands), team_size(a.columns, THREADS)
-    tiles = ceil_div(a.columns, team)
+    per_thread = _PER_THREAD if a.columns > _LONG_ROW else 1
+    tiles = ceil_div(a.columns, team * per_thread)
     return launch(
         "survey_levels",
         grid=Extent(ceil_div(math.prod(batch) * bands, THREADS // team) * tiles, 2),
@@ -68,6 +63,8 @@ def survey_levels(
             "B_TYPE": type_name(b.dtype),
             "A_VALUE": type_name(working_dtype(a.dtype)),
             "B_VALUE": type_name(working_dtype(b.dtype)),
-            "FULL_EXPONENT": full_exponent,
+            "FULL_EXPONENT": balance.full_exponent,
+            "BAND": _BAND_LINES,
+            "PER_THREAD": per_thread,
         },
     )

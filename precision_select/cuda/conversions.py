@@ -1,6 +1,5 @@
 """Launches that bring an operand into the form that cuBLAS reads."""
 
-import itertools
 import math
 from typing import NamedTuple
 
@@ -8,11 +7,13 @@ import numpy as np
 
 from ..dtypes import F32, DType, working_dtype
 from ..precisions import Guard
-from .balancing import Balance
+from .balancing import Role
 from .launches import THREADS, Extent, Launch, Reserve, launch, merged, source_name, team_size, type_name
 from .views import View, ceil_div, round_up
 
 _SIZE: DType = np.dtype(np.int64)  # as wide as `Size` in guard.cuh
+
+_BALANCE_VIEWS = ("A_LEVELS", "B_LEVELS", "MISSING")
 
 _LARGEST_GUARDED_TEAM = 512
 _WIDEST_STRIP = 64
@@ -37,9 +38,10 @@ def convert_rows(
     guard: Guard = Guard.NONE,
     exponents: View | None = None,
     parts: Parts | None = None,
+    role: Role | None = None,
 ) -> Launch:
     """Fill `target` from `source` and zeros. Rows of `target` must have room for whole octets."""
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents)
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, **_balance_views(role, source))
     octets = ceil_div(target.columns, 8)
     if guard is Guard.NONE:
         held = 4 if source.format else 2
@@ -60,13 +62,13 @@ def convert_rows(
             "source_columns": source.columns,
             "team_bits": team.bit_length() - 1,
             "tiles": tiles,
-            **_part_settings(parts),
+            **_settings(parts, role),
         },
         macros={
             "HELD": held,
             "BLOCK": threads,
             "FITS": int(octets <= held * team * tiles),
-            **_macros(source, target, guard, parts),
+            **_macros(source, target, guard, parts, role),
         },
     )
 
@@ -78,17 +80,16 @@ def convert_guarded_rows(
     exponents: View,
     parts: Parts | None,
     reserve: Reserve,
-    balance: Balance | None = None,
-    is_b: bool = False,
+    role: Role | None = None,
 ) -> list[Launch]:
-    """As `convert_rows`, also where the rows are few and long. With `balance`, it repeats a conversion if need be."""
+    """As `convert_rows`, also where the rows are few and long, or are converted again to balance them."""
     is_cut = target.columns > _LONG_ROW and math.prod(target.shape[:-1]) < _FEW_ROWS
-    if not (is_cut or balance):
-        return [convert_rows(source, target, guard, exponents, parts)]
+    if not (is_cut or (role and role.redoes)):
+        return [convert_rows(source, target, guard, exponents, parts, role)]
     tile_columns = round_up(ceil_div(target.columns, _MOST_TILES), _LONG_ROW) if is_cut else target.columns
     tiles, team = ceil_div(target.columns, tile_columns), team_size(ceil_div(tile_columns, 128), THREADS)
     sizes = reserve(_SIZE, (*source.shape[:-1], tiles)) if is_cut else None
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balance, source))
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(role, source))
     return [
         launch(
             "rescale_rows",
@@ -102,14 +103,12 @@ def convert_guarded_rows(
                 "team_bits": team.bit_length() - 1,
                 "tiles": tiles,
                 "tile_columns": tile_columns,
-                "side": int(is_b),
-                **_part_settings(parts),
+                **_settings(parts, role),
             },
             macros={
                 "MEASURES": measures,
                 "CONVERTS": converts,
-                "BALANCED": int(balance is not None),
-                **_macros(source, target, guard, parts),
+                **_macros(source, target, guard, parts, role),
             },
         )
         for measures, converts in (((1, 0), (0, 1)) if is_cut else ((1, 1),))
@@ -123,8 +122,7 @@ def convert_guarded_columns(
     exponents: View,
     parts: Parts | None,
     reserve: Reserve,
-    balance: Balance | None = None,
-    is_b: bool = False,
+    role: Role | None = None,
 ) -> list[Launch]:
     """As `convert_guarded_rows`, with a scale for each column."""
     strip = 8 * team_size(ceil_div(target.columns, 8), _WIDEST_STRIP // 8)
@@ -133,7 +131,7 @@ def convert_guarded_columns(
     band_rows = round_up(ceil_div(target.rows, most_bands), _BAND_ROWS * _WIDEST_STRIP // strip)
     bands = ceil_div(target.rows, band_rows)
     sizes = reserve(_SIZE, (*source.shape[:-2], bands, source.columns))
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balance, source))
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(role, source))
     return [
         launch(
             "convert_columns",
@@ -148,32 +146,36 @@ def convert_guarded_columns(
                 "rows": target.rows,
                 "band_rows": band_rows,
                 "strips": strips,
-                "side": int(is_b),
-                **_part_settings(parts),
+                **_settings(parts, role),
             },
-            macros={"STRIP": strip, "BALANCED": int(balance is not None), **_macros(source, target, guard, parts)},
+            macros={"STRIP": strip, **_macros(source, target, guard, parts, role)},
         )
         for entry in ("measure_columns", "convert_columns")
     ]
 
 
-def _balance_views(balance: Balance | None, source: View) -> dict[str, View | None]:
+def _balance_views(role: Role | None, source: View) -> dict[str, View | None]:
     """Each with the source's batch shape, and the same for all its rows."""
-    views = (
-        view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], 0, 0)) for view in balance or ()
-    )
-    return dict(itertools.zip_longest(("A_LEVELS", "B_LEVELS", "MISSING"), views))
+    if role is None:
+        return dict.fromkeys(_BALANCE_VIEWS)
+    return {
+        name: view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], 0, 0))
+        for name, view in zip(_BALANCE_VIEWS, role.balance[:3], strict=True)
+    }
 
 
-def _part_settings(parts: Parts | None) -> dict[str, int]:
-    return {f"parts.{name}": offset for name, offset in (parts or Parts())._asdict().items()}
+def _settings(parts: Parts | None, role: Role | None) -> dict[str, int]:
+    offsets = {f"parts.{name}": offset for name, offset in (parts or Parts())._asdict().items()}
+    return {"side": int(bool(role and role.is_b)), **offsets}
 
 
-def _macros(source: View, target: View, guard: Guard, parts: Parts | None) -> dict[str, object]:
+def _macros(source: View, target: View, guard: Guard, parts: Parts | None, role: Role | None) -> dict[str, object]:
     return {
         "SOURCE": source_name(source),
         "TARGET": type_name(target.dtype),
         "VALUE": type_name(working_dtype(F32 if source.format else source.dtype)),
         "GUARD": guard.value,
         "SPLIT": int(parts is not None),
+        "BALANCE": "IGNORES" if role is None else "REDOES" if role.redoes else "STARTS_LEVELS",
+        "FULL_EXPONENT": role.balance.full_exponent if role else 0,
     }

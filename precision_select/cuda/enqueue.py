@@ -5,7 +5,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .launches import Launch
 
@@ -35,15 +35,18 @@ def _layouts(views: int, numbers: int) -> tuple[struct.Struct, struct.Struct]:
 
 def bind_launch(launch: Launch, function: int, launch_kernel: Callable[..., None]) -> Enqueue:
     """`function` is the kernel's CUfunction, and `launch_kernel` is cuLaunchKernel."""
-    _, (grid_x, grid_y, grid_z), (x, y, z), shared_bytes, named_starts, shape, strides, settings = launch
-    starts = [(*start,) for start in named_starts]  # plain tuples unpack faster
+    _, grid, block, shared_bytes, starts, shape, strides, settings = launch
     of_numbers, of_arguments = _layouts(len(starts), len(shape) + len(strides) + len(settings))
-    fixed, pack = of_numbers.pack(*shape, *strides, *settings), of_arguments.pack_into
+    fixed = of_numbers.pack(*shape, *strides, *settings)
+    # A closure would leave the garbage collector an object for each name.
+    return functools.partial(
+        _enqueue, (launch_kernel, function, *grid, *block, shared_bytes, tuple(map(tuple, starts)), of_arguments, fixed)
+    )
 
-    def enqueue(slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
-        buffer, parameters = _block.parts
-        addresses = [slots[slot] + offset for slot, offset in starts]
-        pack(buffer, 0, *addresses, alpha.real, alpha.imag, beta.real, beta.imag, fixed)
-        launch_kernel(function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, parameters, 0)
 
-    return enqueue
+def _enqueue(bound: tuple[Any, ...], slots: Sequence[int], stream: int, alpha: complex, beta: complex) -> None:
+    launch_kernel, function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, starts, layout, fixed = bound
+    buffer, parameters = _block.parts
+    addresses = [slots[slot] + offset for slot, offset in starts]
+    layout.pack_into(buffer, 0, *addresses, alpha.real, alpha.imag, beta.real, beta.imag, fixed)
+    launch_kernel(function, grid_x, grid_y, grid_z, x, y, z, shared_bytes, stream, parameters, 0)

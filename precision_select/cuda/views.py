@@ -28,7 +28,7 @@ class Slot(IntEnum):
     A_EXPONENTS = 5
     B_EXPONENTS = 6
     SKETCH = 7
-    TOTALS = 8  # of a check
+    TOTALS = 8  # of a check, in pinned memory
     SCRATCH = 9
 
 

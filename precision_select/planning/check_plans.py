@@ -30,7 +30,8 @@ def check_plan(product: Product, sketch: View | None, careful: bool, round: int)
     of_b = _reserve_sums(plan, b, vectors._replace(strides=(0,) * len(vectors.shape)) if sketch else vectors)
     of_product = _reserve_sums(plan, a, of_b)
     of_c, of_bias = (view and _reserve_sums(plan, view, vectors) for view in (c, bias))
-    plan.steps.append(seed_probes(own_vectors, round, of_out, plan.scratch_in_use - first_sum, TOTALS))
+    running = plan.reserve(F64, (1, TOTALS.columns + 1))
+    plan.steps.append(seed_probes(own_vectors, round, of_out, plan.scratch_in_use - first_sum))
 
     if careful:
         # A sketch was made with the weight's own columns left out, and no others.
@@ -43,7 +44,7 @@ def check_plan(product: Product, sketch: View | None, careful: bool, round: int)
         plan.steps.append(finish(of_b.first_matrix(), [sketch.cut(0, round, round + 1).first_matrix()]))
     _apply(plan, a, of_b, of_product, masked=False)
     of_c, of_bias = (view and view.broadcast(of_out.shape) for view in (of_c, of_bias))
-    plan.steps.append(compare_probes(of_out, of_product, of_c, of_bias, TOTALS))
+    plan.steps.append(compare_probes(of_out, of_product, of_c, of_bias, running, TOTALS))
     return plan.build()
 
 
@@ -65,7 +66,7 @@ def add_sketching(plan: PlanBuilder, weight: View) -> None:
         vectors = _reserve_planes(plan, F64, (), round_up(b.columns, 8))
         for round in range(SKETCHED_ROUNDS):
             sums = sketch_view(weight.rows, weight.columns, along_rows).cut(0, round, round + 1).first_matrix()
-            plan.steps.append(seed_probes(vectors, round, whole, cleared_bytes, None))
+            plan.steps.append(seed_probes(vectors, round, whole, cleared_bytes))
             plan.steps += [apply_probes(b, vectors, None), apply_probes(b, vectors, sums, masked=True)]
             cleared_bytes = 0
 

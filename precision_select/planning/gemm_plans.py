@@ -3,6 +3,7 @@
 import itertools
 import math
 
+from ..cuda.balancing import Balance
 from ..cuda.finishing import finish
 from ..cuda.repairing import repair_tf32
 from ..cuda.views import View, ceil_div, round_up, runs
@@ -90,25 +91,27 @@ class _Planner:
         in_out = self._sums_fit_in_out(band, k, stages_a, b_can_grow)
         if grows and stages_a and not in_out and not (band.a.runs_along_rows and band.out.runs_along_rows):
             m = round_up(m, 8)
-        a = self._stage(band.a, m, k, "left") if stages_a else Staged(band.a)
+        may_balance = not band.b_is_encoded and columns >= n
+        balance = staging.reserve_balance(self.plan, band.a, band.b, self.precision) if may_balance else None
+        a = self._stage(band.a, m, k, "left", balance) if stages_a else Staged(band.a)
         in_use = self.plan.scratch_in_use
         for start, stop in runs(n, columns):
             self.plan.scratch_in_use = in_use
             tile = band.columns(start, stop)
             width = round_up(tile.b.columns, 8 if grows and b_can_grow and not in_out else 1)
             if stages_b:
-                b = self._stage(tile.b.T, width, k, "right")
+                b = self._stage(tile.b.T, width, k, "right", balance)
             else:
                 b = Staged(tile.b.T.resized(width, a.values.columns), tile.b_exponents and tile.b_exponents.T)
-            if not band.b_is_encoded and columns >= n:
-                staging.add_balancing(self.plan, a, b)
+            if balance:
+                staging.add_balancing(self.plan, a, b, balance)
             if self.traits.has_narrow_sums:
                 self._add_narrow_sums(tile, a, b)
             else:
                 self._add_sums(tile, a, b, in_out)
 
-    def _stage(self, operand: View, rows: int, k: int, side: Side) -> Staged:
-        return staging.stage(self.plan, operand, self.precision, self.input_dtype, rows, k, side)
+    def _stage(self, operand: View, rows: int, k: int, side: Side, balance: Balance | None) -> Staged:
+        return staging.stage(self.plan, operand, self.precision, self.input_dtype, rows, k, side, balance)
 
     def _pieces(self, length: int) -> list[tuple[int, int]]:
         """Nearly equal runs of K. The split's cross terms are too small to need cutting."""

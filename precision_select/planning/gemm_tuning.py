@@ -7,7 +7,7 @@ from ..precisions import FEW_ROWS
 from .plan import GemmShape, Matrix
 
 _SMALL_SIDE = 576
-_SHARED_ROWS = 32
+SHARED_ROWS = 32
 
 
 class GemmTuning(NamedTuple):
@@ -22,7 +22,7 @@ def nominal_shape(shape: GemmShape) -> GemmShape:
     """
     if shape.b.transposed or shape.batch > 1 or shape.d.columns <= FEW_ROWS:
         return shape
-    (a, b, d), columns = shape[:3], round_up(shape.d.columns, _SHARED_ROWS)
+    (a, b, d), columns = shape[:3], round_up(shape.d.columns, SHARED_ROWS)
     return GemmShape(a, Matrix(b.rows, columns, *b[2:]), Matrix(d.rows, columns, *d[2:]), *shape[3:])
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ..cuda.balancing import Balance, clear, survey_levels
+from ..cuda.balancing import Balance, Role, survey_levels
 from ..cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
 from ..cuda.finishing import finish
 from ..cuda.views import EXPONENT, View, round_up
@@ -28,25 +28,21 @@ class Conversion(NamedTuple):
     precision: Precision
     side: Side
 
-    def add(self, plan: PlanBuilder, balance: Balance | None = None) -> None:
+    def add(self, plan: PlanBuilder, role: Role | None = None) -> None:
         if self.source.runs_along_rows:
-            return self.add_along_rows(plan, balance)
+            return self.add_along_rows(plan, role)
         source, (target, parts), guard = self.source.T, self._first_part(), guard_of(self.source, self.precision)
         if self.exponents is None:
             plan.steps.append(convert_rows(source, target.T))
         else:
-            plan.steps += convert_guarded_columns(
-                source, target.T, guard, self.exponents.T, parts, plan.reserve, balance, self.side == "right"
-            )
+            plan.steps += convert_guarded_columns(source, target.T, guard, self.exponents.T, parts, plan.reserve, role)
 
-    def add_along_rows(self, plan: PlanBuilder, balance: Balance | None = None) -> None:
+    def add_along_rows(self, plan: PlanBuilder, role: Role | None = None) -> None:
         source, (target, parts), guard = self.source, self._first_part(), guard_of(self.source, self.precision)
         if self.exponents is None:
             plan.steps.append(convert_rows(source, target))
         else:
-            plan.steps += convert_guarded_rows(
-                source, target, guard, self.exponents, parts, plan.reserve, balance, self.side == "right"
-            )
+            plan.steps += convert_guarded_rows(source, target, guard, self.exponents, parts, plan.reserve, role)
 
     def _first_part(self) -> tuple[View, Parts | None]:
         parts = TRAITS[self.precision].parts
@@ -73,7 +69,14 @@ def guard_of(view: View, precision: Precision) -> Guard:
 
 
 def stage(
-    plan: PlanBuilder, operand: View, precision: Precision, dtype: DType, rows: int, k: int, side: Side
+    plan: PlanBuilder,
+    operand: View,
+    precision: Precision,
+    dtype: DType,
+    rows: int,
+    k: int,
+    side: Side,
+    balance: Balance | None,
 ) -> Staged:
     """A copy of an operand in scratch memory, padded with zeros to `rows` by `k`. It keeps its orientation."""
     source = operand.without_repeats()
@@ -84,28 +87,34 @@ def stage(
     if guard_of(source, precision) is not Guard.NONE:
         exponents = plan.reserve(EXPONENT, (*source.shape[:-1], 1))
     conversion = Conversion(source, values, exponents, precision, side)
-    conversion.add(plan)
+    conversion.add(plan, balance and Role(balance, side == "right", redoes=False))
     batch = operand.shape[:-2]
     exponents = exponents and exponents.broadcast((*batch, source.rows, 1))
     return Staged(values.broadcast((*batch, rows, length)), exponents, conversion)
 
 
-def add_balancing(plan: PlanBuilder, a: Staged, b: Staged) -> None:
-    """Where both were scaled: find out whether that lost a column or row of K, and if so convert them again."""
-    if not (a.conversion and b.conversion and a.exponents and b.exponents) or (k := a.conversion.source.columns) == 1:
-        return
-    batch, sources = a.values.shape[:-2], (a.conversion.source, b.conversion.source)
+def reserve_balance(plan: PlanBuilder, a: View, b: View, precision: Precision) -> Balance | None:
+    """For two arrays of one batch shape, if both will be scaled."""
+    if Guard.NONE in (guard_of(a, precision), guard_of(b, precision)) or (k := a.columns) == 1:
+        return None
     # A matrix that several of the other operand's share can be shifted only one way.
-    own = tuple(min(pair) for pair in zip(*(source.shape[:-2] for source in sources), strict=True))
-    start = plan.scratch_in_use
-    missing = plan.reserve(EXPONENT, (1, 4)).broadcast((*batch, 1, 4))
-    of_a, of_b = (plan.reserve(EXPONENT, (*own, 1, k), round_up(k, 8)).broadcast((*batch, 1, k)) for _ in sources)
-    left, right = (source.broadcast((*batch, *source.shape[-2:])) for source in sources)
-    balance, full_exponent = Balance(of_a, of_b, missing), TRAITS[a.conversion.precision].full_exponent
-    plan.steps.append(clear(missing, plan.scratch_in_use - start))
-    plan.steps.append(survey_levels(left, right, a.exponents, b.exponents, balance, full_exponent))
-    a.conversion.add(plan, balance)
-    b.conversion.add(plan, balance)
+    own = tuple(map(min, a.without_repeats().shape[:-2], b.without_repeats().shape[:-2]))
+    batch = a.shape[:-2]
+    of_a, of_b = (plan.reserve(EXPONENT, (*own, 1, k), round_up(k, 8)).broadcast((*batch, 1, k)) for _ in (a, b))
+    return Balance(
+        of_a, of_b, plan.reserve(EXPONENT, (1, 4)).broadcast((*batch, 1, 4)), TRAITS[precision].full_exponent
+    )
+
+
+def add_balancing(plan: PlanBuilder, a: Staged, b: Staged, balance: Balance) -> None:
+    """Find out whether scaling lost a column or row of K, and if so convert both operands again."""
+    assert a.conversion and b.conversion and a.exponents and b.exponents
+    left, right = (
+        x.source.broadcast((*a.values.shape[:-2], *x.source.shape[-2:])) for x in (a.conversion, b.conversion)
+    )
+    plan.steps.append(survey_levels(left, right, a.exponents, b.exponents, balance))
+    a.conversion.add(plan, Role(balance, is_b=False, redoes=True))
+    b.conversion.add(plan, Role(balance, is_b=True, redoes=True))
 
 
 def without_hazards(plan: PlanBuilder, product: Product, *inputs: str) -> Product:

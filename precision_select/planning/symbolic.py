@@ -14,6 +14,7 @@ Operation: TypeAlias = Callable[[Any, Any], Any]
 
 # A planner has few regimes. More than this many means that its results are tied to their sizes.
 _KEPT_TRACES = 8
+_OTHER_COURSE = object()
 
 
 class _Trace:
@@ -22,6 +23,8 @@ class _Trace:
         self._places: dict[Any, int] = {}
         self._steps: list[tuple[int, Operation, int, int]] = []
         self._comparisons: list[tuple[Operation, int, int, bool]] = []
+        self._tuples: list[tuple[int, Any, Callable[[list[Any]], Any]]] = []
+        self._result = 0
 
     def compute(self, operation: Operation, left: "Symbol | int", right: "Symbol | int") -> "Symbol":
         key = operation, self._place(left), self._place(right)
@@ -38,15 +41,37 @@ class _Trace:
             self._comparisons.append(comparison)
         return comparison[-1]
 
-    def replay(self, size: int) -> list[Any] | None:
-        """The values for another size; None if a comparison would come out otherwise."""
-        values = [size, *self.values[1:]]
+    def conclude(self, result: Any) -> None:
+        """Note how the result is put together. Only tuples may hold symbols."""
+        self._result = self._part(result)
+
+    def replay(self, size: int) -> Any:
+        """The result for a size; `_OTHER_COURSE` if a comparison would come out otherwise."""
+        values = self.values.copy()
+        values[0] = size
         for place, operation, left, right in self._steps:
             values[place] = operation(values[left], values[right])
         for operation, left, right, outcome in self._comparisons:
             if operation(values[left], values[right]) != outcome:
-                return None
-        return values
+                return _OTHER_COURSE
+        for place, kind, items in self._tuples:
+            values[place] = tuple.__new__(kind, items(values))
+        return values[self._result]
+
+    def _part(self, value: Any) -> int:
+        if isinstance(value, Symbol):
+            return value.place
+        if _varies(value):
+            places = [self._part(item) for item in value]
+            items = (
+                operator.itemgetter(*places)
+                if len(places) > 1
+                else operator.itemgetter(slice(places[0], places[0] + 1))
+            )
+            self._tuples.append((len(self.values), type(value), items))
+            value = None
+        self.values.append(value)
+        return len(self.values) - 1
 
     def _place(self, operand: "Symbol | int") -> int:
         if isinstance(operand, Symbol):
@@ -55,6 +80,10 @@ class _Trace:
             self._places[operand] = len(self.values)
             self.values.append(operand)
         return self._places[operand]
+
+
+def _varies(value: Any) -> bool:
+    return isinstance(value, Symbol) or (isinstance(value, tuple) and any(map(_varies, value)))
 
 
 def _arithmetic(operation: Operation) -> tuple[Any, Any]:
@@ -121,36 +150,18 @@ class Symbol:
         return repr(int(self))
 
 
-def _rebuilder(value: Any) -> Callable[[list[Any]], Any] | None:
-    """Makes `value` from a replay's values. None if it holds no symbol; only tuples may."""
-    if isinstance(value, Symbol):
-        return operator.itemgetter(value.place)
-    if not isinstance(value, tuple):
-        return None
-    kind, changing = type(value), [(i, found) for i, found in enumerate(map(_rebuilder, value)) if found]
-
-    def rebuild(values: list[Any]) -> Any:
-        items = [*value]
-        for index, item in changing:
-            items[index] = item(values)
-        return tuple.__new__(kind, items)
-
-    return rebuild if changing else None
-
-
 class ForAnySize(Generic[Result]):
     """Stands for a pure function of one size, and calls it again only where a size changes its course."""
 
     def __init__(self, function: Callable[[Any], Result]) -> None:
         self._function = function
-        self._traces: tuple[tuple[_Trace, Callable[[list[Any]], Result]], ...] = ()
+        self._traces: tuple[_Trace, ...] = ()
 
     def __call__(self, size: int) -> Result:
-        for trace, rebuild in self._traces:
-            if values := trace.replay(size):
-                return rebuild(values)
+        for trace in self._traces:
+            if (result := trace.replay(size)) is not _OTHER_COURSE:
+                return result
         trace = _Trace(size)
-        result = self._function(Symbol(trace, 0))
-        rebuild = _rebuilder(result) or (lambda _: result)
-        self._traces = ((trace, rebuild), *self._traces[: _KEPT_TRACES - 1])
-        return rebuild(trace.values)
+        trace.conclude(self._function(Symbol(trace, 0)))
+        self._traces = (trace, *self._traces[: _KEPT_TRACES - 1])
+        return trace.replay(size)

@@ -24,7 +24,7 @@ _SCALAR_RAMP_US = 6
 _UNALIGNED_TF32_SLOWDOWN = 4.5
 _FUSED_BF16_SLOWDOWN = 2
 _SMALLEST_TILE = 16
-_BALANCING_KERNELS = 4  # on ordinary data they move next to nothing
+_BALANCING_KERNELS = 3  # on ordinary data they move next to nothing
 
 
 def cost_curve(problem: Problem, precision: Precision, piece: int | None, rates: Rates) -> Curve:

@@ -68,10 +68,11 @@ def missed_by(
 
 def _estimate(totals: Totals, samples: Sequence[float]) -> tuple[float, float]:
     """The error, and that with its margin."""
-    mean = sum(samples) / len(samples)
-    spread = math.hypot(*[sample - mean for sample in samples]) / math.sqrt(len(samples) - 1)
+    count = len(samples)
+    mean = sum(samples) / count
+    spread = math.dist(samples, (mean,) * count) / (count - 1) ** 0.5
     # The exact result's norm is at least the computed one's less the error.
-    size = max(math.sqrt(totals.result_squares) - math.sqrt(mean), math.sqrt(totals.term_squares))
-    if not 0 < size < math.inf or not math.isfinite(mean + totals.result_squares + totals.term_squares):
+    size = max(totals.result_squares**0.5 - mean**0.5, totals.term_squares**0.5)
+    if not (size > 0 and mean + totals.result_squares + totals.term_squares < math.inf):
         return math.inf, math.inf
-    return math.sqrt(mean) / size, math.sqrt(1.1 * mean + _MARGINS[len(samples) // PROBES - 1] * spread) / size
+    return mean**0.5 / size, (1.1 * mean + _MARGINS[count // PROBES - 1] * spread) ** 0.5 / size

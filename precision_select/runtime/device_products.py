@@ -74,10 +74,10 @@ class DeviceProduct:
         if self.is_sketched:
             slots[_SKETCH] = operands.weight(self._validated.swapped)._sketch_address
         with device.made_current():
-            stream = library.stream(device.index)
-            slots[_TOTALS], _owner, _ = library.scratch(_TOTALS_LAYOUT.size, device.index, stream)
+            slots[_TOTALS], mailbox = device.mailbox()
             program.enqueue(library, slots, operands.alpha, operands.beta)
-            return Totals.of(_TOTALS_LAYOUT.unpack(device.read(slots[_TOTALS], _TOTALS_LAYOUT.size, stream)))
+            device.cuda.runtime.streamSynchronize(library.stream(device.index))
+        return Totals.of(_TOTALS_LAYOUT.unpack_from(mailbox))
 
     def store(self, rows: int, result: Any, out: Any) -> None:
         library = self._validated.library

@@ -104,3 +104,9 @@ def asarray(values, blocking=False):
 
 def alloc(size):
     return Pointer(Memory(size))
+
+
+class Pinned(bytearray):
+    @property
+    def ptr(self):
+        return ctypes.addressof(ctypes.c_char.from_buffer(self))

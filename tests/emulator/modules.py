@@ -1,6 +1,5 @@
 """The fake modules, for `sys.modules`."""
 
-import ctypes
 from types import SimpleNamespace
 
 from . import blas, kernels, memory
@@ -18,8 +17,7 @@ def cupy_modules(cards=(H100,)):
     runtime = SimpleNamespace(
         getDevice=lambda: memory.Device.current,
         setDevice=lambda index: setattr(memory.Device, "current", index),
-        memcpyDeviceToHost=2,
-        memcpyAsync=lambda target, source, size, kind, stream: ctypes.memmove(target, source, size),
+        streamSynchronize=lambda stream: None,
         getDeviceCount=lambda: len(cards),
         getDeviceProperties=properties,
         deviceGetPCIBusId=lambda index: cards[index][3],
@@ -29,6 +27,7 @@ def cupy_modules(cards=(H100,)):
         driver=kernels.driver,
         Device=memory.Device,
         alloc=memory.alloc,
+        alloc_pinned_memory=memory.Pinned,
         get_current_stream=lambda device=None: SimpleNamespace(ptr=0),
     )
 

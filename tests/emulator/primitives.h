@@ -61,7 +61,12 @@ inline bool __syncthreads_or(bool own) {
     return own;
 }
 
-template <class T> void atomicAdd(T* total, T value) { *total += value; }
+inline void __threadfence() {}
+template <class T> T atomicAdd(T* total, T value) {
+    const T before = *total;
+    *total += value;
+    return before;
+}
 inline int atomicMax(int* largest, int value) {
     const int before = *largest;
     *largest = max(before, value);

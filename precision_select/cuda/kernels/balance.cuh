@@ -12,6 +12,32 @@ constexpr int HEADROOM = 100;
 
 typedef unsigned long long u64;
 
+// BALANCE says what a conversion does about it.
+enum { IGNORES, STARTS_LEVELS, REDOES };
+constexpr bool BALANCED = BALANCE == REDOES;
+
+// The first conversion gives the survey a start from scaled values that it has anyway: full, or not known yet.
+template <class Real> DEVICE int starting_level(Real scaled) {
+    return exponent_above(scaled) >= FULL_EXPONENT ? FULL_LEVEL : 0;
+}
+
+// A conversion's views A_LEVELS, B_LEVELS and MISSING come in a row. The setting `side` is 0 for `a` and 1 for `b`.
+template <class Args> DEVICE int* levels_of(const Args& args, int first_view, const typename Args::Place& at, bool b) {
+    return reinterpret_cast<int*>(b ? args.at(first_view + 1, at) : args.at(first_view, at));
+}
+
+template <class Real> DEVICE void start_levels(int* levels, const Real (&scaled)[8]) {
+    int found[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) found[i] = starting_level(scaled[i]);
+    store_vector<int>(reinterpret_cast<char*>(levels), found);
+}
+
+template <class Args> DEVICE void start_missing(const Args& args, int missing_view) {
+    if (BALANCE == STARTS_LEVELS && blockIdx.x == 0 && threadIdx.x == 0)
+        reinterpret_cast<u64*>(args.start[missing_view])[args.settings.side] = 0;
+}
+
 // The view MISSING holds each operand's total. On ordinary data both are zero.
 template <class Args> DEVICE bool needs_balancing(const Args& args, int missing_view) {
     const u64* missing = reinterpret_cast<const u64*>(args.start[missing_view]);
@@ -23,12 +49,11 @@ struct Shifts {
     int sign = 0;
 
     Shifts() = default;
-    // The views are A_LEVELS, B_LEVELS and MISSING, in a row. `side` is 0 for `a` and 1 for `b`.
-    template <class Args> DEVICE Shifts(const Args& args, int first_view, const typename Args::Place& matrix, int side) {
+    template <class Args> DEVICE Shifts(const Args& args, int first_view, const typename Args::Place& matrix) {
         const u64* missing = reinterpret_cast<const u64*>(args.start[first_view + 2]);
         const bool of_b = missing[1] > missing[0];
-        levels = reinterpret_cast<const int*>(of_b ? args.at(first_view + 1, matrix) : args.at(first_view, matrix));
-        sign = of_b == side ? 1 : -1;
+        levels = levels_of(args, first_view, matrix, of_b);
+        sign = of_b == args.settings.side ? 1 : -1;
     }
 
     DEVICE int at(i64 k) const { return sign * (FULL_LEVEL - levels[k]); }

@@ -1,10 +1,11 @@
 // Add up, over all rows, how far the result's probes lie from those of alpha * a @ b + beta * c + bias.
-// TOTALS gets the fields of `Totals` in policies/measurement.py. A thread takes a row, whose columns are the planes.
+// A thread takes a row, whose columns are the planes. RUNNING gathers the fields of `Totals` in
+// policies/measurement.py, and counts the blocks; the last one copies them to TOTALS, which is in the host's memory.
 #include "probes.cuh"
 
-enum { OF_RESULT, OF_PRODUCT, OF_C, OF_BIAS, TOTALS };
+enum { OF_RESULT, OF_PRODUCT, OF_C, OF_BIAS, RUNNING, TOTALS };
 struct Settings { i64 rows; };
-typedef Arguments<5, Settings> Args;
+typedef Arguments<6, Settings> Args;
 
 enum { RESULT_SQUARES = PROBES, TERM_SQUARES, DROPPED, OVERFLOWED, FIELDS };
 constexpr int THREADS = 256;
@@ -37,6 +38,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) compare_probes(const Args 
         const bool counts = count < args.settings.rows && (field >= DROPPED || !(dropped || overflowed));
         partial[field][threadIdx.x] = counts ? fields[field] : 0;
     }
+    f64* running = reinterpret_cast<f64*>(args.start[RUNNING]);
     for (u32 width = 16; width; width /= 16) {
         __syncthreads();
         const u32 field = threadIdx.x / 16, lane = threadIdx.x % 16;
@@ -44,6 +46,11 @@ extern "C" __global__ void __launch_bounds__(THREADS) compare_probes(const Args 
         f64 sum = 0;
         for (u32 i = 0; i < 16; ++i) sum += partial[field][lane + i * width];
         if (width > 1) partial[field][lane] = sum;
-        else atomicAdd(reinterpret_cast<f64*>(args.start[TOTALS]) + field, sum);
+        else atomicAdd(running + field, sum);
     }
+    __threadfence();
+    __syncthreads();
+    const bool is_last = __syncthreads_or(threadIdx.x == 0 && atomicAdd(running + FIELDS, 1.0) == gridDim.x - 1);
+    if (is_last && threadIdx.x < FIELDS)
+        reinterpret_cast<f64*>(args.start[TOTALS])[threadIdx.x] = atomicAdd(running + threadIdx.x, 0.0);
 }

@@ -22,7 +22,7 @@ struct Band {
         matrix = args.place(block / strips);
         index = matrix.row();
         matrix.index[RANK] = 0;
-        if (BALANCED) shifts = Shifts(args, A_LEVELS, matrix, args.settings.side);
+        if (BALANCED) shifts = Shifts(args, A_LEVELS, matrix);
         first_row = index * args.settings.band_rows + threadIdx.x / (STRIP / 8);
         end_row = min((index + 1) * args.settings.band_rows, args.settings.rows);
         strip_column = i64(block % strips) * STRIP;
@@ -111,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
         if (present && band.index == 0) band.exponents(args)[column] = size.scale_exponent();
     }
     __syncthreads();
+    start_missing(args, MISSING);
     if (band.column >= args.columns()) return;
     char* to = args.at(TO, band.matrix) + band.column * sizeof(TARGET);
     for (i64 row = band.first_row; row < band.end_row; row += DEPTH * ROWS_AT_ONCE) {
@@ -132,6 +133,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d) {
             const i64 target_row = row + d * ROWS_AT_ONCE;
+            if (BALANCE == STARTS_LEVELS && band.column == 0 && target_row < band.end_row) {
+                int level = 0;
+#pragma unroll
+                for (int i = 0; i < 8; ++i) level = max(level, starting_level(values[d][i]));
+                levels_of(args, A_LEVELS, band.matrix, args.settings.side)[target_row] = level;
+            }
             if (target_row < band.end_row)
                 store_inputs(to + target_row * args.row_step(TO), values[d], args.settings.parts);
         }

@@ -1,12 +1,12 @@
 // Convert and pad an operand from SOURCE to TARGET, through VALUE. With a guard, each row gets its own scale.
 // A team keeps the first HELD octets of each thread in registers, so a row that FITS is read only once.
-#include "arguments.cuh"
+#include "balance.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
 
-enum { FROM, TO, EXPONENTS };
-struct Settings { i64 source_rows, source_columns, team_bits, tiles; Parts parts; };
-typedef Arguments<3, Settings> Args;
+enum { FROM, TO, EXPONENTS, A_LEVELS, B_LEVELS, MISSING };
+struct Settings { i64 source_rows, source_columns, team_bits, tiles, side; Parts parts; };
+typedef Arguments<6, Settings> Args;
 
 template <class Value> DEVICE void convert(const Args& args) {
     const Settings& settings = args.settings;
@@ -25,6 +25,9 @@ template <class Value> DEVICE void convert(const Args& args) {
         return i64(bundle_start((size_t(team.tile) * BUNDLES + h / SOURCE::OCTETS) * team.size + team.lane));
     };
     auto beyond = [](int h) { return h % SOURCE::OCTETS * SOURCE::APART; };
+
+    const bool starts_levels = BALANCE == STARTS_LEVELS && in_source && place.row() == 0;
+    auto levels = [&] { return levels_of(args, A_LEVELS, place, settings.side); };
 
     SOURCE::Raw raw[HELD];
     Value held[HELD][8], values[8];
@@ -48,6 +51,7 @@ template <class Value> DEVICE void convert(const Args& args) {
         for (i64 column = rest; !FITS && column < writable; column += stride) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
             apply_scale(values, exponent);
+            if (starts_levels) start_levels(levels() + column, values);
             store_inputs(to + column * sizeof(TARGET), values, settings.parts);
         }
     }
@@ -55,6 +59,12 @@ template <class Value> DEVICE void convert(const Args& args) {
     for (int h = 0; h < HELD; ++h)
         if (start(h) < writable)
             store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
+    if constexpr (BALANCE == STARTS_LEVELS) {
+        start_missing(args, MISSING);
+#pragma unroll
+        for (int h = 0; h < HELD; ++h)
+            if (starts_levels && start(h) < writable) start_levels(levels() + start(h), held[h]);
+    }
 }
 
 // Several blocks must fit a multiprocessor, or its loads stop whenever one waits at its barrier. Blackwell's compiler
@@ -66,4 +76,6 @@ constexpr int RESIDENT_THREADS = 1024;
 #endif
 constexpr int LEAST_BLOCKS = GUARD && sizeof(VALUE) == 4 ? RESIDENT_THREADS / BLOCK : 0;
 
-extern "C" __global__ void __launch_bounds__(BLOCK, LEAST_BLOCKS) convert_rows(const Args args) { convert<VALUE>(args); }
+extern "C" __global__ void __launch_bounds__(BLOCK, LEAST_BLOCKS) convert_rows(const Args args) {
+    convert<VALUE>(args);
+}

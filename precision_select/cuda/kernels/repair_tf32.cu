@@ -2,12 +2,12 @@
 // infinities. Such a value spoils a whole row or column of the result, so a square's diagonal shows whether the
 // square has any, at almost no cost. Spoiled tiles are then computed again in FP32.
 //
-// A block looks at one region of the result; the batch's row dimension counts a matrix's regions. Where the tiles are
+// A block looks at a group of regions; the batch's row dimension counts a matrix's regions. Where the tiles are
 // too few to fill the card, K is cut into slices (blockIdx.y): one launch MULTIPLIES them, and the next STORES.
 #include "arguments.cuh"
 
 enum { A, B, OUT, C, BIAS, PARTIALS };
-struct Settings { i64 m, n, k, region, regions_across, slices, slice_length; };
+struct Settings { i64 m, n, k, region, regions_across, group_bits, slices, slice_length; };
 typedef Arguments<6, Settings> Args;
 
 constexpr int THREADS = 256, TILE = 64, DEPTH = 32, LOADS = TILE * DEPTH / THREADS;
@@ -19,11 +19,28 @@ DEVICE TYPE& element(const Args& args, int view, const Args::Place& matrix, i64 
     return *reinterpret_cast<TYPE*>(args.at(view, matrix) + i * args.row_step(view) + j * args.column_step(view));
 }
 
-DEVICE bool is_spoiled(const Args& args, const Args::Place& matrix, i64 top, i64 left, i64 side) {
-    const u32 rows = min(side, args.settings.m - top), columns = min(side, args.settings.n - left), i = threadIdx.x;
-    return __syncthreads_or(i < max(rows, columns) &&
-                            !is_finite(element(args, OUT, matrix, top + i % rows, left + i % columns)));
+// Whether a thread's share of a square's diagonal is not finite.
+DEVICE bool finds_damage(const Args& args, const Args::Place& matrix, i64 top, i64 left, i64 side, u32 lane,
+                         u32 lanes) {
+    const u32 rows = min(side, args.settings.m - top), columns = min(side, args.settings.n - left);
+    bool found = false;
+#pragma unroll 4
+    for (u32 i = lane; i < max(rows, columns); i += lanes)
+        found |= !is_finite(element(args, OUT, matrix, top + i % rows, left + i % columns));
+    return found;
 }
+
+struct Region {
+    Args::Place matrix;
+    i64 top, left;
+
+    DEVICE Region(const Args& args, u32 in_group) {
+        matrix = args.place((i64(blockIdx.x) << args.settings.group_bits) + in_group);
+        const u32 index = matrix.row(), across = args.settings.regions_across;
+        top = index / across * args.settings.region, left = index % across * args.settings.region;
+        matrix.index[RANK] = 0;
+    }
+};
 
 // A thread's share of TILE lines by DEPTH terms: rows of A, or columns of B. Neighbours read neighbours.
 struct Panel {
@@ -57,12 +74,12 @@ struct Panel {
 
     DEVICE bool has_overflow(i64 end) const {
         bool found = false;
-        for (i64 k = 0; k < end; k += 4 * DEPTH) {
-            TYPE values[4][LOADS];
+        for (i64 k = 0; k < end; k += 2 * DEPTH) {
+            TYPE values[2][LOADS];
 #pragma unroll
-            for (int i = 0; i < 4; ++i) fetch(k + i * DEPTH, end, values[i]);
+            for (int i = 0; i < 2; ++i) fetch(k + i * DEPTH, end, values[i]);
 #pragma unroll
-            for (int i = 0; i < 4 * LOADS; ++i) found |= overflows(values[i / LOADS][i % LOADS]);
+            for (int i = 0; i < 2 * LOADS; ++i) found |= overflows(values[i / LOADS][i % LOADS]);
         }
         return found;
     }
@@ -78,7 +95,7 @@ DEVICE void repair_tile(const Args& args, const Args::Place& matrix, i64 top, i6
         const Panel b(args.at(B, matrix) + left * args.column_step(B), args.column_step(B), args.row_step(B),
                       settings.n - left);
         // With no such value, the infinity or NaN is the data's own.
-        if (STORES && !__syncthreads_or(a.has_overflow(settings.k) || b.has_overflow(settings.k))) return;
+        if (STORES && !__syncthreads_or(a.has_overflow(settings.k) | b.has_overflow(settings.k))) return;
         alignas(16) __shared__ TYPE shared[2][DEPTH][TILE + 4];
         const i64 start = blockIdx.y * settings.slice_length, end = min(start + settings.slice_length, settings.k);
         TYPE from_a[LOADS], from_b[LOADS];
@@ -122,17 +139,26 @@ DEVICE void repair_tile(const Args& args, const Args::Place& matrix, i64 top, i6
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, sizeof(TYPE) == 4 && MULTIPLIES ? 2 : 1) repair_tf32(const Args args) {
+constexpr int LEAST_BLOCKS = sizeof(TYPE) == 4 && MULTIPLIES ? 2 : 1;
+
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) repair_tf32(const Args args) {
     const Settings& settings = args.settings;
-    Args::Place matrix = args.place(blockIdx.x);
-    const u32 region = matrix.row(), regions_across = settings.regions_across;
-    const i64 top = region / regions_across * settings.region, left = region % regions_across * settings.region;
-    matrix.index[RANK] = 0;
-    if (!is_spoiled(args, matrix, top, left, settings.region)) return;
+    const u32 lanes = THREADS >> settings.group_bits, in_group = threadIdx.x / lanes;
+    const Region own(args, in_group);
+    const bool found = own.matrix.exists &&
+                       finds_damage(args, own.matrix, own.top, own.left, settings.region, threadIdx.x % lanes, lanes);
+    if (!__syncthreads_or(found)) return;
 #pragma unroll 1
-    for (i64 i = top; i < min(top + settings.region, settings.m); i += TILE) {
+    for (u32 index = 0; index < 1u << settings.group_bits; ++index) {
+        if (!__syncthreads_or(found && index == in_group)) continue;
+        const Region region(args, index);
 #pragma unroll 1
-        for (i64 j = left; j < min(left + settings.region, settings.n); j += TILE)
-            if (is_spoiled(args, matrix, i, j, TILE)) repair_tile(args, matrix, i, j);
+        for (i64 i = region.top; i < min(region.top + settings.region, settings.m); i += TILE) {
+#pragma unroll 1
+            for (i64 j = region.left; j < min(region.left + settings.region, settings.n); j += TILE)
+                if (settings.region == TILE ||
+                    __syncthreads_or(finds_damage(args, region.matrix, i, j, TILE, threadIdx.x, THREADS)))
+                    repair_tile(args, region.matrix, i, j);
+        }
     }
 }

@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     const char* from = args.at(FROM, place);
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
     Size* sizes = reinterpret_cast<Size*>(args.at(SIZES, place));
-    const Shifts shifts = BALANCED ? Shifts(args, A_LEVELS, place, settings.side) : Shifts();
+    const Shifts shifts = BALANCED ? Shifts(args, A_LEVELS, place) : Shifts();
     const i64 start = team.tile * settings.tile_columns, end = start + settings.tile_columns, stride = 8 * team.size;
     const i64 readable = in_source ? min(end, settings.source_columns) : 0;
     const i64 writable = place.exists ? min(end, args.columns()) : 0;
@@ -63,6 +63,10 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     }
     const int exponent = agreed_exponent(size, team);
     if (in_source && team.lane == 0 && team.tile == 0) *exponent_at = exponent;
-    walk(writable, true, exponent,
-         [&](i64 column, VALUE (&values)[8]) { store_inputs(to + column * sizeof(TARGET), values, settings.parts); });
+    start_missing(args, MISSING);
+    walk(writable, true, exponent, [&](i64 column, VALUE (&values)[8]) {
+        if (BALANCE == STARTS_LEVELS && in_source && place.row() == 0)
+            start_levels(levels_of(args, A_LEVELS, place, settings.side) + column, values);
+        store_inputs(to + column * sizeof(TARGET), values, settings.parts);
+    });
 }

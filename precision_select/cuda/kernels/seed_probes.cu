@@ -1,10 +1,10 @@
-// Fill the planes with random vectors and weights of 1. Also zero the words of CLEARED and the TOTALS.
+// Fill the planes with random vectors and weights of 1. Also zero the words of CLEARED.
 // backends/host_probes.py makes the same values, and prepared weights keep products with them: they must never change.
 #include "probes.cuh"
 
-enum { VECTORS, CLEARED, TOTALS };
-struct Settings { i64 round, count, words, total_words; };
-typedef Arguments<3, Settings> Args;
+enum { VECTORS, CLEARED };
+struct Settings { i64 round, count, words; };
+typedef Arguments<2, Settings> Args;
 
 // Nearly normal: the sum of a hash's four bytes.
 DEVICE f32 random_value(u32 round, u32 plane, u32 column) {
@@ -23,5 +23,4 @@ extern "C" __global__ void __launch_bounds__(256) seed_probes(const Args args) {
         reinterpret_cast<VALUE*>(args.start[VECTORS])[i] = cast<VALUE>(value);
     }
     for (i64 i = thread; i < args.settings.words; i += threads) reinterpret_cast<uint4*>(args.start[CLEARED])[i] = {};
-    if (thread < args.settings.total_words) reinterpret_cast<uint4*>(args.start[TOTALS])[thread] = {};
 }
