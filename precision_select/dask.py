@@ -10,7 +10,6 @@ from .hardware.gpu import Gpu
 from .policies.problem import Decision
 from .runtime.lookup import multiply
 from .runtime.options import Keywords, checked_options, with_site
-from .runtime.requests import NO_DEVICE, chooser_for
 from .runtime.settings import Snapshot, on_worker, portable_snapshot, restored
 from .runtime.validation import Arguments, validate
 from .specs import Spec
@@ -47,8 +46,6 @@ def matmul(
     axes = [(*batch[len(batch) + 2 - x.ndim :], *own) for x, own in ((left, (m, k)), (right, (k, n)))]
     _, (left, right) = da.core.unify_chunks(left, axes[0], right, axes[1])
 
-    if options.fastest and options.tolerance is None:
-        chooser_for(validated.problem, NO_DEVICE, options)
     dtype = validated.problem.out_dtype
     wide = working_dtype(dtype, *validated.problem.dtypes)
     if options.tolerance is not None:

@@ -17,6 +17,10 @@ class BadValueError(PrecisionSelectError, ValueError):
     """An argument, setting or file of the right kind that cannot be used."""
 
 
+class OutOfReachError(BadValueError):
+    """A tolerance that no precision meets."""
+
+
 class BadIndexError(PrecisionSelectError, IndexError):
     """A row or expert that a weight does not have."""
 

@@ -41,6 +41,14 @@ def test_report_without_a_gpu(no_gpu, run, monkeypatch):
     assert [entry["gpu"]["name"] for entry in run("report --gpu t4 --json")["as_if"]] == ["Tesla T4"]
 
 
+def test_diagnostics_under_a_floor_and_a_tolerance(no_gpu, run, monkeypatch):
+    monkeypatch.setenv("PRECISION_SELECT", "1e-6,require=f32")
+    operations = [entry["operation"] for entry in run("--json")["as_if"][0]["operations"]]
+    assert len(operations) == 7 and not any("float16" in name for name in operations)
+    assert "got 1e-06 from PRECISION_SELECT" in run("explain 4 4 4 --dtype f16 --gpu h100", status=2)
+    assert [row["precision"] for row in run("compare --json")["precisions"]] == ["f32_f32", "f64_f64"]
+
+
 def test_report_with_a_driver_but_no_cupy(fake_modules, run):
     fake_modules({"cupy": None, "pynvml": modules.nvml_module([("GeForce GTX 1080 Ti", 5, (6, 1), "0000:01:00.0")])})
     text = run("report")

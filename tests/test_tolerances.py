@@ -79,7 +79,7 @@ def test_one_line_at_fault_is_enough(place, observed, line, at):
     with ps.override("bf16"):
         assert contract_error(ps.matmul(*place.put(a, b), tolerance=1e-2, check=False), a, b) > 1e-2
         assert contract_error(ps.matmul(*place.put(a, b), tolerance=1e-2), a, b) <= 1e-2
-    assert "bf16_f32 was measured at" in observed[-1].decision.reason
+    assert "was measured at" in observed[-1].decision.reason
 
 
 @on_host_and_devices

@@ -54,14 +54,14 @@ BACKENDS: dict[str, list[Backend]] = {
 
 def first_accepted(
     plan_on: Callable[[Backend], Plan | Refusal], method: Method, name: str, device: DeviceResources
-) -> Program:
+) -> tuple[Backend, Program]:
     """A program from the first back end that has a plan, and whose driver finds kernels for it on this device."""
     refusals = {}
     for backend in BACKENDS[name]:
         answer = plan_on(backend)
         if isinstance(answer, Plan):
             try:
-                return Program(answer, device, backend.driver)
+                return backend, Program(answer, device, backend.driver)
             except RefusedError as error:
                 answer = Refusal(str(error))
         if backend.driver:

@@ -36,6 +36,8 @@ def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -
 
 
 class _Descriptor:
+    __slots__ = ("_destroy", "address")
+
     def __init__(self, address: int, destroy: Callable[[int], None]) -> None:
         self.address, self._destroy = address, destroy
 

@@ -13,28 +13,28 @@ _SCRATCH_UNIT = 2**20
 
 class Program:
     def __init__(self, plan: Plan, device: DeviceResources, driver: Driver | None = None) -> None:
-        self.plan, self.device = plan, device
+        self.device = device
         with device.made_current():
-            self._bind(driver)
+            self._bind(plan, driver)
 
-    def _bind(self, driver: Driver | None) -> None:
+    def _bind(self, plan: Plan, driver: Driver | None) -> None:
         device, workspace = self.device, 0
         gemms: dict[GemmShape, PreparedGemm] = {}
         self._steps: list[Enqueue] = []
-        for step in self.plan.steps:
+        for step in plan.steps:
             if isinstance(step, Gemm):
                 assert driver is not None
                 if (gemm := gemms.get(step.shape)) is None:
                     gemm = gemms[step.shape] = device.session(driver).prepare(step.shape)
                     workspace = max(workspace, gemm.workspace_bytes)
-                self._steps.append(gemm.bind(step, self.plan.scratch_bytes))
+                self._steps.append(gemm.bind(step, plan.scratch_bytes))
             else:
                 function = device.function(step.kernel)
                 if step.shared_bytes:
                     device.allow_shared_bytes(function, step.shared_bytes)
                 self._steps.append(bind_launch(step, function, device.cuda.driver.launchKernel))
         # The workspace is part of each call's scratch memory, so no two streams ever share one.
-        size = self.plan.scratch_bytes + workspace
+        size = plan.scratch_bytes + workspace
         self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
 
     def run(self, library: Library, slots: list[int]) -> None:

@@ -38,9 +38,10 @@ def bind_launch(launch: Launch, function: int, launch_kernel: Callable[..., None
     _, grid, block, shared_bytes, starts, shape, strides, settings = launch
     of_numbers, of_arguments = _layouts(len(starts), len(shape) + len(strides) + len(settings))
     fixed = of_numbers.pack(*shape, *strides, *settings)
-    # A closure would leave the garbage collector an object for each name.
+    # Every object that a route keeps brings Python's next full collection nearer. Tuples of integers don't count.
+    places = tuple([(int(slot), offset) for slot, offset in starts])
     return functools.partial(
-        _enqueue, (launch_kernel, function, *grid, *block, shared_bytes, tuple(map(tuple, starts)), of_arguments, fixed)
+        _enqueue, (launch_kernel, function, *grid, *block, shared_bytes, places, of_arguments, fixed)
     )
 
 

@@ -99,7 +99,7 @@ def _bare_gemm(
     result = dense_view(Slot.OUT, precision.accumulate_dtype, (side, side))
     steps = gemm_steps(both.cut(0, 0, side), both.cut(0, side, 2 * side).T, result, precision.cublas_compute_type)
     plan = Plan(tuple(steps))
-    program = first_accepted(
+    _, program = first_accepted(
         lambda asked: plan if asked.driver else Refusal("it is a GEMM"), Method(precision, None), backend, device
     )
     return _bound(program, operands, target)

@@ -45,7 +45,8 @@ def compare(
     for precision in Precision:
         choose = functools.partial(api.select, a, b, precision=precision, gpu=gpu, out_dtype=out_dtype)
         # With a tolerance, each precision is shown as it would run to meet it, if it can.
-        if decision := _if_possible(choose, tolerance=tolerance) or _if_possible(choose):
+        decision = _if_possible(choose, tolerance=tolerance) or _if_possible(choose)
+        if decision and decision.precision is precision:  # an override's floor may have lifted it
             decisions[precision] = decision
     work = {
         precision: functools.partial(api.matmul, a, b, precision=decision, out_dtype=automatic.out_dtype)

@@ -5,6 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from .. import api
+from ..errors import OutOfReachError
 from ..hardware.calibration import cache_folder, card_key, measured_rates, read_record
 from ..hardware.catalogue import CLASS_MODELS, parse_gpu
 from ..hardware.devices import survey
@@ -86,13 +87,13 @@ def report(gpu: str | None = None) -> dict[str, Any]:
 
 
 def typical_operations(gpu: Gpu | str | None) -> list[dict[str, Any]]:
-    return [
-        {
-            "operation": typical.description,
-            **decision_data(api.select(*typical.specs, op=typical.op, gpu=gpu)),
-        }
-        for typical in _TYPICAL
-    ]
+    """An operation is left out if an override's tolerance is beyond its result's type."""
+    operations = []
+    for typical in _TYPICAL:
+        with contextlib.suppress(OutOfReachError):
+            decision = api.select(*typical.specs, op=typical.op, gpu=gpu)
+            operations.append({"operation": typical.description, **decision_data(decision)})
+    return operations
 
 
 def _card(gpu: Gpu) -> dict[str, Any]:

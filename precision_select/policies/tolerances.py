@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 
-from ..errors import BadValueError
+from ..errors import OutOfReachError
 from ..precisions import BY_ACCURACY, TRAITS, Method, Precision
 from .accuracy import piece_lengths, working_error
 from .estimates import Estimates
@@ -60,9 +60,10 @@ class ToleranceRule:
         within = [method for method in map(estimates.within_tolerance, self._allowed) if method]
         if not within:
             best = min(self._allowed, key=estimates.least_error)
-            raise BadValueError(
+            raise OutOfReachError(
                 f"tolerance must be at least {estimates.least_error(best) * 1.005:.3g}, which {best} reaches "
                 f"with a {request.problem.out_dtype.name} result; got {request.tolerance:g}"
+                + (f" from {request.rule.label}" if request.rule and request.rule.value == request.tolerance else "")
             )
         return within
 

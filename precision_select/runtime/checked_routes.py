@@ -50,49 +50,41 @@ def needs_check(chooser: Chooser, decision: Decision) -> bool:
 class CheckedRoute:
     def __init__(self, product: Routable, first: Decision, rows: int) -> None:
         self._product, self._first, self._rows = product, first, rows
-        self._routes: dict[tuple[Decision, bool], Route] = {}
-        self._first_route = self._route(first, ignores_out=True)
+        self._starts: dict[tuple[bool, Method | None], Route] = {}
         problem = product.chooser.request.problem
         self._kind = product.options, problem.a.type, problem.b.type, problem.n, problem.k
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
         product, chooser, op, given = self._product, self._product.chooser, keywords[0], Operands(*operands)
         least = needed.get((op or calling_site(), self._kind)) if needed else None
-        if product.is_capturing():
-            return self._route(self._from(self._unchecked, least), ignores_out=False).run(operands, slots, keywords)
+        is_capturing = product.is_capturing()
+        route = self._starts.get((is_capturing, least)) or self._start(is_capturing, least)
+        if is_capturing:
+            return route.run(operands, slots, keywords)
         # `out` is written last: it may be an input that the check must read, and an error must leave it as it was.
         given, out = given if given.out is None else given._replace(out=None), given.out
-        decision = self._from(self._first, least)
-        while True:
-            route = self._first_route if decision is self._first else self._route(decision, ignores_out=True)
-            result = route.execute(given, slots)
-            error = self._error(decision, given, slots, result)
-            if error is None:
-                break
-            better = None if chooser.fixed else chooser.after_miss(decision._method, error, self._rows)
+        while (error := self._error(route.decision, given, slots, result := route.execute(given, slots))) is not None:
+            better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self._rows)
             if better is None:
-                raise BadValueError(self._complaint(decision, error))
-            decision, result = better, None
+                raise BadValueError(self._complaint(route.decision, error))
+            route, result = product.route(better, self._rows, ignores_out=True), None
             if len(needed) >= _REMEMBERED_SITES:
                 needed.clear()
-            needed[op or calling_site(), self._kind] = decision._method
-        observe(op, decision, route.plan, product.options.prints)
+            needed[op or calling_site(), self._kind] = better._method
+        observe(op, route.decision, route, product.options.prints)
         if out is None:
             return result
         product.store(self._rows, result, out)
         return out
 
-    @functools.cached_property
-    def _unchecked(self) -> Decision:
-        return decide(Chooser(self._product.chooser.request._replace(checked=False)), self._rows)
-
-    def _from(self, first: Decision, least: Method | None) -> Decision:
-        chooser = self._product.chooser
-        return first if least is None or chooser.fixed else chooser.after_earlier_miss(first, least, self._rows)
-
-    def _route(self, decision: Decision, ignores_out: bool) -> Route:
-        if (route := self._routes.get((decision, ignores_out))) is None:
-            route = self._routes[decision, ignores_out] = self._product.route(decision, self._rows, ignores_out)
+    def _start(self, is_capturing: bool, least: Method | None) -> Route:
+        """The first attempt at a site that has needed `least`. A graph is not checked, so it takes the estimate."""
+        chooser, decision = self._product.chooser, self._first
+        if is_capturing:
+            decision = decide(Chooser(chooser.request._replace(checked=False)), self._rows)
+        if least and not chooser.fixed:
+            decision = chooser.after_earlier_miss(decision, least, self._rows)
+        route = self._starts[is_capturing, least] = self._product.route(decision, self._rows, not is_capturing)
         return route
 
     def _error(self, decision: Decision, given: Operands, slots: list[int], result: Any) -> float | None:

@@ -1,5 +1,6 @@
 """A validated call on a GPU: its plans for each decision, and perhaps for each M."""
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,7 @@ from ..planning.product import Product
 from ..planning.symbolic import ForAnySize
 from ..policies.measurement import Totals
 from ..policies.problem import Decision
+from ..precisions import Method
 from ..specs import Shape
 from ..weights.device_views import stored_view
 from .options import Options
@@ -55,17 +57,10 @@ class DeviceProduct:
         self._programs: dict[object, Program] = {}
 
     def route(self, decision: Decision, rows: int, ignores_out: bool = False) -> Route:
-        method, capability = decision._method, self._device.capability
-
-        def plan_on(backend: Backend) -> Plan | Refusal:
-            return self._planned(
-                (backend, method, ignores_out),
-                lambda rows: backend.plan(self._product(rows, ignores_out), method, capability),
-                rows,
-            )
-
-        program = first_accepted(plan_on, method, self.options.backend, self._device)
-        return DeviceRoute(decision, program, self._validated, self._result(rows), self.options.prints)
+        plan_on = functools.partial(self._plan, decision._method, rows, ignores_out)
+        backend, program = first_accepted(plan_on, decision._method, self.options.backend, self._device)
+        replan = functools.partial(plan_on, backend)
+        return DeviceRoute(decision, replan, program, self._validated, self._result(rows), self.options.prints)
 
     def probe(self, rows: int, operands: Operands, slots: list[int], result: Any, careful: bool, round: int) -> Totals:
         """`slots` are as the product left them."""
@@ -87,6 +82,12 @@ class DeviceProduct:
 
     def is_capturing(self) -> bool:
         return self._device.is_capturing(self._validated.library)
+
+    def _plan(self, method: Method, rows: int, ignores_out: bool, backend: Backend) -> Any:
+        def plan(rows: int) -> Plan | Refusal:
+            return backend.plan(self._product(rows, ignores_out), method, self._device.capability)
+
+        return self._planned((backend, method, ignores_out), plan, rows)
 
     def _planned(self, key: object, make: Callable[[int], Any], rows: int) -> Any:
         if not self._any_rows:

@@ -87,7 +87,7 @@ class HostProduct:
 
 class HostRoute(Route):
     def __init__(self, product: HostProduct, decision: Decision) -> None:
-        super().__init__(decision, None, product.options.prints)
+        super().__init__(decision, product.options.prints)
         self._product = product
 
     def execute(self, operands: tuple[Any, ...], slots: list[int]) -> Any:

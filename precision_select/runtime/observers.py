@@ -5,7 +5,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from ..planning.plan import Plan
 from ..policies.op_names import Op
@@ -17,6 +17,11 @@ class Observation(NamedTuple):
     op: Op
     decision: Decision
     plan: Plan | None  # None on the host, and where nothing runs
+
+
+class HasPlan(Protocol):
+    @property
+    def plan(self) -> Plan | None: ...
 
 
 _logger = logging.getLogger("precision_select")
@@ -33,10 +38,10 @@ def observing(observer: Callable[[Observation], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
-def observe(op: Op, decision: Decision, plan: Plan | None, prints: bool) -> None:
+def observe(op: Op, decision: Decision, route: HasPlan | None, prints: bool) -> None:
     if _observers:
         for observer in tuple(_observers):
-            observer(Observation(op, decision, plan))
+            observer(Observation(op, decision, route.plan if route else None))
     if _logger.isEnabledFor(logging.INFO):
         announce_once(_log, op, decision.gpu and decision.gpu.name, decision.reason, decision.source)
     if prints:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..dtypes import DType, parse_dtype
-from ..errors import BadTypeError, must_be
+from ..errors import BadTypeError, BadValueError, must_be
 from ..hardware.catalogue import parse_gpu
 from ..hardware.gpu import Gpu
 from ..policies.op_names import Site
@@ -70,6 +70,11 @@ def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
     if not isinstance(keywords.check, bool | np.bool_):
         raise BadTypeError(must_be("check", "True or False", keywords.check))
     overrides = (*settings.context, settings.env)
+    code_rule = next(filter(None, (override.rule_for(keywords.op) for override in settings.context)), None)
+    env_rule = settings.env.rule_for(keywords.op)
+    rule = code_rule or env_rule
+    if is_fastest(keywords.precision) and keywords.tolerance is None and not (rule and isinstance(rule.value, float)):
+        raise BadValueError('precision="fastest" needs a tolerance, such as tolerance=1e-3')
     return _shared_options(
         precision=named_precision(keywords.precision),
         piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
@@ -81,9 +86,9 @@ def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
         check=bool(keywords.check),
         needs_site=keywords.op is None and any(override.names_sites for override in overrides),
         out_dtype=None if keywords.out_dtype is None else parse_dtype(keywords.out_dtype, "out_dtype"),
-        code_rule=next(filter(None, (override.rule_for(keywords.op) for override in settings.context)), None),
+        code_rule=code_rule,
         code_gpu=settings.context_gpu if keywords.gpu is None else parse_gpu(keywords.gpu, "gpu"),
-        env_rule=settings.env.rule_for(keywords.op),
+        env_rule=env_rule,
         env_gpu=settings.env_gpu,
         backend=settings.backend,
         prints=settings.print_decisions,

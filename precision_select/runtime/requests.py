@@ -3,7 +3,6 @@
 import functools
 import warnings
 
-from ..errors import BadValueError
 from ..hardware.calibration import card_key, measured_rates
 from ..hardware.devices import survey
 from ..policies.order import Chooser
@@ -27,13 +26,11 @@ def chooser_for(
         measured = None if gpu else measured_rates(card_key(device), options.cache_folder)
     rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
     prepared = weight.prepared if weight and not weight.thawed else None
-    tolerance, fastest = options.tolerance, options.fastest
+    tolerance, fastest = options.tolerance, options.fastest and options.tolerance is not None
     if options.precision or prepared:  # these beat a rule, but a forced one still takes a built-in floor away
         fastest = False
     elif rule and isinstance(rule.value, float):
         tolerance, fastest = min(rule.value, tolerance or rule.value), True
-    if options.fastest and tolerance is None:
-        raise BadValueError('precision="fastest" needs a tolerance, such as tolerance=1e-3')
     return Chooser(
         Request(
             problem,

@@ -1,5 +1,6 @@
 """What a validated and decided call does each time that it is repeated."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -35,14 +36,18 @@ class Runner(Protocol):
 
 
 class Route:
-    def __init__(self, decision: Decision, plan: Plan | None, prints: bool) -> None:
-        self.decision, self.plan, self._prints = decision, plan, prints
+    def __init__(self, decision: Decision, prints: bool) -> None:
+        self.decision, self._prints = decision, prints
+
+    @property
+    def plan(self) -> Plan | None:
+        return None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.decision.reason} {self.plan or ''}>"
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
-        observe(keywords[0], self.decision, self.plan, self._prints)
+        observe(keywords[0], self.decision, self, self._prints)
         return self.execute(operands, slots)
 
     def execute(self, operands: tuple[Any, ...], slots: list[int]) -> Any:
@@ -50,11 +55,25 @@ class Route:
 
 
 class DeviceRoute(Route):
-    def __init__(self, decision: Decision, program: Program, validated: Validated, shape: Shape, prints: bool) -> None:
-        super().__init__(decision, program.plan, prints)
+    def __init__(
+        self,
+        decision: Decision,
+        replan: Callable[[], Plan],
+        program: Program,
+        validated: Validated,
+        shape: Shape,
+        prints: bool,
+    ) -> None:
+        super().__init__(decision, prints)
+        self._replan = replan
         self._program, self._device, self._library = program, program.device, validated.library
         self._allocate = self._library.allocator(shape, decision.out_dtype, self._device.index)
         self._scaled_weights = [(slot, EXPONENT_SLOTS[slot]) for slot in validated.scaled_weights]
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        """Made again when it is first asked for: thousands of plans would slow the garbage collector down."""
+        return self._replan()
 
     def execute(self, operands: tuple[Any, ...], slots: list[int]) -> Any:
         if not self._device.is_current():

@@ -56,6 +56,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(VALUE) == 4 ? 2 : 1
         VALUE partial[PLANES * ROWS][THREADS];
     } shared;
 
+    // The first tile is on its way while the planes are fetched.
+#pragma unroll
+    for (int i = 0; i < (ALONG_ROWS ? ROWS : 8); ++i) {
+        const i64 row = min(top + (ALONG_ROWS ? row_lane + i * across : row_lane * ROWS), settings.rows - 1);
+        const i64 column = min(start + 8 * column_lane + (ALONG_ROWS ? 0 : i), end - 1);
+        if (SOURCE::IS_DENSE) prefetch(x + row * args.row_step(X) + column * args.column_step(X));
+    }
+
     VALUE sums[PLANES][ROWS] = {};
 #pragma unroll 1
     for (i64 stretch = start; stretch < end; stretch += 8 * SHARED_OCTETS) {

@@ -4,7 +4,10 @@
 
 typedef Dense<X_TYPE, true> Tokens;
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, TOKENS <= 4 ? 4 : 3) fused_f32(const Args args) {
+// As many as leave the sums and a turn's weights their registers.
+constexpr int LEAST_BLOCKS = (TOKENS <= 4 ? 4 : 3) - (ROWS > 4);
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) fused_f32(const Args args) {
     const i64 first_row = i64(blockIdx.x) * ROWS;
     // A turn covers whole blocks, so a thread's place within its block never changes.
     constexpr u32 TURN = WARPS * 32 * 8 * SOURCE::OCTETS;

@@ -63,10 +63,12 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     }
     const int exponent = agreed_exponent(size, team);
     if (in_source && team.lane == 0 && team.tile == 0) *exponent_at = exponent;
+    walk(writable, true, exponent,
+         [&](i64 column, VALUE (&values)[8]) { store_inputs(to + column * sizeof(TARGET), values, settings.parts); });
     start_missing(args, MISSING);
-    walk(writable, true, exponent, [&](i64 column, VALUE (&values)[8]) {
-        if (BALANCE == STARTS_LEVELS && in_source && place.row() == 0)
-            start_levels(levels_of(args, A_LEVELS, place, settings.side) + column, values);
-        store_inputs(to + column * sizeof(TARGET), values, settings.parts);
-    });
+    // The last row's blocks start first, so their extra pass holds nothing up.
+    if (BALANCE == STARTS_LEVELS && in_source && place.row() == settings.source_rows - 1) {
+        int* levels = levels_of(args, A_LEVELS, place, settings.side);
+        walk(readable, true, exponent, [&](i64 column, VALUE (&values)[8]) { start_levels(levels + column, values); });
+    }
 }
