@@ -1,5 +1,6 @@
 """The host's time for a call: repeated, with a new M, and in a model at a length that it has never seen."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +45,7 @@ def mean_over_new_rows(product: Callable[[Any, Any], Any], tall: Any, w: Any) ->
         product(tall[:rows], other)
     slices, total = [tall[:rows] for rows in NEW_ROWS], 0.0
     cupy.get_default_memory_pool().free_all_blocks()
+    gc.collect()  # what importing left would otherwise be charged to whichever series comes upon it
     for x in slices:
         total += host_us(partial(product, x, w), 1)
     return total / len(slices)

@@ -30,6 +30,16 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU, or no CuPy")
 
 
+@pytest.fixture(autouse=True)
+def freed_gpu_memory(request):
+    """Workers share the card, and some tests need most of it."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        import cupy
+
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
 @functools.cache
 def has_gpu():
     return devices.survey().can_run

@@ -44,6 +44,9 @@ def run_all():
                     precision
                 )
             assert error(weight[place.put(np.array([6, 0]))], values[[6, 0]]) == 0
+    a, b = normal(3, 4099), normal(4099, 67)
+    a[1, 0], b[0] = 3.4028e38, 2**-126
+    assert error(ps.matmul(*place.put(a, b), precision="tf32"), wide(a) @ wide(b)) < limit("tf32_f32")
     for m, n, k, order in ((13, 33, 259, "C"), (3, 5, 16411, "C"), (3, 5, 16411, "F")):
         a, b = mixed_units(m, n, k)
         a[0, 0] = np.nan

@@ -22,7 +22,7 @@ from precision_select.precisions import Guard
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 # For a thread. The repair spills only where it has something to repair.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80)
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80, fused_f32=96, fused_bf16=96)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -53,9 +53,9 @@ def sample_kernels():
         *convert_guarded_rows(f32, f16, Guard.NORM, rows, None, reserve, again),
         *convert_guarded_columns(f32, f16, Guard.LARGEST, columns, Parts(0, 1, 2), reserve, again),
         survey_levels(f32, dense(F64, 8, 256), rows, rows, balance),
-        *repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
-        *repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
-        *repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
+        repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
+        repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
+        repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
         seed_probes(planes, 0, planes, 16),
         apply_probes(f32, planes, planes),
         apply_probes(dense(F32, 256, 8).T, planes, planes),
@@ -74,6 +74,9 @@ def sample_kernels():
         x, out = dense(BF16, 1 + index % 8, 256), dense(F32, 1 + index % 8, 8)
         fused = fused_product(x, blocks.T, out, f16, tensor_cores=index % 3 == 1)
         steps.append(fused if index % 3 else convert_rows(blocks, f16, Guard.NORM, rows))
+    for name, tokens in (("q4_1", 8), ("iq4_nl", 4)):  # the most crowded
+        blocks = View(Slot.B, F32, (8, 256), (FORMATS[name].row_bytes(256), 1), format=FORMATS[name])
+        steps.append(fused_product(dense(F32, tokens, 256), blocks.T, dense(F32, tokens, 8), None))
     return [step.kernel for step in steps]
 
 

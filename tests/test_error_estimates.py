@@ -14,15 +14,12 @@ KINDS = ["normal", "all positive", "constant", "heavy-tailed", "outlier channels
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("k", [16, 1000, 4096, 131072])
 def test_no_error_is_above_its_estimate(kind, k):
-    import cupy
-
     from bench.accuracy import measurements
 
     for found in measurements(kind, k):
         assert found.measured <= found.expected <= (found.tolerance or np.inf), found
         if kind == "normal" and found.precision in ("bf16_f32", "f16_f32", "tf32_f32"):
             assert found.expected <= 15 * found.measured, found
-    cupy.get_default_memory_pool().free_all_blocks()
 
 
 @on_host_and_devices

@@ -177,15 +177,17 @@ def test_tf32_keeps_the_largest_float32_in_any_row_or_column(place, dtype, adden
 
 
 @on_devices
-@pytest.mark.parametrize(("m", "n", "k"), [(70, 130, 40), (3, 5, 5000), (300, 260, 8)])
+@pytest.mark.parametrize(("m", "n", "k"), [(70, 130, 40), (3, 70, 5000), (600, 260, 8), (600, 5, 8)])
 @pytest.mark.parametrize("order", "CF")
 def test_tf32_is_repaired_by_regions_and_slices(place, monkeypatch, m, n, k, order):
-    monkeypatch.setattr(repairing, "_LEAST_BLOCKS", 2)
+    monkeypatch.setattr(repairing, "_LEAST_BLOCKS", 2 if k < 5000 else 128)
     a, b = normal(m, k), np.asarray(normal(k, n), order=order)
     a[:, -1], b[-1], a[:, 0], b[0] = 0, 2**-126, 2**-126, 0
     a[[0, -1], -1], b[0, n // 2], a[1, 3] = np.finfo(a.dtype).min, np.finfo(b.dtype).max, np.inf
-    result, exact = wide(ps.matmul(*place.put(a, b), precision="tf32")), wide(a) @ wide(b)
-    np.testing.assert_allclose(result, exact, atol=3e-3 * k**0.5)
+    placed_a, placed_b, out = place.put(a, b, np.zeros((m, n), a.dtype, order))
+    for _ in range(2):  # the second time, scratch memory holds what the first left
+        result = ps.matmul(placed_a, placed_b, out=out, precision="tf32")
+        np.testing.assert_allclose(wide(result), wide(a) @ wide(b), atol=3e-3 * k**0.5)
 
 
 @on(HOST, GPU)

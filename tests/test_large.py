@@ -18,8 +18,7 @@ on_both_backends = on(GPU, GPU_CLASSIC)
 def cupy():
     import cupy
 
-    yield cupy
-    cupy.get_default_memory_pool().free_all_blocks()
+    return cupy
 
 
 @on_both_backends

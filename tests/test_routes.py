@@ -1,5 +1,7 @@
 """What calls share, and how they are observed."""
 
+import functools
+import gc
 import logging
 
 import numpy as np
@@ -115,6 +117,15 @@ def test_every_m_is_right(place, precision, n, k):
         assert error(result, exact[:rows], -1) < 2 * limit(precision or "bf16_f32")
 
 
+@on(EMULATED)
+def test_forgotten_routes_need_no_garbage_collection(place):
+    x, w = place.put(normal(100, 16), normal(8, 16))
+    ps.linear(x, w, precision="f16", tolerance=0.1)
+    gc.collect()
+    lookup.forget_decisions()
+    assert gc.collect() == 0
+
+
 @on_devices
 def test_errors_name_the_callers_own_m(place):
     with pytest.raises(ValueError, match=r"got \(100, 8\)"):
@@ -133,7 +144,7 @@ def test_errors_name_the_callers_own_m(place):
 )
 def test_a_function_for_any_size_runs_once_for_each_course(function, calls):
     made = []
-    reused = ForAnySize(lambda m: made.append(1) or function(m))
+    reused = functools.partial(ForAnySize(), lambda m: made.append(1) or function(m))
     assert [reused(m) for m in range(30)] == [function(m) for m in range(30)] and len(made) == calls
 
 

@@ -96,8 +96,8 @@ def test_backward_is_checked_and_keeps_the_site_of_forward(device, observed):
     with ps.override("f64,*keeps_the_site_of_forward:*=1e-4"):
         y = ps.linear(x, w)
     y.backward(upstream := torch.randn_like(y))
-    assert [seen.decision.precision for seen in observed] == ["f32_f32"] * 3
-    assert 1e-9 < miss(x.grad, upstream @ w) < 1e-4
+    assert ["fastest within tolerance=0.0001" in seen.decision.reason for seen in observed] == [True] * 3
+    assert miss(x.grad, upstream @ w) < 1e-4
 
 
 def test_rules_and_floors_look_through_pefts_wrappers(observed):

@@ -12,8 +12,7 @@ PLANES = PROBES + 1
 # Enough blocks to fill any card at once, of which each still reads a few tiles.
 _WANTED_BLOCKS = 256
 _LEAST_TILES = 4
-# Threads across the rows, by whether the rows are dense. The others share a row, and so read longer runs of it.
-_MOST_ACROSS = {True: 16, False: 32}
+_AHEAD = 1
 
 
 def seed_probes(vectors: View, round: int, cleared: View, cleared_bytes: int) -> Launch:
@@ -38,7 +37,7 @@ def apply_probes(x: View, vectors: View, sums: View | None, masked: bool = False
     """sums += the planes of x @ vectors. With no `sums`, zero the vectors at x's columns that are not finite."""
     views, batch = merged(X=x, VECTORS=vectors, SUMS=sums)
     held_rows, octets = VECTOR_BYTES // vectors.dtype.itemsize, ceil_div(x.columns, 8)
-    across = team_size(min(ceil_div(x.rows, held_rows), _MOST_ACROSS[x.runs_along_rows]), THREADS)
+    across = team_size(min(ceil_div(x.rows, held_rows), 32), THREADS)
     depth = team_size(octets, min(THREADS // across, 32 * held_rows))
     blocks = ceil_div(x.rows, THREADS // depth * held_rows)
     slices = min(max(_WANTED_BLOCKS // (math.prod(batch) * blocks), 1), ceil_div(octets, _LEAST_TILES * depth))
@@ -62,6 +61,7 @@ def apply_probes(x: View, vectors: View, sums: View | None, masked: bool = False
             "VALUE": type_name(vectors.dtype),
             "ALONG_ROWS": int(x.runs_along_rows),
             "MASKED": int(masked),
+            "AHEAD": _AHEAD,
             "MARKS": int(sums is None),
         },
     )

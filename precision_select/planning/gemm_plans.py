@@ -177,8 +177,8 @@ class _Planner:
             self.plan.steps += gemm_steps(left, right, sums, compute_type, alpha, beta, c, bias)
             beta, c, bias = Factor.ONE, None, None
         if self.traits.rounds_in_gemm:
-            self.plan.steps += repair_tf32(
-                a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends, self.plan.reserve
+            self.plan.steps.append(
+                repair_tf32(a.values, b.values.T, sums, alpha is Factor.GIVEN, *addends, self.plan.reserve)
             )
         if not complete:
             add_finish(self.plan, product, sums, scales=(a, b))

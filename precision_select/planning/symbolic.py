@@ -151,17 +151,19 @@ class Symbol:
 
 
 class ForAnySize(Generic[Result]):
-    """Stands for a pure function of one size, and calls it again only where a size changes its course."""
+    """Gives the results of one pure function of a size, and calls it again only where a size changes its course.
 
-    def __init__(self, function: Callable[[Any], Result]) -> None:
-        self._function = function
+    It is handed the function each time, since keeping a closure would tie its owner into a cycle.
+    """
+
+    def __init__(self) -> None:
         self._traces: tuple[_Trace, ...] = ()
 
-    def __call__(self, size: int) -> Result:
+    def __call__(self, function: Callable[[Any], Result], size: int) -> Result:
         for trace in self._traces:
             if (result := trace.replay(size)) is not _OTHER_COURSE:
                 return result
         trace = _Trace(size)
-        trace.conclude(self._function(Symbol(trace, 0)))
+        trace.conclude(function(Symbol(trace, 0)))
         self._traces = (trace, *self._traces[: _KEPT_TRACES - 1])
         return trace.replay(size)

@@ -93,8 +93,8 @@ class DeviceProduct:
         if not self._any_rows:
             return make(rows)
         if (plans := self._plans.get(key)) is None:
-            plans = self._plans[key] = ForAnySize(make)
-        return plans(rows)
+            plans = self._plans[key] = ForAnySize()
+        return plans(make, rows)
 
     def _program(self, key: object, make: Callable[[int], Plan], rows: int) -> Program:
         if (program := self._programs.get((key, rows))) is None:

@@ -68,6 +68,11 @@ template <class T> T atomicAdd(T* total, T value) {
     *total += value;
     return before;
 }
+template <class T> T atomicExch(T* place, T value) {
+    const T before = *place;
+    *place = value;
+    return before;
+}
 inline int atomicMax(int* largest, int value) {
     const int before = *largest;
     *largest = max(before, value);

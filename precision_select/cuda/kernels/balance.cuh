@@ -10,8 +10,6 @@ constexpr int FULL_LEVEL = 4096;
 // While a line is measured, its first scale is undone but for this. Nothing then overflows, and little underflows.
 constexpr int HEADROOM = 100;
 
-typedef unsigned long long u64;
-
 // BALANCE says what a conversion does about it.
 enum { IGNORES, STARTS_LEVELS, REDOES };
 constexpr bool BALANCED = BALANCE == REDOES;

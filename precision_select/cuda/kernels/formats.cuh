@@ -95,7 +95,7 @@ template <int ALIGNMENT> DEVICE Bytes bit_pairs(const u8* codes, At at, u32 to =
 // how many values apart, come from the same bytes.
 template <u32 V, u32 B, u32 Z, bool HAS_OFFSET, u32 SHARING, u32 DISTANCE> struct Layout {
     static constexpr u32 VALUES = V, BYTES = B, ZERO = Z, OCTETS = SHARING, APART = DISTANCE;
-    static constexpr bool OFFSET = HAS_OFFSET;
+    static constexpr bool OFFSET = HAS_OFFSET, LOOKS_UP = false;
 };
 
 // half scale, 16 bytes of nibbles
@@ -192,6 +192,7 @@ struct q6_k : Layout<256, 210, 32, false, 4, 32> {
 
 // half scale, 16 bytes of nibbles
 struct iq4_nl : Layout<32, 18, 128, false, 2, 16> {
+    static constexpr bool LOOKS_UP = true;
     static DEVICE Octet decode(const u8* block, At at) {
         return {nonlinear_levels(nibbles<2, 16>(block + 2, at)), load_half(block)};
     }
@@ -199,6 +200,7 @@ struct iq4_nl : Layout<32, 18, 128, false, 2, 16> {
 
 // half scale, 8 six-bit scales (2 bytes of bit pairs, 4 of nibbles), 128 bytes of nibbles
 struct iq4_xs : Layout<256, 136, 128, false, 2, 16> {
+    static constexpr bool LOOKS_UP = true;
     static DEVICE Octet decode(const u8* block, At at) {
         const Bytes head = load_bytes<8>(block);
         const At group = at / 32;
@@ -209,6 +211,7 @@ struct iq4_xs : Layout<256, 136, 128, false, 2, 16> {
 
 // E8M0 scale, 16 bytes of nibbles
 struct mxfp4 : Layout<32, 17, 128, false, 2, 16> {
+    static constexpr bool LOOKS_UP = true;
     static DEVICE Octet decode(const u8* block, At at) {
         return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(__ldg(block)) - 128)};
     }
@@ -216,6 +219,7 @@ struct mxfp4 : Layout<32, 17, 128, false, 2, 16> {
 
 // four unsigned E4M3 scales, 32 bytes of nibbles
 struct nvfp4 : Layout<64, 36, 128, false, 2, 8> {
+    static constexpr bool LOOKS_UP = true;
     static DEVICE Octet decode(const u8* block, At at) {
         const u32 bits = __ldg(block + at / 16);
         // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.

@@ -4,8 +4,13 @@
 
 typedef Dense<X_TYPE, true> Tokens;
 
-// As many as leave the sums and a turn's weights their registers.
-constexpr int LEAST_BLOCKS = (TOKENS <= 4 ? 4 : 3) - (ROWS > 4);
+// Eight rows need more registers for many tokens, for a format with a table, and with some cards' compilers.
+#if __CUDA_ARCH__ >= 860 && __CUDA_ARCH__ < 1000
+constexpr bool IS_CROWDED = ROWS > 4 && (TOKENS > 4 || SOURCE::LOOKS_UP);
+#else
+constexpr bool IS_CROWDED = ROWS > 4;
+#endif
+constexpr int LEAST_BLOCKS = (TOKENS <= 4 ? 4 : 3) - IS_CROWDED;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) fused_f32(const Args args) {
     const i64 first_row = i64(blockIdx.x) * ROWS;

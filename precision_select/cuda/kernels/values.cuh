@@ -4,6 +4,7 @@
 typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned u32;
+typedef unsigned long long u64;
 typedef long long i64;
 
 struct f16 { u16 bits; };
