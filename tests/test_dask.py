@@ -12,7 +12,7 @@ from precision_select.cli import main
 from precision_select.dask import matmul
 from precision_select.dtypes import BF16, F16, F32
 
-from .support import error, limit, normal, wide
+from .support import contract_error, error, limit, normal, wide
 
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
@@ -46,6 +46,18 @@ def test_partial_products_are_added_in_fp32(client, dtype):
     b[-1] = -63
     result = matmul(*blocked(a, b)).compute()
     assert result.dtype == dtype and np.all(wide(result) == 256)
+
+
+def test_checks_sites_and_policy_files_reach_the_workers(client, monkeypatch, tmp_path):
+    a, b = np.tile(np.float32([1.0039, 1.0039, 1.0039, -3.0117]), (24, 128)), 100 + normal(512, 24)
+    (path := tmp_path / "policy.txt").write_text("*policy_files_reach_the_workers:*=bf16")
+    monkeypatch.setenv("PRECISION_SELECT", f"@{path}")
+    lazy = [
+        matmul(da.from_array(a), da.from_array(b), gpu="h100", tolerance=1e-2, check=check) for check in (False, True)
+    ]
+    path.unlink()
+    unchecked, checked = (contract_error(result, a, b) for result in da.compute(*lazy))
+    assert unchecked > 1e-2 > checked
 
 
 def test_options_and_overrides_reach_the_workers(client, monkeypatch):

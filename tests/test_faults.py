@@ -66,7 +66,7 @@ def test_the_call_after_running_out_of_memory_works(place):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    ours = [f"--kernel-name=kne={name}" for name in sorted(ENTRIES)]
+    ours = [f"--kernel-name=kns={name}" for name in sorted(ENTRIES)]
     command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", *ours]
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     done = subprocess.run(

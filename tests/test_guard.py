@@ -85,7 +85,8 @@ def test_inputs_below_fp16(run, size):
 
 
 @hard_input
-def test_a_sum_that_would_stall(run, size):
+def test_a_sum_that_would_stall(run, place, size):
+    size = 64 if place.is_host else size  # imitating an FP16 accumulator is slow
     assert np.all(run(full(size, 65536, 1), full(65536, size, 1)) == 65536)
 
 

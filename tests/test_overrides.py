@@ -91,7 +91,7 @@ def test_an_imposed_floor_lifts_a_named_precision_with_one_warning(place, monkey
 def test_a_site_is_a_line(observed):
     def router(a):
         ps.matmul(a, a)
-        ps.matmul(a, a)
+        return [ps.matmul(x, x) for x in [a]]
 
     line = router.__code__.co_firstlineno + 2
     with ps.override(f"f16,test_overrides.router:{line}=tf32"):
@@ -125,6 +125,7 @@ def test_a_policy_file_as_people_save_it(monkeypatch, tmp_path, content):
     [
         (b"tf32\n\nup=fast\n", "each value in line 3 of"),
         (b"tf32\nup=f32\n1e-3\n", "up to line 3, must be one bare value"),
+        (b"\r\n", "is empty"),
         (b"tf32\n# caf\xe9\n", "line 2 of the policy file .* is not UTF-8"),
         ("tf32".encode("utf-16"), "line 1 of the policy file .* is not UTF-8"),
     ],

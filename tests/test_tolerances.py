@@ -208,6 +208,15 @@ def test_fastest_goes_under_float64_only_where_its_range_allows(place, observed,
 
 
 @on_host_and_devices
+def test_a_named_precision_under_float64_passes_zeros_but_not_what_it_cannot_hold(place):
+    a, b = normal(8, 64, dtype=F64), normal(64, 8, dtype=F64)
+    assert not to_host(ps.matmul(*place.put(0 * a, b), precision="f32", tolerance=1e-3)).any()
+    for scale in (1e-250, 1e60):
+        with pytest.raises(ValueError, match="beyond the range in which f32_f32 can be held"):
+            ps.matmul(*place.put(scale * a, b), precision="f32", tolerance=1e-3)
+
+
+@on_host_and_devices
 def test_a_result_that_its_type_cannot_hold_well_enough_is_an_error(place):
     a, b = place.put(normal(8, 64) * np.float32(1e-4), normal(64, 8) * np.float32(1e-4))
     with pytest.raises(ValueError, match=r"f64_f64 was measured at .* a wider result than float16"):

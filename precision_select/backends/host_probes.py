@@ -42,7 +42,9 @@ def totals(
         for factor, addend in addends:
             exact = exact + factor * _through_rows(Lines.of(addend), vectors)[..., :PROBES, :]
         found = _through_rows(Lines.of(result), vectors)
-        residuals = np.square(np.abs(found[..., :PROBES, :] - exact))
+        differences = np.abs(found[..., :PROBES, :] - exact)
+        # A difference whose square underflows must not pass for none.
+        residuals = np.where(differences, np.maximum(np.square(differences), 1e-300), 0)
         rows = found[..., 0, :].shape
         dropped = np.broadcast_to(~np.isfinite(exact).all(-2), rows)
         overflowed = ~np.isfinite(found[..., :PROBES, :]).all(-2) & ~dropped

@@ -12,7 +12,6 @@ PLANES = PROBES + 1
 # Enough blocks to fill any card at once, of which each still reads a few tiles.
 _WANTED_BLOCKS = 256
 _LEAST_TILES = 4
-_AHEAD = 1
 
 
 def seed_probes(vectors: View, round: int, cleared: View, cleared_bytes: int) -> Launch:
@@ -61,7 +60,6 @@ def apply_probes(x: View, vectors: View, sums: View | None, masked: bool = False
             "VALUE": type_name(vectors.dtype),
             "ALONG_ROWS": int(x.runs_along_rows),
             "MASKED": int(masked),
-            "AHEAD": _AHEAD,
             "MARKS": int(sums is None),
         },
     )

@@ -53,11 +53,12 @@ def missed_by(
     for round in range(rounds):
         totals = probe(True, round)
         samples += totals.residuals
-        squares = totals.result_squares + totals.term_squares
-        if not _LEAST_WIDE_SQUARES < squares + sum(samples) < math.inf:
-            return math.inf if narrows_range else None
         if totals.overflowed and narrows_range:
             return math.inf
+        if not any(samples):
+            return None
+        if not _LEAST_WIDE_SQUARES < totals.result_squares + totals.term_squares + sum(samples) < math.inf:
+            return math.inf if narrows_range else None
         error, upper = _estimate(totals, samples)
         if upper <= tolerance:
             return None

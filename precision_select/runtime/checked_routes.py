@@ -1,6 +1,7 @@
 """A product with a tolerance: run, measure, and redo more accurately until it passes."""
 
 import functools
+import math
 from typing import Any, Protocol
 
 from ..errors import BadValueError
@@ -107,6 +108,8 @@ class CheckedRoute:
         found = (
             f"the error in {decision.precision} was measured at {error:.3g}, {relation} tolerance={request.tolerance:g}"
         )
+        if math.isinf(error):
+            found = f"the values are beyond the range in which {decision.precision} can be held to a tolerance"
         if request.prepared:
             return f"{found}; prepare the weight for a more accurate precision, or pass the array itself"
         if self._product.chooser.fixed:

@@ -23,6 +23,8 @@ def _entries_of(path: str, source: Origin) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise BadValueError(printable(f"line {line} of the policy file {path!r} is not UTF-8; save it so")) from error
+    if not text.strip():  # as a failed save leaves it
+        raise BadValueError(printable(f"the policy file {path!r} is empty; write auto in it if that is meant"))
     entries: list[str] = []
     bare: list[str] = []
     for number, written in enumerate(text.split("\n"), 1):

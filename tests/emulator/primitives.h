@@ -61,7 +61,6 @@ inline bool __syncthreads_or(bool own) {
     return own;
 }
 
-inline void prefetch(const char*) {}
 inline void __threadfence() {}
 template <class T> T atomicAdd(T* total, T value) {
     const T before = *total;

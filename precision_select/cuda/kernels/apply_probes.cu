@@ -74,15 +74,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(VALUE) == 4 ? 2 : 1
             const i64 column = stretch + 8 * octet;
             ELEMENT values[ROWS][8];
             read_tile(args, x, top + row_lane, across, column, end, values);
-            // Warps keep in step, so without this the memory would stand idle while they multiply.
-            if (const i64 next = column + AHEAD * 8 * depth; AHEAD && SOURCE::IS_DENSE && next + 8 <= end) {
-#pragma unroll
-                for (int i = 0; i < (ALONG_ROWS ? ROWS : 8); ++i) {
-                    const i64 row = top + (ALONG_ROWS ? row_lane + i * across : row_lane * ROWS);
-                    prefetch(x + min(row, settings.rows - 1) * args.row_step(X) +
-                             (next + (ALONG_ROWS ? 0 : i)) * args.column_step(X));
-                }
-            }
             if (MARKS) {
 #pragma unroll
                 for (int e = 0; e < 8 * ROWS; ++e)

@@ -26,7 +26,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) compare_probes(const Args 
         if (HAS_BIAS) exact = add(exact, read(OF_BIAS, plane));
         const WIDE result = read(OF_RESULT, plane);
         dropped |= !is_finite(exact), overflowed |= !is_finite(result);
-        fields[plane] = squared(multiply_add(cast<WIDE>(-1.0), exact, result));
+        // A difference whose square underflows must not pass for none.
+        const WIDE difference = multiply_add(cast<WIDE>(-1.0), exact, result);
+        fields[plane] = is_zero(difference) ? 0 : max(squared(difference), 1e-300);
     }
     fields[RESULT_SQUARES] = real_part(read(OF_RESULT, SQUARES));
     fields[TERM_SQUARES] = squared(alpha) * real_part(read(OF_PRODUCT, SQUARES));

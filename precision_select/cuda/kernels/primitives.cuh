@@ -9,8 +9,6 @@ DEVICE char* dynamic_shared() {
     return bytes;
 }
 
-DEVICE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
-
 DEVICE float add(float a, float b) {
     float sum;
     asm("add.rn.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));

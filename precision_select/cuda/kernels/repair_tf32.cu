@@ -24,9 +24,19 @@ DEVICE bool finds_damage(const Args& args, const Args::Place& matrix, i64 top, i
                          u32 lane, u32 lanes) {
     const u32 rows = min(height, args.settings.m - top), columns = min(width, args.settings.n - left);
     bool found = false;
-#pragma unroll 4
-    for (u32 i = lane; i < rows + columns; i += lanes)
-        found |= !is_finite(element(args, OUT, matrix, top + (i < rows ? i : 0), left + (i < rows ? 0 : i - rows)));
+    // The largest region takes one turn, and so waits for memory only once.
+    constexpr int AT_ONCE = 9;
+#pragma unroll 1
+    for (u32 first = lane; first < rows + columns; first += AT_ONCE * lanes) {
+        TYPE values[AT_ONCE] = {};
+#pragma unroll
+        for (u32 turn = 0, i = first; turn < AT_ONCE; ++turn, i += lanes) {
+            const u32 down = i < rows ? i : 0, across = i < rows ? 0 : i - rows;
+            if (across < columns) values[turn] = element(args, OUT, matrix, top + down, left + across);
+        }
+#pragma unroll
+        for (int turn = 0; turn < AT_ONCE; ++turn) found |= !is_finite(values[turn]);
+    }
     return found;
 }
 

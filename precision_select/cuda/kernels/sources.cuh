@@ -9,7 +9,7 @@
 template <class T, bool VECTORS> struct Dense {
     struct Raw { T values[8]; };
     static constexpr u32 OCTETS = 1, APART = 8;
-    static constexpr bool IS_DENSE = true, SPANS_FP32 = sizeof(T) > 2;  // it can hold the largest FP32 values
+    static constexpr bool SPANS_FP32 = sizeof(T) > 2;  // it can hold the largest FP32 values
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
 
@@ -46,7 +46,7 @@ template <class T, bool VECTORS> struct Dense {
 template <class Format> struct Blocks {
     typedef Octet Raw;
     static constexpr u32 OCTETS = Format::OCTETS, APART = Format::APART;
-    static constexpr bool IS_DENSE = false, LOOKS_UP = Format::LOOKS_UP, SPANS_FP32 = false;
+    static constexpr bool LOOKS_UP = Format::LOOKS_UP, SPANS_FP32 = false;
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values / Format::VALUES * Format::BYTES; }
 

@@ -26,6 +26,7 @@ template <class Real> DEVICE bool is_finite(Complex<Real> value) { return is_fin
 // By its bits, as a comparison would flush subnormals.
 DEVICE bool is_zero(f32 value) { return __float_as_uint(value) << 1 == 0; }
 DEVICE bool is_zero(f64 value) { return value == 0; }
+template <class Real> DEVICE bool is_zero(Complex<Real> value) { return is_zero(value.re) && is_zero(value.im); }
 
 // The least e with |value| < 2^e, taking subnormals as the smallest normal number.
 DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
