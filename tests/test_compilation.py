@@ -65,6 +65,7 @@ def sample_kernels():
         compare_probes(*[planes] * 4, *[dense(F64, 1, 13)] * 2),
         take_rows(stored, Picks(rows, wraps=True), stored, rows, rows),
         tiny_products(*[dense(F32, 2, 8, 8)] * 3),
+        fused_product(f32, f32.T, dense(F32, 8, 8), None),
         *convert_guarded_columns(f32, f16, Guard.NORM, columns, None, reserve, first),
         finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         finish(dense(C128, 8, 255), [dense(C64, 8, 255)], alpha=True, c=dense(F64, 1, 1), bias=dense(F16, 255)),

@@ -9,6 +9,7 @@
 template <class T, bool VECTORS> struct Dense {
     struct Raw { T values[8]; };
     static constexpr u32 OCTETS = 1, APART = 8;
+    static constexpr bool LOOKS_UP = false;
     static constexpr bool SPANS_FP32 = sizeof(T) > 2;  // it can hold the largest FP32 values
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
