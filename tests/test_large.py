@@ -93,6 +93,23 @@ def test_a_large_weight_is_never_whole_in_memory(place, cupy, tokens, most):
     assert error(result, np.tile(wide(x) @ values.T, 1283), -1) < limit("bf16_f32")
 
 
+@on_gpu
+@pytest.mark.parametrize("precision", ["f16_f16", "bf16_f32", "split_f32"])
+def test_a_large_prepared_weight_is_never_whole_on_any_side(place, cupy, precision):
+    dense = cupy.tile(place.put(normal(29, 4096)), (1733, 1))
+    weight, other = (ps.prepare(x, precision=precision) for x in (dense, dense[:16]))
+    y = place.put(normal(16, len(dense)))
+    for a, b, exact in (
+        (y, weight, (y, dense)),
+        (weight.T, y.T, (dense.T, y.T)),
+        (weight, other.T, (dense, dense[:16].T)),
+    ):
+        with allocations(cupy) as sizes:
+            result = ps.matmul(a, b)
+        assert sum(sizes) - result.nbytes <= 256 * MIB + 40 * MIB
+        assert error(result, wide(cupy.matmul(*(x.astype("d") for x in exact)))) < limit(precision)
+
+
 @on_both_backends
 @pytest.mark.parametrize("precision", ps.Precision)
 @pytest.mark.parametrize("transposes", ["NN", "NT", "TN", "TT"])
