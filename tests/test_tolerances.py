@@ -217,10 +217,12 @@ def test_a_named_precision_under_float64_passes_zeros_but_not_what_it_cannot_hol
 
 
 @on_host_and_devices
-def test_a_result_that_its_type_cannot_hold_well_enough_is_an_error(place):
+def test_a_result_that_its_type_cannot_hold_well_enough_is_an_error(place, observed):
     a, b = place.put(normal(8, 64) * np.float32(1e-4), normal(64, 8) * np.float32(1e-4))
     with pytest.raises(ValueError, match=r"f64_f64 was measured at .* a wider result than float16"):
-        ps.matmul(a, b, tolerance=1e-2, out_dtype=F16)
+        ps.matmul(a, b, tolerance=1e-2, out_dtype=F16, op="projection")
+    ps.matmul(*place.put(normal(8, 64), normal(64, 8)), tolerance=1e-2, out_dtype=F16, op="projection")
+    assert observed[-1].decision.precision == "f32_f32"  # an attempt that failed is not remembered
 
 
 @on_host_and_devices

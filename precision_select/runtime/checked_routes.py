@@ -56,7 +56,7 @@ class CheckedRoute:
         self._kind = product.options, problem.a.type, problem.b.type, problem.n, problem.k
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
-        product, chooser, op, given = self._product, self._product.chooser, keywords[0], Operands(*operands)
+        product, op, given = self._product, keywords[0], Operands(*operands)
         least = needed.get((op or calling_site(), self._kind)) if needed else None
         is_capturing = product.is_capturing()
         route = self._starts.get((is_capturing, least)) or self._start(is_capturing, least)
@@ -64,19 +64,30 @@ class CheckedRoute:
             return route.run(operands, slots, keywords)
         # `out` is written last: it may be an input that the check must read, and an error must leave it as it was.
         given, out = given if given.out is None else given._replace(out=None), given.out
-        while (error := self._error(route.decision, given, slots, result := route.execute(given, slots))) is not None:
-            better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self._rows)
-            if better is None:
-                raise BadValueError(self._complaint(route.decision, error))
-            route, result = product.route(better, self._rows, ignores_out=True), None
+        result = route.execute(given, slots)
+        if (error := self._error(route.decision, given, slots, result)) is not None:
+            del result  # the next attempt can have its memory
+            route, result = self._redo(route, error, given, slots)
             if len(needed) >= _REMEMBERED_SITES:
                 needed.clear()
-            needed[op or calling_site(), self._kind] = better._method
+            needed[op or calling_site(), self._kind] = route.decision._method
         observe(op, route.decision, route, product.options.prints)
         if out is None:
             return result
         product.store(self._rows, result, out)
         return out
+
+    def _redo(self, route: Route, error: float | None, given: Operands, slots: list[int]) -> tuple[Route, Any]:
+        """The route that passes after this one has missed, and its result."""
+        chooser = self._product.chooser
+        while error is not None:
+            better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self._rows)
+            if better is None:
+                raise BadValueError(self._complaint(route.decision, error))
+            route = self._product.route(better, self._rows, ignores_out=True)
+            result = route.execute(given, slots)
+            error = self._error(better, given, slots, result)
+        return route, result
 
     def _start(self, is_capturing: bool, least: Method | None) -> Route:
         """The first attempt at a site that has needed `least`. A graph is not checked, so it takes the estimate."""
