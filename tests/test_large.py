@@ -96,13 +96,13 @@ def test_a_large_weight_is_never_whole_in_memory(place, cupy, tokens, most):
 @on_gpu
 @pytest.mark.parametrize("precision", ["f16_f16", "bf16_f32", "split_f32"])
 def test_a_large_prepared_weight_is_never_whole_on_any_side(place, cupy, precision):
-    dense = cupy.tile(place.put(normal(29, 4096)), (1733, 1))
-    weight, other = (ps.prepare(x, precision=precision) for x in (dense, dense[:16]))
+    dense, small = cupy.tile(place.put(normal(29, 4096)), (1733, 1)), place.put(normal(16, 4096))
+    weight, other = (ps.prepare(x, precision=precision) for x in (dense, small))
     y = place.put(normal(16, len(dense)))
     for a, b, exact in (
         (y, weight, (y, dense)),
         (weight.T, y.T, (dense.T, y.T)),
-        (weight, other.T, (dense, dense[:16].T)),
+        (weight, other.T, (dense, small.T)),
     ):
         with allocations(cupy) as sizes:
             result = ps.matmul(a, b)
