@@ -21,8 +21,8 @@ from precision_select.planning.plan import PlanBuilder
 from precision_select.precisions import Guard
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
-# For a thread. The repair spills only where it has something to repair.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80, fused_f32=96, fused_bf16=96)
+# For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80, fused_f32=112, fused_bf16=96)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 

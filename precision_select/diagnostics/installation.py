@@ -130,10 +130,9 @@ def problems(
 def _too_new(found: Survey, majors: dict[str, int], install: str) -> list[str]:
     """Where the wheels of both versions are installed, CUDA 13's are found first."""
     newer = [name for name, major in majors.items() if major >= 13]
+    cards: list[Any] = [*(device.gpu for device in found.devices), *found.nvml.cards]
     old_cards = [
-        device.gpu.name
-        for device in found.devices
-        if (0, 0) < device.gpu.compute_capability < _OLDEST_CAPABILITY_OF_CUDA_13
+        card.name for card in cards if (0, 0) < (card.compute_capability or (0, 0)) < _OLDEST_CAPABILITY_OF_CUDA_13
     ]
     if old_cards:
         objection = f"{old_cards[0]} cannot run"
