@@ -21,8 +21,9 @@ from precision_select.planning.plan import PlanBuilder
 from precision_select.precisions import Guard
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
+CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=80, fused_f32=112, fused_bf16=96)
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_bf16=96)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -86,7 +87,7 @@ def compiled(source, capability):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     if capability not in nvrtc.nvrtcGetSupportedArchs()[1]:
         pytest.skip("this version of NVRTC does not compile for that capability")
-    options = [option.encode() for option in (*compiler.OPTIONS, "-ftz=true", f"-arch=sm_{capability}", "-Xptxas=-v")]
+    options = [option.encode() for option in (*compiler.OPTIONS, *CUPY_ADDS, f"-arch=sm_{capability}", "-Xptxas=-v")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
     log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

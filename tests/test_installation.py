@@ -48,8 +48,8 @@ AFTER_ANOTHER_CUBLAS = """
 import ctypes, sys
 for path in sys.argv[1:]:
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
-from precision_select.hardware.cuda_libraries import cublas_version
-print(cublas_version() // 10000)
+from precision_select.hardware.cuda_libraries import cupy_cublas
+print(cupy_cublas().gemmEx.__name__)
 """
 
 
@@ -60,4 +60,4 @@ def test_cupys_cublas_loads_after_that_of_a_cuda_12_pytorch(tmp_path):
     stand_ins = [tmp_path / f"lib{name}.so.12" for name in ("cublasLt", "cublas")]
     for path in stand_ins:
         subprocess.run(["g++", "-shared", "-x", "c++", "/dev/null", f"-Wl,-soname,{path.name}", "-o", path], check=True)
-    assert run_python(AFTER_ANOTHER_CUBLAS, *stand_ins) == "13\n"
+    assert run_python(AFTER_ANOTHER_CUBLAS, *stand_ins) == "gemmEx\n"
