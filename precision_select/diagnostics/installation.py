@@ -130,6 +130,8 @@ def problems(
 def _too_new(found: Survey, majors: dict[str, int], install: str) -> list[str]:
     """Where the wheels of both versions are installed, CUDA 13's are found first."""
     newer = [name for name, major in majors.items() if major >= 13]
+    if not newer:
+        return []
     cards: list[Any] = [*(device.gpu for device in found.devices), *found.nvml.cards]
     old_cards = [
         card.name for card in cards if (0, 0) < (card.compute_capability or (0, 0)) < _OLDEST_CAPABILITY_OF_CUDA_13
@@ -143,9 +145,7 @@ def _too_new(found: Survey, majors: dict[str, int], install: str) -> list[str]:
         install = 'pip install ".[cu13]" in place of cupy-cuda12x'
     else:
         return []
-    if not newer:
-        return []
     remove = "nvidia-cublas nvidia-cuda-nvrtc nvidia-cuda-runtime" + " cupy-cuda13x" * ("CuPy" in newer)
     cleaning = f"Run pip uninstall {remove}, take CUDA 13 off the library path, and use a CUDA 12 build of PyTorch"
-    remedy = f"{cleaning}; then {install}" if cuda_extra(found) != "cu13" else f"{cleaning}; or {install}"
+    remedy = f"{cleaning}; {'or' if cuda_extra(found) == 'cu13' else 'then'} {install}"
     return [f"CUDA 13, which {objection}, is the source of {', '.join(newer)} here. {remedy}."]

@@ -24,8 +24,8 @@ class Preparation(NamedTuple):
     scaled: bool  # whether it also writes exponents
 
 
-def _exponents(slot: Slot, rows: int, offset: int = 0) -> View:
-    return View(slot, EXPONENT, (rows, 1), (EXPONENT.itemsize, 0), offset)
+def _exponents(slot: Slot, rows: int) -> View:
+    return View(slot, EXPONENT, (rows, 1), (EXPONENT.itemsize, 0))
 
 
 def packing_of(stored: View, precision: Precision, exponents: Slot | None) -> Packing | None:

@@ -67,7 +67,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
 
 def _operand_gradients(ctx: Any, gradient: Any, forward: Keywords) -> tuple[Any, Any]:
     kept = zip(ctx.saved_tensors, ctx.weights, strict=True)
-    a, b = (saved if weight is None else _frozen(weight) for saved, weight in kept)
+    # A prepared weight's precision was chosen for the forward product, so the gradient decides anew.
+    a, b = (saved if weight is None else weight._thawed() for saved, weight in kept)
     (a_shape, a_dtype), (b_shape, b_dtype) = ctx.inputs[:2]
     op, precision = gradient_of(forward.op), forward.precision if is_fastest(forward.precision) else None
 
@@ -95,11 +96,6 @@ def _operand_gradients(ctx: Any, gradient: Any, forward: Keywords) -> tuple[Any,
         of_b = product(_adjoint(a), gradient, b_dtype)
         of_b = of_b.squeeze(-1) if len(b_shape) == 1 else of_b
     return of_a, of_b
-
-
-def _frozen(weight: Weight) -> Any:
-    """A prepared weight's precision was chosen for the forward product, so the gradient decides anew."""
-    return weight._thawed()
 
 
 def _transpose(operand: Any) -> Any:
