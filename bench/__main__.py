@@ -12,7 +12,7 @@ for name in (
     "checking",
     "cliffs",
     "calibration",
-    "llama",
+    "models",
     "accuracy",
     "split_parts",
 ):

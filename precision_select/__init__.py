@@ -1,7 +1,9 @@
 """Matrix products in the fastest precision that is safe on this GPU, with the reason."""
 
-import importlib as _importlib
+import sys as _sys
+from typing import Any as _Any
 
+from .accelerating.blocks import accelerate
 from .api import gemm, linear, matmul, prepare, select
 from .diagnostics.calibrate import calibrate
 from .diagnostics.compare import compare
@@ -10,7 +12,8 @@ from .hardware.devices import detect
 from .hardware.gpu import Gpu, classify
 from .policies.problem import Decision
 from .precisions import Precision
-from .runtime.route_building import FRONT_ENDS as _FRONT_ENDS
+from .runtime.front_ends import LOADERS as _LOADERS
+from .runtime.scopes import BEFORE_ENTRY as _BEFORE_ENTRY
 from .runtime.settings import override
 from .specs import Spec
 from .version import __version__
@@ -18,7 +21,32 @@ from .weights.building import quantized
 from .weights.gguf_file import load_gguf
 from .weights.weight import Weight
 
-_FRONT_ENDS["PyTorch"] = lambda: _importlib.import_module(".torch.gradients", __name__).step_in
+
+# With import statements, which torch.compile can follow.
+def _eager_front_end() -> _Any:
+    from .torch.products import multiply
+
+    return multiply
+
+
+def _compiled_front_end() -> _Any:
+    from .torch.compiling import multiply
+
+    return multiply
+
+
+def _notice_checkpoints() -> None:
+    if hasattr(_sys.modules.get("torch"), "compiler"):  # which it lacks while it is being imported
+        from .arrays.torch_internals import may_be_checkpointed
+
+        if may_be_checkpointed():
+            from .torch.recomputation import notice_checkpoints
+
+            notice_checkpoints()
+
+
+_LOADERS.update(eager=_eager_front_end, compiled=_compiled_front_end)
+_BEFORE_ENTRY.append(_notice_checkpoints)
 
 __all__ = [
     "Decision",
@@ -28,6 +56,7 @@ __all__ = [
     "Spec",
     "Weight",
     "__version__",
+    "accelerate",
     "calibrate",
     "classify",
     "compare",

@@ -16,7 +16,8 @@ from typing import Any
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
 from .runtime import lookup, preparing
-from .runtime.lookup import multiply, parse_factor
+from .runtime.front_ends import multiply
+from .runtime.lookup import parse_factor
 from .runtime.options import Keywords
 from .weights.weight import Weight
 
@@ -35,7 +36,9 @@ def matmul(
     check: bool = True,
 ) -> Any:
     """a @ b under numpy.matmul's rules for shapes, in the fastest precision that is safe where they are."""
-    return multiply(a, b, None, None, out, 1.0, 1.0, False, (op, require, tolerance, precision, gpu, out_dtype, check))
+    return multiply(
+        (a, b, None, None, out, 1.0, 1.0), False, (op, require, tolerance, precision, gpu, out_dtype, check)
+    )
 
 
 def gemm(
@@ -56,7 +59,9 @@ def gemm(
 ) -> Any:
     """alpha * a @ b + beta * c. `c` is broadcast, not read if beta is 0, and written only as `out=c`."""
     alpha, beta = parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
-    return multiply(a, b, c, None, out, alpha, beta, False, (op, require, tolerance, precision, gpu, out_dtype, check))
+    return multiply(
+        (a, b, c, None, out, alpha, beta), False, (op, require, tolerance, precision, gpu, out_dtype, check)
+    )
 
 
 def linear(
@@ -74,7 +79,7 @@ def linear(
     check: bool = True,
 ) -> Any:
     """x @ w.T + bias, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
-    return multiply(x, w, None, bias, out, 1.0, 1.0, True, (op, require, tolerance, precision, gpu, out_dtype, check))
+    return multiply((x, w, None, bias, out, 1.0, 1.0), True, (op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def select(

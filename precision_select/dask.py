@@ -8,9 +8,9 @@ from .dtypes import parse_dtype, unit_roundoff, working_dtype
 from .errors import BadTypeError, BadValueError, must_be, optional_import
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
-from .runtime.lookup import multiply
+from .runtime.front_ends import multiply
 from .runtime.options import Keywords, checked_options, with_site
-from .runtime.settings import Snapshot, on_worker, portable_snapshot, restored
+from .runtime.settings import Snapshot, on_worker, portable, restored, snapshot
 from .runtime.validation import Arguments, validate
 from .specs import Spec
 
@@ -35,7 +35,7 @@ def matmul(
     """
     da = optional_import("dask.array", "precision_select.dask", "dask")
     specs = [_spec(array, name, da) for name, array in (("a", a), ("b", b))]
-    keywords, saved = with_site((op, require, tolerance, precision, gpu, out_dtype, check)), portable_snapshot()
+    keywords, saved = with_site((op, require, tolerance, precision, gpu, out_dtype, check)), portable(snapshot())
     # Bad options should fail here, not later on every worker.
     options = checked_options(saved, keywords)
     validated = validate(Arguments(specs[0], specs[1]), options.out_dtype)
@@ -75,4 +75,4 @@ def _spec(array: Any, name: str, da: Any) -> Spec:
 
 def _block_product(keywords: Keywords, saved: Snapshot, a: Any, b: Any) -> Any:
     with restored(on_worker(saved)):
-        return multiply(a, b, None, None, None, 1.0, 1.0, False, keywords)[..., None, :]
+        return multiply((a, b, None, None, None, 1.0, 1.0), False, keywords)[..., None, :]

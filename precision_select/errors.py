@@ -13,8 +13,16 @@ class BadTypeError(PrecisionSelectError, TypeError):
     """An argument of the wrong kind."""
 
 
+class HiddenValuesError(BadTypeError, RuntimeError):
+    """A tensor whose values are not at its address, as they are."""
+
+
 class BadValueError(PrecisionSelectError, ValueError):
     """An argument, setting or file of the right kind that cannot be used."""
+
+
+class MismatchError(BadValueError):
+    """Operands whose shapes or places do not fit each other."""
 
 
 class OutOfReachError(BadValueError):

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 from .dtypes import SHORT_NAMES, DType, find_dtype
-from .errors import BadTypeError, BadValueError, must_be, one_of
+from .errors import BadTypeError, BadValueError, MismatchError, must_be, one_of
 from .formats import FORMATS, Format, find_format
 
 Shape: TypeAlias = tuple[int, ...]
@@ -56,14 +56,14 @@ class Geometry(NamedTuple):
 def product_geometry(a: Shape, b: Shape) -> Geometry:
     for name, shape in (("a", a), ("b", b)):
         if not shape:
-            raise BadValueError(must_be(f"the shape of {name}", "at least one-dimensional", shape))
+            raise MismatchError(must_be(f"the shape of {name}", "at least one-dimensional", shape))
     m, k = (1, *a)[-2:]
     rows, n = b[-2:] if len(b) > 1 else (b[0], 1)
     if k != rows:
-        raise BadValueError(f"b must have {k} rows, as a of shape {a} has {k} columns; got shape {b}")
+        raise MismatchError(f"b must have {k} rows, as a of shape {a} has {k} columns; got shape {b}")
     pairs = list(zip_longest(reversed(a[:-2]), reversed(b[:-2]), fillvalue=1))
     if any(left != right and 1 not in (left, right) for left, right in pairs):
-        raise BadValueError(f"the batch dimensions of a and b must broadcast; got shapes {a} and {b}")
+        raise MismatchError(f"the batch dimensions of a and b must broadcast; got shapes {a} and {b}")
     batch = tuple(right if left == 1 else left for left, right in reversed(pairs))
     return Geometry(batch, m, n, k, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
 

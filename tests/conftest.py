@@ -68,6 +68,14 @@ def clean_settings(monkeypatch, tmp_path):
         cached.cache_clear()
 
 
+@pytest.fixture(autouse=True)
+def seeded_pytorch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+    if sys.modules.get("torch._dynamo"):
+        torch.compiler.reset()
+
+
 @pytest.fixture
 def fake_modules(monkeypatch):
     """Call it with the modules that stand in for this machine's; None makes an import fail."""

@@ -12,17 +12,7 @@ from .support import error, gguf_values, limit, normal, random_blocks, wide
 torch = pytest.importorskip("torch")
 from precision_select.torch import convert  # noqa: E402
 
-both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def miss(result, exact):
-    assert result.shape == exact.shape
-    return float((result.detach().to(exact.dtype) - exact.detach()).norm() / exact.detach().norm())
+from .torch_support import Model, both_devices, miss  # noqa: E402
 
 
 @both_devices
@@ -159,18 +149,6 @@ def test_tensors_do_not_mix_with_arrays():
         ps.matmul(torch.eye(2).to_sparse(), torch.ones(2, 2))
 
 
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed = torch.nn.Embedding(50, 64)
-        self.mlp = torch.nn.ModuleDict({"up_proj": torch.nn.Linear(64, 96), "down_proj": torch.nn.Linear(96, 64)})
-        self.lm_head = torch.nn.Linear(64, 50, bias=False)
-        self.lm_head.weight = self.embed.weight
-
-    def forward(self, ids):
-        return self.lm_head(self.mlp.down_proj(self.mlp.up_proj(self.embed(ids)).relu()))
-
-
 @both_devices
 def test_a_converted_model_is_still_the_model(device):
     model, ids = Model(), torch.arange(40, device=device).reshape(2, 20)
@@ -193,9 +171,107 @@ def test_a_converted_model_is_still_the_model(device):
     assert miss(model(ids), other(ids).double()) < 1e-2
 
 
-def test_a_converted_model_can_be_compiled():
-    model, ids = convert(Model()), torch.arange(4)
-    assert torch.equal(torch.compile(model, backend="eager")(ids), model(ids))
+def test_convert_reaches_layers_under_accelerates_hooks(observed):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, ids = Model(), torch.arange(4)
+    for module in model.modules():
+        hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu"))
+    convert(convert(model))(ids)
+    hooks.remove_hook_from_module(model, recurse=True)
+    model(ids)
+    assert [seen.op for seen in observed] == ["mlp.up_proj", "mlp.down_proj", "lm_head"] * 2
+
+
+@both_devices
+def test_convert_reaches_an_encoder_in_inference(device, observed):
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+    model, x = torch.nn.TransformerEncoder(layer, 1).to(device).eval(), torch.randn(2, 5, 32, device=device)
+    padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
+    with torch.no_grad():
+        exact = model(x, src_key_padding_mask=padding)
+        assert miss(convert(model)(x, src_key_padding_mask=padding)[~padding], exact[~padding]) < 1e-5
+    assert [seen.op for seen in observed] == ["layers.0.linear1", "layers.0.linear2"]
+
+
+def test_convert_says_what_it_cannot_reach():
+    with pytest.warns(UserWarning, match="no plain nn.Linear in this Conv1d; ps.accelerate"):
+        convert(torch.nn.Conv1d(1, 1, 1))
+    model = Model()
+    model.lm_head.forward = lambda x, old=model.lm_head.forward: old(x)
+    with pytest.warns(UserWarning, match="forward has been replaced, such as 'lm_head'"):
+        convert(model)
+
+
+@both_devices
+@pytest.mark.parametrize("precision", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_results_are_contiguous_and_can_be_changed_in_place(device, precision, dtype):
+    dtype = getattr(torch, dtype)
+    layer, x = convert(torch.nn.Linear(16, 8).to(device, dtype)), torch.randn(3, 5, 7, 16, device=device, dtype=dtype)
+    for view in (x.transpose(0, 1), x.permute(2, 0, 1, 3), x.mT.contiguous().mT, x[:1].expand(3, 5, 7, 16)):
+        with ps.override(precision):
+            y = layer(view)
+        assert y.is_contiguous()
+        y.relu_().sum().backward()
+
+
+@both_devices
+def test_c_gets_a_zero_gradient_when_beta_is_zero(device):
+    a, c = torch.ones(2, 2, device=device), torch.ones(2, device=device, requires_grad=True)
+    ps.gemm(a, a, c, beta=0).backward(torch.full_like(a, torch.inf))
+    assert c.grad.tolist() == [0, 0]
+
+
+@both_devices
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("shape", [(64,), (2, 64, 64)])
+def test_backward_accepts_the_tolerance_that_forward_did(device, dtype, shape):
+    x = torch.randn(2, 8, 64, device=device, requires_grad=True)
+    w = torch.randn(shape, device=device, dtype=getattr(torch, dtype), requires_grad=True)
+    ps.matmul(x, w, tolerance=1e-5).square().sum().backward()
+    wide = [t.detach().double().requires_grad_() for t in (x, w)]
+    torch.matmul(*wide).square().sum().backward()
+    assert miss(x.grad, wide[0].grad) < 1e-5 and miss(w.grad, wide[1].grad) < torch.finfo(w.dtype).eps
+
+
+@both_devices
+def test_a_gradient_without_memory(device):
+    x, w = (torch.randn(4, 4, device=device, requires_grad=True) for _ in range(2))
+    ps.linear(x, w).sgn().sum().backward()
+    assert not x.grad.any() and not w.grad.any()
+
+
+@both_devices
+def test_a_wrapper_goes_to_pytorchs_own_product(device):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, first, second = (torch.randn(8, 8, device=device) for _ in range(3))
+    result = ps.gemm(x, TwoTensor(first, second)[1:].mT, x[0, 1:], alpha=2, beta=3)
+    assert miss(result.b, 2 * x @ second[1:].T + 3 * x[0, 1:]) < 1e-6
+    with pytest.warns(UserWarning, match="PyTorch multiplies a TwoTensor, so no precision"):
+        ps.linear(x, TwoTensor(first, second), tolerance=1e-3)
+    with pytest.raises(TypeError, match="memory of its own; got a TwoTensor"):
+        ps.prepare(TwoTensor(first, second))
+
+
+def test_a_torchao_model_keeps_its_results():
+    quantization = pytest.importorskip("torchao.quantization")
+    model, x = torch.nn.Sequential(torch.nn.Linear(64, 32)), torch.randn(4, 64)
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+    expected = model(x)
+    with ps.accelerate(model):
+        assert torch.equal(model(x), expected)
+    assert torch.equal(convert(model)(x), expected)
+
+
+@both_devices
+def test_freed_storage_is_refused(device):
+    a = torch.ones(8, 8, device=device)
+    view = a[2:]
+    a.untyped_storage().resize_(0)
+    for freed in (a, view):
+        with pytest.raises(RuntimeError, match="must have memory of its own"):
+            ps.matmul(freed, torch.ones(8, 8, device=device))
 
 
 @both_devices
@@ -206,15 +282,6 @@ def test_patterns_match_the_paths_of_a_converted_model(device, monkeypatch, capl
         convert(Model().to(device))(torch.arange(4, device=device))
     chosen = {message.split()[0]: message.partition(": ")[2].split()[0] for message in caplog.messages}
     assert chosen == {"mlp.up_proj": "f16_f16", "mlp.down_proj": "f32_f32", "lm_head": "bf16_f32"}
-
-
-@pytest.mark.gpu
-def test_the_private_name_for_pytorchs_stream_agrees_with_the_public_one():
-    from precision_select.arrays.torch_tensors import TORCH
-
-    for stream in (torch.cuda.default_stream(), torch.cuda.Stream()):
-        with torch.cuda.stream(stream):
-            assert TORCH.stream(0) == stream.cuda_stream
 
 
 @pytest.mark.gpu

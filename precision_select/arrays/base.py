@@ -23,7 +23,7 @@ class Signature(NamedTuple):
     dtype: Any  # as the library gives it, not yet checked
     misalignment: int
     device: int | None  # None for the host
-    detail: Any  # a weight's Encoding; for an array, whether its front end must step in
+    detail: Any  # a weight's Encoding
 
 
 def parse_signature(fields: tuple[Any, ...]) -> Signature:
@@ -38,6 +38,10 @@ class Library:
 
     def describe(self, array: Any) -> Described:
         return (self, array.shape, (), array.dtype, 0, None, False), 0
+
+    def outline(self, array: Any) -> tuple[Any, ...]:
+        """As much of a description as a decision needs."""
+        return self.describe(array)[0]
 
     def address(self, array: Any) -> int:
         return self.describe(array)[1]
@@ -60,7 +64,7 @@ class Library:
         return np.asarray(array)
 
     def plain(self, array: Any) -> Any:
-        """The same values with nothing attached that would make a front end step in."""
+        """The same values, at the array's address and with no gradient attached."""
         return array
 
     def is_writable(self, array: Any) -> bool:

@@ -1,22 +1,52 @@
 """PyTorch's tensors, streams and memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..dtypes import BF16, DType
-from ..errors import BadTypeError
+from ..errors import BadTypeError, HiddenValuesError, UnavailableError
 from ..specs import Shape, dense_strides
 from .base import Described, Library, Scratch, Signature
+from .torch_internals import current_stream, is_stand_in, is_traced, is_wrapper, likely_size
 
-_STRIDED, _records_gradients = torch.strided, torch.is_grad_enabled
+_WIDEST_ELEMENT = 16
+
+
+def _require_dense(array: Any) -> None:
+    if array.layout is not torch.strided or array.is_nested:
+        got = "a nested one" if array.is_nested else array.layout
+        raise BadTypeError(f"a tensor must be dense, on the CPU or CUDA; got {got}")
+
+
+def _require_own_values(array: Any, address: int) -> None:
+    _require_dense(array)
+    if array.is_neg() or array.is_conj():
+        raise HiddenValuesError("a conjugate or negated view must be resolved first")
+    is_empty = array.numel() == 0 and not (is_stand_in(array) or is_wrapper(array))
+    if not is_empty and address in (0, array.storage_offset() * array.itemsize):
+        raise _without_memory(array)
+
+
+def _without_memory(array: Any) -> HiddenValuesError:
+    return HiddenValuesError(
+        f"a tensor must have memory of its own; got a {type(array).__name__} on {array.device} without any"
+    )
+
+
+def _refuse_tracing() -> None:
+    if is_traced():
+        raise UnavailableError(
+            "only matmul, gemm and linear can be traced, as a trace would keep the example's values for anything "
+            "else; prepare, index or dequantize a weight before tracing"
+        )
 
 
 @functools.cache
-def _torch_dtype(dtype: DType) -> Any:
+def torch_dtype(dtype: DType) -> Any:
     return getattr(torch, dtype.name)
 
 
@@ -24,18 +54,36 @@ class _TorchLibrary(Library):
     name = "PyTorch"
 
     def describe(self, array: Any) -> Described:
-        on_gpu = array.is_cuda
-        if array.layout is not _STRIDED or array.is_nested or not (on_gpu or array.is_cpu):
-            raise BadTypeError(f"a tensor must be dense, on the CPU or CUDA; got {array.layout} on {array.device}")
-        steps_in = (array.requires_grad and _records_gradients()) or array.is_conj() or array.is_neg()
-        if not on_gpu:
-            return (self, array.shape, array.stride(), array.dtype, 0, None, steps_in), 0
-        address = array.data_ptr()
-        return (self, array.shape, array.stride(), array.dtype, address & 15, array.get_device(), steps_in), address
+        try:
+            address = array.data_ptr()
+            fields = self, array.shape, array.stride(), array.dtype, address & 15, array.device, False
+        except RuntimeError:
+            _require_dense(array)
+            raise _without_memory(array) from None
+        # Without memory, a view's address is just its offset.
+        if address <= _WIDEST_ELEMENT * array.storage_offset() or array.is_neg() or array.is_conj():
+            _require_own_values(array, address)
+        return fields, address
+
+    def outline(self, array: Any) -> tuple[Any, ...]:
+        _require_dense(array)
+        return self.outline_like(array, array.shape)
+
+    def outline_like(self, array: Any, sizes: Iterable[Any]) -> tuple[Any, ...]:
+        shape = tuple(map(likely_size, sizes))
+        return self, shape, dense_strides(shape, 1), array.dtype, 0, array.device, False
 
     def parse(self, fields: tuple[Any, ...]) -> Signature:
-        _, shape, strides, dtype, *others = fields
-        return Signature(self, tuple(shape), tuple([stride * dtype.itemsize for stride in strides]), dtype, *others)
+        _, shape, strides, dtype, misalignment, device, detail = fields
+        if device.type not in ("cuda", "cpu", "meta"):
+            raise BadTypeError(f"a tensor must be dense, on the CPU or CUDA; got one on {device}")
+        strides = tuple([stride * dtype.itemsize for stride in strides])
+        index = device.index if device.type == "cuda" else None
+        return Signature(self, tuple(shape), strides, dtype, misalignment, index, detail)
+
+    def signature(self, array: Any) -> Signature:
+        _refuse_tracing()
+        return super().signature(array)
 
     def address(self, array: Any) -> int:
         return array.data_ptr()
@@ -47,13 +95,14 @@ class _TorchLibrary(Library):
     def from_numpy(self, array: Any, device: int | None = None) -> Any:
         if array.dtype == BF16:
             return self.from_numpy(array.view(np.int16), device).view(torch.bfloat16)
-        tensor = torch.from_numpy(array)
+        tensor = torch.from_numpy(np.require(array, requirements="C"))
         return tensor if device is None else tensor.cuda(device)
 
     def download(self, array: Any) -> Any:
         return self.to_numpy(array.cpu())
 
     def plain(self, array: Any) -> Any:
+        _refuse_tracing()
         return array.detach().resolve_conj().resolve_neg()
 
     def is_writable(self, array: Any) -> bool:
@@ -66,15 +115,18 @@ class _TorchLibrary(Library):
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
         # It parses its arguments faster than `torch.empty` does.
         strides = dense_strides(tuple([size or 1 for size in shape]), 1)
-        return functools.partial(torch.empty_strided, shape, strides, dtype=_torch_dtype(dtype), device=device)
+        return functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=device)
+
+    def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
+        _refuse_tracing()
+        return super().empty(shape, dtype, device)
 
     def contiguous(self, array: Any) -> Any:
         usable = array.is_contiguous() and (array.data_ptr() % 16 == 0 or not array.is_cuda)
         return array if usable else array.clone(memory_format=torch.contiguous_format)
 
     def stream(self, device: int) -> int:
-        # The public way builds a Stream, which takes a tenth of a small product's time.
-        return torch._C._cuda_getCurrentRawStream(device)
+        return current_stream(device)
 
     def scratch(self, size: int, device: int, stream: int) -> Scratch:
         # During a capture PyTorch serves this from the graph's own pool.

@@ -13,7 +13,7 @@ _SCRATCH_UNIT = 2**20
 
 class Program:
     def __init__(self, plan: Plan, device: DeviceResources, driver: Driver | None = None) -> None:
-        self.device = device
+        self.device, self.kept = device, plan.kept
         with device.made_current():
             self._bind(plan, driver)
 

@@ -27,6 +27,7 @@ class Role(NamedTuple):
     balance: Balance
     is_b: bool
     redoes: bool  # it replaces the first conversion where that is needed; the first starts the levels
+    restores: bool = False  # it is needed only if the previous product has balanced
 
 
 def survey_levels(a: View, b: View, a_exponents: View, b_exponents: View, balance: Balance) -> Launch:

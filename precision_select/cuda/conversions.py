@@ -67,6 +67,7 @@ def convert_rows(
         macros={
             "HELD": held,
             "BLOCK": threads,
+            "RESTORES": int(bool(role and role.restores)),
             "FITS": int(octets <= held * team * tiles),
             **_macros(source, target, guard, parts, role),
         },

@@ -29,7 +29,8 @@ class Slot(IntEnum):
     B_EXPONENTS = 6
     SKETCH = 7
     TOTALS = 8  # of a check, in pinned memory
-    SCRATCH = 9
+    KEPT = 9  # the converted `a`, where it outlives the call
+    SCRATCH = 10
 
 
 class Address(NamedTuple):

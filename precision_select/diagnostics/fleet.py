@@ -5,7 +5,7 @@ from typing import Any
 from ..errors import BadValueError, UnavailableError, optional_import
 from ..hardware.catalogue import parse_gpu
 from ..hardware.devices import current_device, survey
-from ..runtime.settings import Snapshot, on_worker, parse_settings, portable_snapshot, restored
+from ..runtime.settings import Snapshot, on_worker, parse_settings, portable, restored, snapshot
 from .plain import gpu_data
 from .report import typical_operations
 
@@ -15,7 +15,7 @@ _CONNECT_SECONDS = 10
 def fleet_report(address: str, gpu: str | None = None) -> dict[str, Any]:
     """The workers decide under this process's overrides, as they would for `precision_select.dask.matmul`."""
     distributed = optional_import("distributed", "--scheduler", "dask")
-    saved = portable_snapshot()
+    saved = portable(snapshot())
     parse_settings(saved)
     if gpu is not None:
         parse_gpu(gpu, "--gpu")

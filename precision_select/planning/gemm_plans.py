@@ -3,16 +3,15 @@
 import itertools
 import math
 
-from ..cuda.balancing import Balance
 from ..cuda.finishing import finish
 from ..cuda.repairing import repair_tf32
-from ..cuda.views import View, ceil_div, round_up, runs
+from ..cuda.views import Slot, View, ceil_div, round_up, runs
 from ..dtypes import F32, DType, complex_of, is_complex, working_dtype
 from ..precisions import TRAITS, Guard, Method
 from . import staging, unpacking
 from .gemms import gemm_steps
-from .plan import Factor, Plan, PlanBuilder
-from .product import Product
+from .plan import Factor, Kept, Plan, PlanBuilder
+from .product import Keeping, Product
 from .staging import Side, Staged, add_finish, without_hazards
 
 # cuBLAS counts in 32 bits, and a split row is three times as long as its source.
@@ -50,6 +49,8 @@ class _Planner:
             columns = min(columns, self._columns_at_once(product.b, room))
         if rows < m or columns < n:
             product = without_hazards(self.plan, product, "a", "b")
+        if rows < m:
+            product = product._replace(keeping=Keeping.NOTHING)
         in_use = self.plan.scratch_in_use
         for start, stop in runs(m, rows):
             self.plan.scratch_in_use = in_use
@@ -92,15 +93,21 @@ class _Planner:
         if grows and stages_a and not in_out and not (band.a.runs_along_rows and band.out.runs_along_rows):
             m = round_up(m, 8)
         may_balance = not band.b_is_encoded and columns >= n
-        balance = staging.reserve_balance(self.plan, band.a, band.b, self.precision) if may_balance else None
-        a = self._stage(band.a, m, k, "left", balance) if stages_a else Staged(band.a)
+        keeps = band.keeping is not Keeping.NOTHING and stages_a
+        memory = PlanBuilder(Slot.KEPT) if keeps else self.plan
+        balance = staging.reserve_balance(memory, band.a, band.b, self.precision) if may_balance else None
+        a = self._stage(memory, band.a, m, k, "left") if stages_a else Staged(band.a)
+        staging.add_conversion(self.plan, a, balance, is_done=band.keeping is Keeping.REUSES)
+        if keeps:
+            self.plan.kept = Kept(memory.scratch_in_use, (a.values, a.exponents, balance and balance.a_levels))
         in_use = self.plan.scratch_in_use
         for start, stop in runs(n, columns):
             self.plan.scratch_in_use = in_use
             tile = band.columns(start, stop)
             width = round_up(tile.b.columns, 8 if grows and b_can_grow and not in_out else 1)
             if stages_b:
-                b = self._stage(tile.b.T, width, k, "right", balance)
+                b = self._stage(self.plan, tile.b.T, width, k, "right")
+                staging.add_conversion(self.plan, b, balance)
             else:
                 b = Staged(tile.b.T.resized(width, a.values.columns), tile.b_exponents and tile.b_exponents.T)
             if balance:
@@ -110,8 +117,10 @@ class _Planner:
             else:
                 self._add_sums(tile, a, b, in_out)
 
-    def _stage(self, operand: View, rows: int, k: int, side: Side, balance: Balance | None) -> Staged:
-        return staging.stage(self.plan, operand, self.precision, self.input_dtype, rows, k, side, balance)
+    def _stage(self, memory: PlanBuilder, operand: View, rows: int, k: int, side: Side) -> Staged:
+        source = operand.without_repeats()
+        source = unpacking.unpacked(self.plan, source) if source.packing else source
+        return staging.stage(memory, source, operand.shape[:-2], self.precision, self.input_dtype, rows, k, side)
 
     def _pieces(self, length: int) -> list[tuple[int, int]]:
         """Nearly equal runs of K. The split's cross terms are too small to need cutting."""
@@ -136,7 +145,8 @@ class _Planner:
         fuses_bias = (
             bias
             and self.driver_fuses
-            and bias.dtype == out.dtype == working_dtype(self.input_dtype) == F32
+            and bias.dtype == out.dtype
+            and working_dtype(self.input_dtype) == F32
             and out.runs_along_rows
             and out.row_pitch is not None
             and not any(bias.strides[:-2])

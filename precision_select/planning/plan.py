@@ -57,11 +57,19 @@ class Gemm(NamedTuple):
 Step: TypeAlias = Launch | Gemm
 
 
+class Kept(NamedTuple):
+    """What a plan leaves in the slot KEPT. Another plan of the same precision can reuse it if theirs are equal."""
+
+    size: int
+    views: tuple[View | None, ...]
+
+
 class Plan(NamedTuple):
     """Steps in order, and the temporary memory that they share."""
 
     steps: tuple[Step, ...]
     scratch_bytes: int = 0
+    kept: Kept | None = None
 
     @property
     def gemms(self) -> list[Gemm]:
@@ -79,19 +87,21 @@ class Refusal(NamedTuple):
 
 
 class PlanBuilder:
-    def __init__(self) -> None:
+    def __init__(self, slot: Slot = Slot.SCRATCH) -> None:
         self.steps: list[Step] = []
+        self.kept: Kept | None = None
+        self._slot = slot
         self.scratch_in_use = 0  # lowering it frees what was reserved since
         self._scratch_bytes = 0
 
     def build(self) -> Plan:
-        return Plan(tuple(self.steps), self._scratch_bytes)
+        return Plan(tuple(self.steps), self._scratch_bytes, self.kept)
 
     def reserve(self, dtype: DType, shape: Shape, pitch: int | None = None) -> View:
         """A row-major temporary, its rows `pitch` elements apart."""
         padded = (*shape[:-1], pitch or shape[-1])
         strides = dense_strides(padded, dtype.itemsize)
-        view = View(Slot.SCRATCH, dtype, shape, strides, self.scratch_in_use)
+        view = View(self._slot, dtype, shape, strides, self.scratch_in_use)
         self.scratch_in_use += round_up(strides[0] * padded[0], SCRATCH_ALIGNMENT)
         self._scratch_bytes = max(self._scratch_bytes, self.scratch_in_use)
         return view

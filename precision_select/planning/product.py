@@ -1,9 +1,18 @@
 """A product as views of one batch shape, and the rewritings that leave it the same product."""
 
 from collections.abc import Callable
+from enum import Enum
 from typing import NamedTuple
 
 from ..cuda.views import Slot, View, merge_batches, stack_rows
+
+
+class Keeping(Enum):
+    """What becomes of the converted `a`, for layers that share their input."""
+
+    NOTHING = 0
+    KEEPS = 1
+    REUSES = 2
 
 
 class Product(NamedTuple):
@@ -24,6 +33,7 @@ class Product(NamedTuple):
     # A prepared or quantized weight, which is never converted whole and never balanced.
     a_is_encoded: bool = False
     b_is_encoded: bool = False
+    keeping: Keeping = Keeping.NOTHING
 
     def with_results(self, change: Callable[[View], View]) -> "Product":
         return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))

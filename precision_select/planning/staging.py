@@ -8,9 +8,9 @@ from ..cuda.finishing import finish
 from ..cuda.views import EXPONENT, View, round_up
 from ..dtypes import DType
 from ..precisions import TRAITS, Guard, Precision
+from ..specs import Shape
 from .plan import PlanBuilder
 from .product import Product
-from .unpacking import unpacked
 
 Side: TypeAlias = Literal["left", "right"]
 
@@ -69,28 +69,24 @@ def guard_of(view: View, precision: Precision) -> Guard:
 
 
 def stage(
-    plan: PlanBuilder,
-    operand: View,
-    precision: Precision,
-    dtype: DType,
-    rows: int,
-    k: int,
-    side: Side,
-    balance: Balance | None,
+    memory: PlanBuilder, source: View, batch: Shape, precision: Precision, dtype: DType, rows: int, k: int, side: Side
 ) -> Staged:
-    """A copy of an operand in scratch memory, padded with zeros to `rows` by `k`. It keeps its orientation."""
-    source = operand.without_repeats()
-    source = unpacked(plan, source) if source.packing else source
+    """Room for a copy of an operand, padded with zeros to `rows` by `k`. It keeps its orientation."""
     length = k * TRAITS[precision].parts
-    values = plan.reserve_like(source, dtype, rows, length, pad=True)
+    values = memory.reserve_like(source, dtype, rows, length, pad=True)
     exponents = None
     if guard_of(source, precision) is not Guard.NONE:
-        exponents = plan.reserve(EXPONENT, (*source.shape[:-1], 1))
+        exponents = memory.reserve(EXPONENT, (*source.shape[:-1], 1))
     conversion = Conversion(source, values, exponents, precision, side)
-    conversion.add(plan, balance and Role(balance, side == "right", redoes=False))
-    batch = operand.shape[:-2]
     exponents = exponents and exponents.broadcast((*batch, source.rows, 1))
     return Staged(values.broadcast((*batch, rows, length)), exponents, conversion)
+
+
+def add_conversion(plan: PlanBuilder, staged: Staged, balance: Balance | None, is_done: bool = False) -> None:
+    """`is_done`: by an earlier product. It is then repeated only if that one has balanced it against its own `b`."""
+    if staged.conversion and (balance or not is_done):
+        is_b = staged.conversion.side == "right"
+        staged.conversion.add(plan, balance and Role(balance, is_b, redoes=False, restores=is_done))
 
 
 def reserve_balance(plan: PlanBuilder, a: View, b: View, precision: Precision) -> Balance | None:

@@ -59,7 +59,7 @@ class ShapeRule:
         if problem.is_float32:
             in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
             self._in_place = Choice(in_place, "shape", "converting the operands would cost the time that it saves")
-            is_thin = min(problem.m, problem.n) == 1 or problem.k <= _THIN_K
+            is_thin = min(problem.stacked * problem.m, problem.n) == 1 or problem.k <= _THIN_K
             if is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k):
                 self._certain = _TINY
 

@@ -87,9 +87,11 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     host = rates.launch_us * (_CALL_LAUNCHES + kernels + _GEMM_LAUNCHES * pieces)
     # Only tensor-core kernels hide their loads behind their arithmetic.
     overlaps, ramp, tile_columns = traits.tensor_cores, _SCALAR_RAMP_US * pieces, max(n, _SMALLEST_TILE)
+    stacked = max(problem.stacked, 1)
 
     def curve(m: int) -> float:
-        arithmetic = per_element * (m * n if m == 1 or n == 1 else max(m, _SMALLEST_TILE) * tile_columns)
+        is_vector = stacked * m == 1 or n == 1
+        arithmetic = per_element * (m * n if is_vector else max(m, _SMALLEST_TILE / stacked) * tile_columns)
         memory = memory_each * m + memory_once
         device = (max(arithmetic, memory) if overlaps else arithmetic + memory + ramp) + beside_each * m + beside_once
         # A rounded maximum: where the two are near each other, either may turn out the longer.

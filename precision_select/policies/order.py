@@ -54,6 +54,12 @@ class Chooser:
             self._decisions[choice] = self._first_decision(choice)
         return self._decisions[choice], warning
 
+    @functools.cached_property
+    def insists(self) -> bool:
+        """Whether a rule, a tolerance or a floor above FP32 accumulation has a say."""
+        above_16_bits = self._floor is not None and not TRAITS[self._floor.least].tensor_cores
+        return self._is_named or self.request.tolerance is not None or above_16_bits
+
     def after_miss(self, missed: Method, error: float, rows: int) -> Decision | None:
         """A more accurate decision than one whose result was measured at this error, if there is one."""
         method = self._tolerance_rule.after(missed, error, rows)

@@ -58,6 +58,11 @@ class Problem(NamedTuple):
     def is_float32(self) -> bool:
         return self.a.is_a(F32) and self.b.is_a(F32)
 
+    @property
+    def stacked(self) -> int:
+        """How many of a's matrices meet one and the same b, and so run as one tall product."""
+        return self.batch if self.b.matrices == 1 else 1
+
     def is_fused_in(self, precision: Precision) -> bool:
         """Whether there are few enough rows against a quantized weight for this precision's fused kernel."""
         few = self.batch * self.m <= (TRAITS[precision].fused_rows or -1)

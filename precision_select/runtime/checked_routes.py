@@ -1,7 +1,10 @@
 """A product with a tolerance: run, measure, and redo more accurately until it passes."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 from ..errors import BadValueError
@@ -20,6 +23,17 @@ _REMEMBERED_SITES = 2**16
 
 # What each op or site last needed, for products of one kind.
 needed: dict[tuple[Any, ...], Method] = {}
+remembered = ContextVar("precision_select_needed", default=needed)
+
+
+@contextlib.contextmanager
+def recalling(earlier: dict[tuple[Any, ...], Method]) -> Iterator[None]:
+    """Products that are run again start from what sites had needed the first time, and so end where they did."""
+    token = remembered.set(earlier)
+    try:
+        yield
+    finally:
+        remembered.reset(token)
 
 
 class Routable(Protocol):
@@ -27,6 +41,7 @@ class Routable(Protocol):
 
     chooser: Chooser
     options: Options
+    device: int | None
     has_quick_check: bool  # in FP32
     is_sketched: bool  # measured against what a prepared weight kept of its original
 
@@ -57,6 +72,7 @@ class CheckedRoute:
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
         product, op, given = self._product, keywords[0], Operands(*operands)
+        needed = remembered.get()
         least = needed.get((op or calling_site(), self._kind)) if needed else None
         is_capturing = product.is_capturing()
         route = self._starts.get((is_capturing, least)) or self._start(is_capturing, least)

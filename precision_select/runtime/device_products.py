@@ -14,7 +14,7 @@ from ..dtypes import is_double
 from ..hardware.devices import require_gpu
 from ..planning.check_plans import TOTALS, check_plan, sketch_view
 from ..planning.plan import Plan, Refusal
-from ..planning.product import Product
+from ..planning.product import Keeping, Product
 from ..planning.symbolic import ForAnySize
 from ..policies.measurement import Totals
 from ..policies.problem import Decision
@@ -25,7 +25,7 @@ from .options import Options
 from .overlaps import NO_OVERLAPS
 from .product_views import Circumstances, product_of
 from .requests import chooser_for
-from .routes import DeviceRoute, Operands, Route
+from .routes import DeviceRoute, Operands
 from .row_counts import with_rows
 from .validation import Arguments, Validated
 
@@ -52,12 +52,15 @@ class DeviceProduct:
             chooser_for(validated.problem, validated.device, options, validated.encoding),
         )
         self.has_quick_check = not any(map(is_double, (*validated.problem.dtypes, validated.problem.out_dtype)))
+        self.device: int | None = validated.device
         self.is_sketched = validated.is_sketched
         self._plans: dict[object, ForAnySize[Any]] = {}
         self._programs: dict[object, Program] = {}
 
-    def route(self, decision: Decision, rows: int, ignores_out: bool = False) -> Route:
-        plan_on = functools.partial(self._plan, decision._method, rows, ignores_out)
+    def route(
+        self, decision: Decision, rows: int, ignores_out: bool = False, keeping: Keeping = Keeping.NOTHING
+    ) -> DeviceRoute:
+        plan_on = functools.partial(self._plan, decision._method, rows, ignores_out, keeping)
         backend, program = first_accepted(plan_on, decision._method, self.options.backend, self._device)
         replan = functools.partial(plan_on, backend)
         return DeviceRoute(decision, replan, program, self._validated, self._result(rows), self.options.prints)
@@ -83,11 +86,12 @@ class DeviceProduct:
     def is_capturing(self) -> bool:
         return self._device.is_capturing(self._validated.library)
 
-    def _plan(self, method: Method, rows: int, ignores_out: bool, backend: Backend) -> Any:
+    def _plan(self, method: Method, rows: int, ignores_out: bool, keeping: Keeping, backend: Backend) -> Any:
         def plan(rows: int) -> Plan | Refusal:
-            return backend.plan(self._product(rows, ignores_out), method, self._device.capability)
+            product = self._product(rows, ignores_out)._replace(keeping=keeping)
+            return backend.plan(product, method, self._device.capability)
 
-        return self._planned((backend, method, ignores_out), plan, rows)
+        return self._planned((backend, method, ignores_out, keeping), plan, rows)
 
     def _planned(self, key: object, make: Callable[[int], Any], rows: int) -> Any:
         if not self._any_rows:

@@ -18,6 +18,7 @@ from .validation import Arguments, Validated
 
 
 class HostProduct:
+    device: int | None = None
     has_quick_check = False
 
     def __init__(self, arguments: Arguments, validated: Validated, options: Options) -> None:

@@ -97,9 +97,15 @@ def resolve(saved: Snapshot, given: tuple[Any, ...]) -> Options:
 
 
 def checked_options(saved: Snapshot, keywords: Keywords) -> Options:
+    return sited_options(saved, keywords)[0]
+
+
+def sited_options(saved: Snapshot, keywords: tuple[Any, ...]) -> tuple[Options, tuple[Any, ...]]:
+    """Also the keywords, with their site if a pattern may name it."""
     reject_unhashable(keywords)
-    options = resolve(saved, keywords)
-    return resolve(saved, with_site(keywords)) if options.needs_site else options
+    if resolve(saved, keywords).needs_site:
+        keywords = with_site(keywords)
+    return resolve(saved, keywords), keywords
 
 
 def with_site(keywords: tuple[Any, ...]) -> Keywords:

@@ -1,52 +1,74 @@
-"""A call's first time: validate it, decide, plan and bind."""
+"""A call's first time: validate it and decide, then plan and bind."""
 
 import functools
-from collections.abc import Callable
 
 from ..dtypes import is_complex
 from ..errors import BadTypeError
+from ..planning.product import Keeping
 from .checked_routes import CheckedRoute, Routable, needs_check
 from .device_products import DeviceProduct
 from .host_products import HostProduct
 from .options import Options
 from .product_views import Circumstances
 from .requests import decide
-from .routes import HandOver, Runner
+from .routes import DeviceRoute, Runner
 from .row_counts import NOMINAL_ROWS, varying_rows, with_rows
 from .validation import Arguments, Validated, validate
 
 CACHED_FAMILIES = 1024
 
-# By a library's name, what loads its `step_in`. Front ends stand above this package, so they are told to it.
-FRONT_ENDS: dict[str, Callable[[], Callable[..., object]]] = {}
+
+class Prospect:
+    """A call that is validated and decided. It is planned only once it runs, which a front end may not want."""
+
+    def __init__(self, product: Routable, rows: int, is_tall: bool = False) -> None:
+        """`is_tall`: it has `varying_rows`."""
+        self.product, self.rows, request = product, rows, product.chooser.request
+        self.decision = decide(product.chooser, rows)
+        self.has_tolerance = request.tolerance is not None
+        self.is_checked = needs_check(product.chooser, self.decision)
+        # Of `a`, where a later product could reuse their conversion.
+        self.converted_elements = 0
+        if is_tall and not self.is_checked and self.decision.precision.input_dtype.itemsize == 2:
+            self.converted_elements = request.problem.batch * rows * request.problem.k
+
+    @functools.cached_property
+    def route(self) -> Runner:
+        if self.is_checked:
+            return CheckedRoute(self.product, self.decision, self.rows)
+        return self.product.route(self.decision, self.rows)
+
+    @functools.cached_property
+    def keeping_route(self) -> DeviceRoute:
+        return self._route_that(Keeping.KEEPS)
+
+    @functools.cached_property
+    def reusing_route(self) -> DeviceRoute:
+        return self._route_that(Keeping.REUSES)
+
+    def _route_that(self, keeping: Keeping) -> DeviceRoute:
+        assert isinstance(self.product, DeviceProduct)
+        return self.product.route(self.decision, self.rows, keeping=keeping)
 
 
-def build_route(arguments: Arguments, circumstances: Circumstances, options: Options) -> Runner:
+def build_prospect(arguments: Arguments, circumstances: Circumstances, options: Options) -> Prospect:
     if rows := varying_rows(arguments):
         try:
             family = family_of(with_rows(arguments, NOMINAL_ROWS), circumstances, options)
         except (TypeError, ValueError):
             pass  # raised again below, with the caller's own shapes in the message
         else:
-            return _decided(family, rows)
+            return Prospect(family, rows, is_tall=True)
     validated = _validate(arguments, circumstances, options)
-    if any(signature.detail is True for signature in arguments.named.values()):
-        return HandOver(FRONT_ENDS[validated.library.name](), arguments.linear)
     if validated.device is None:
-        return _decided(HostProduct(arguments, validated, options), validated.problem.m)
-    return _decided(DeviceProduct(arguments, validated, circumstances, options, any_rows=False), validated.problem.m)
+        return Prospect(HostProduct(arguments, validated, options), validated.problem.m)
+    product = DeviceProduct(arguments, validated, circumstances, options, any_rows=False)
+    return Prospect(product, validated.problem.m)
 
 
 @functools.lru_cache(maxsize=CACHED_FAMILIES)
 def family_of(arguments: Arguments, circumstances: Circumstances, options: Options) -> DeviceProduct:
     return DeviceProduct(arguments, _validate(arguments, circumstances, options), circumstances, options, any_rows=True)
-
-
-def _decided(product: Routable, rows: int) -> Runner:
-    decision = decide(product.chooser, rows)
-    if needs_check(product.chooser, decision):
-        return CheckedRoute(product, decision, rows)
-    return product.route(decision, rows)
 
 
 def _validate(arguments: Arguments, circumstances: Circumstances, options: Options) -> Validated:

@@ -65,7 +65,7 @@ class DeviceRoute(Route):
         prints: bool,
     ) -> None:
         super().__init__(decision, prints)
-        self._replan = replan
+        self._replan, self.kept = replan, program.kept
         self._program, self._device, self._library = program, program.device, validated.library
         self._allocate = self._library.allocator(shape, decision.out_dtype, self._device.index)
         self._scaled_weights = [(slot, EXPONENT_SLOTS[slot]) for slot in validated.scaled_weights]
@@ -89,13 +89,3 @@ class DeviceRoute(Route):
             slots[exponents] = operands[weight]._exponents_address
         self._program.enqueue(self._library, slots, alpha, beta)
         return out
-
-
-class HandOver:
-    """For arrays that their front end must see first, as when PyTorch records gradients. It calls back."""
-
-    def __init__(self, step_in: Callable[..., Any], linear: bool) -> None:
-        self._step_in, self._linear = step_in, linear
-
-    def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
-        return self._step_in(operands, self._linear, keywords)

@@ -14,7 +14,7 @@ def varying_rows(arguments: Arguments) -> int | None:
     assert isinstance(a, Signature) and isinstance(b, Signature)
     if a.device is None or len(a.shape) < 2 or len(b.shape) != 2 or (rows := a.shape[-2]) <= FEW_ROWS:
         return None
-    if a.detail or b.detail is True or (bias and bias.detail) or not _is_stacked(a):
+    if a.detail or (bias and bias.detail) or not _is_stacked(a):
         return None
     for other in (c, out):
         if other and (other.detail or (_has_rows(other) and (other.shape[-2] != rows or not _is_stacked(other)))):

@@ -11,12 +11,15 @@ from typing import Any, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Called before any block is entered, while what is in force is still what was around it.
+BEFORE_ENTRY: list[Callable[[], None]] = []
+
 
 class Entry:
     """One time that a block was entered."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, block: "Block | None" = None) -> None:
+        self.value, self.block = value, block
         self.token: Token[Stack] | None = None
 
 
@@ -48,7 +51,7 @@ class Block:
         self._open: list[Entry] = []
 
     def __enter__(self) -> None:
-        entry = Entry(self._value)
+        entry = self._begin()
         self._open.append(entry)
         entry.token = self._variable.set(Stack((entry, *self._variable.get().entries)))
 
@@ -66,6 +69,15 @@ class Block:
                 for other in list(_stacks):
                     other.hold(other.without(entry))
         self._variable.set(Stack(stack.without(entry)))
+        self._end(entry)
+
+    def _begin(self) -> Entry:
+        for callback in BEFORE_ENTRY:
+            callback()
+        return Entry(self._value, self)
+
+    def _end(self, entry: Entry) -> None:
+        """For a kind of block that holds more than a value."""
 
     def __call__(self, function: Function) -> Function:
         def call(*arguments: Any, **keywords: Any) -> Any:
@@ -114,17 +126,18 @@ class Block:
 
     def _resumer(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         """This block, and those that a generator opens within it, hold only while the generator runs."""
-        own: tuple[Entry, ...] = (Entry(self._value),)
+        own: tuple[Entry, ...] = ()
 
         @contextlib.contextmanager
         def resumed() -> Iterator[None]:
             nonlocal own
-            outer = self._variable.get()
-            self._variable.set(Stack((*own, *outer.entries)))
+            outer, entry = self._variable.get(), self._begin()
+            self._variable.set(Stack((*own, entry, *outer.entries)))
             try:
                 yield
             finally:
-                own = self._variable.get().without(*outer.entries)
+                own = self._variable.get().without(entry, *outer.entries)
                 self._variable.set(outer)
+                self._end(entry)
 
         return resumed

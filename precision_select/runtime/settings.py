@@ -67,9 +67,15 @@ def restored(saved: Snapshot) -> Iterator[None]:
         _environment.reset(tokens[1])
 
 
-def portable_snapshot() -> Snapshot:
-    """One for another machine, which may not have this one's policy file."""
-    frames, (rules, *others) = snapshot()
+def with_rules(saved: Snapshot, rules: str) -> Snapshot:
+    """As within one more `override`."""
+    frames, environment = saved
+    return (Frame(rules, None, None), *frames), environment
+
+
+def portable(saved: Snapshot) -> Snapshot:
+    """For another machine, which may not have this one's policy file."""
+    frames, (rules, *others) = saved
     return frames, (rules and inlined(os.fsdecode(rules), "env"), *others)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..arrays.base import NUMPY, Library, Signature
 from ..cuda.views import Slot
 from ..dtypes import F32, DType, is_complex, parse_dtype, promote
-from ..errors import BadTypeError, BadValueError, must_be
+from ..errors import BadTypeError, MismatchError, must_be
 from ..formats import Format
 from ..policies.problem import Operand, Problem
 from ..specs import Geometry, Shape, Spec, broadcasts_to, product_geometry, swap_last
@@ -104,7 +104,7 @@ def _common_place(named: dict[str, Signature]) -> tuple[Library, int | None]:
         if is_weight and name in ("c", "bias", "out"):
             raise BadTypeError(f"{name} must be an array; got a Weight")
         if other.device != first.device or not (is_weight or other.library is first.library):
-            error = BadTypeError if other.library is not first.library else BadValueError
+            error = BadTypeError if other.library is not first.library else MismatchError
             advice = (
                 "build the Weight from an array that is there, or pass device= to load_gguf"
                 if is_weight
@@ -124,13 +124,13 @@ def _geometry(arguments: Arguments) -> Geometry:
     for name, signature in arguments.named.items():
         if encoding_of(signature) and len(signature.shape) != 2:
             accepted = f"one weight, such as {name}[0] of a stack of experts"
-            raise BadValueError(f"{name} must be {accepted}; got a stack of shape {signature.shape}")
+            raise MismatchError(f"{name} must be {accepted}; got a stack of shape {signature.shape}")
     if not arguments.linear:
         return product_geometry(a, b)
     if len(b) != 2:
-        raise BadValueError(must_be("the shape of w", "(n, k)", b))
+        raise MismatchError(must_be("the shape of w", "(n, k)", b))
     if not a or a[-1] != b[1]:
-        raise BadValueError(must_be("the shape of x", f"(..., {b[1]}), as w has shape {b}", a))
+        raise MismatchError(must_be("the shape of x", f"(..., {b[1]}), as w has shape {b}", a))
     return product_geometry(a, swap_last(b))
 
 
@@ -154,16 +154,16 @@ def _check_addends(arguments: Arguments, geometry: Geometry, dtypes: dict[str, D
             raise BadTypeError(f"the dtype of {name} must be real, as the result is; got {dtypes[name].name}")
     result: Shape = geometry.result
     if arguments.c and not broadcasts_to(arguments.c.shape, result):
-        raise BadValueError(must_be("the shape of c", f"one that broadcasts to {result}", arguments.c.shape))
+        raise MismatchError(must_be("the shape of c", f"one that broadcasts to {result}", arguments.c.shape))
     if arguments.bias and arguments.bias.shape != (geometry.n,):
-        raise BadValueError(must_be("the shape of bias", str((geometry.n,)), arguments.bias.shape))
+        raise MismatchError(must_be("the shape of bias", str((geometry.n,)), arguments.bias.shape))
     if arguments.out and arguments.out.shape != result:
-        raise BadValueError(must_be("the shape of out", str(result), arguments.out.shape))
+        raise MismatchError(must_be("the shape of out", str(result), arguments.out.shape))
     if (
         arguments.out
         and 0 not in result
         and any(s == 0 and size > 1 for s, size in zip(arguments.out.strides, result, strict=False))
     ):
-        raise BadValueError(
+        raise MismatchError(
             must_be("out", "an array of its own, not a broadcast view", f"strides {arguments.out.strides}")
         )

@@ -1,101 +1,134 @@
-"""Products that autograd records."""
+"""A product's derivatives, backward and forward. They are products themselves."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
-from ..errors import BadValueError
-from ..policies.op_names import gradient_of
-from ..runtime.lookup import multiply
-from ..runtime.options import Keywords, is_fastest, named_precision
-from ..runtime.settings import Snapshot, override, restored, snapshot
+from ..arrays.torch_internals import SingleLevelFunction, carries_tangents, never_compiled, tangents_enabled
 from ..specs import Shape
 from ..weights.weight import Weight
+from .calls import Call
+from .narrowing import can_narrow, narrowed
+
+# alpha * a @ b, under a call's own settings, whatever is in force on this thread.
+Multiply: TypeAlias = Callable[[Any, Any, Call], Any]
 
 
-def step_in(operands: tuple[Any, ...], linear: bool, keywords: tuple[Any, ...]) -> Any:
-    """Run a call in which some tensor needs a gradient, or is a conjugate or negated view."""
-    *inputs, out, alpha, beta = operands
-    tracked = False
-    for place, x in enumerate(inputs):
-        if isinstance(x, torch.Tensor):
-            tracked = tracked or x.requires_grad
-            if x.is_conj() or x.is_neg():
-                inputs[place] = x.resolve_conj().resolve_neg()
-    a, b, c, bias = inputs
-    tracked = torch.is_grad_enabled() and (tracked or (out is not None and out.requires_grad))
-    if out is not None and (tracked or out.is_conj() or out.is_neg()):
-        raise BadValueError(
-            "out must be left out where gradients are recorded, and cannot be a conjugate view; "
-            "use the returned tensor, or torch.no_grad()"
-        )
-    if tracked:
-        # Autograd runs backward on another thread, and perhaps after the overrides have ended.
-        return _Product.apply(a, b, c, bias, _Forward(alpha, beta, linear, keywords, snapshot()))
-    return multiply(a, b, c, bias, out, alpha, beta, linear, keywords)
+class Recording(NamedTuple):
+    call: Call
+    compute: Callable[[], Any]
+    multiply: Multiply
+    copies: tuple[Any, ...] | None = None  # given where the gradients run in BF16: of `a` and `b`, or None for either
 
 
-class _Forward(NamedTuple):
-    alpha: complex
-    beta: complex
-    linear: bool
-    keywords: tuple[Any, ...]
-    settings: Snapshot
+def requires_grad(operand: Any) -> bool:
+    return operand is not None and type(operand) is not Weight and operand.requires_grad
 
 
-class _Product(torch.autograd.Function):  # type: ignore[misc]
+def recorded(a: Any, b: Any, c: Any, bias: Any, recording: Recording) -> Any:
+    outputs = Product.apply(a, b, c, bias, recording)
+    return outputs if recording.copies is None else outputs[0]
+
+
+class Product(SingleLevelFunction):  # type: ignore[misc]
+    """The copies are saved in place of the operands. They are outputs too, so a second derivative reaches through."""
+
     @staticmethod
-    def forward(ctx: Any, a: Any, b: Any, c: Any, bias: Any, call: _Forward) -> Any:
-        needs = ctx.needs_input_grad
-        a_weight, b_weight = a if type(a) is Weight else None, b if type(b) is Weight else None
+    def forward(ctx: Any, a: Any, b: Any, c: Any, bias: Any, recording: Recording) -> Any:
+        call, compute, multiply, copies = recording
+        needs_a, needs_b = ctx.needs_input_grad[:2]
+        weights = a if type(a) is Weight else None, b if type(b) is Weight else None
+        inputs = [x is not None and (x.shape, getattr(x, "dtype", None)) for x in (a, b, c, bias)]
+        result = compute()
+        ctx.product = call, multiply, weights, inputs, copies is not None
+        a, b = None if weights[0] else a, None if weights[1] else b
+        if carries_tangents():
+            ctx.result = result.shape, result.dtype
+            ctx.save_for_forward(a, b)
+            ctx.set_materialize_grads(False)
+        if copies is not None:
+            copies = tuple(copy if copy is None else copy.detach() for copy in copies)
+            a, b = (x if copy is None else copy for x, copy in zip((a, b), copies, strict=True))
+            unneeded = (x for x, needs in zip(copies, (needs_a, needs_b), strict=True) if x is not None and not needs)
+            ctx.mark_non_differentiable(*unneeded)
+            ctx.set_materialize_grads(False)
         # Each operand is kept only for the other's gradient.
-        ctx.save_for_backward(a if needs[1] and not a_weight else None, b if needs[0] and not b_weight else None)
-        ctx.call, ctx.weights = call, (a_weight, b_weight)
-        ctx.inputs = [x is not None and (x.shape, getattr(x, "dtype", None)) for x in (a, b, c, bias)]
-        return multiply(a, b, c, bias, None, call.alpha, call.beta, call.linear, call.keywords)
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        return result if copies is None else (result, *copies)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        _, _, needs_c, needs_bias, _ = ctx.needs_input_grad
-        keywords = Keywords(*ctx.call.keywords)
-        of_c = gradient * ctx.call.beta.conjugate() if needs_c else None
-        with restored(ctx.call.settings), override(named_precision(keywords.precision)):
-            found = (*_operand_gradients(ctx, gradient, keywords), of_c, gradient if needs_bias else None)
-        fitted = (None if value is None else _fit(value, *like) for value, like in zip(found, ctx.inputs, strict=True))
+    @never_compiled
+    def backward(ctx: Any, gradient: Any, *of_copies: Any) -> tuple[Any, ...]:
+        call, _, _, inputs, _ = ctx.product
+        found = [None] * 4
+        if gradient is not None:
+            _, _, needs_c, needs_bias, _ = ctx.needs_input_grad
+            of_c = _times(call.beta.conjugate(), gradient) if needs_c else None
+            found = [*_operand_gradients(ctx, gradient), of_c, gradient if needs_bias else None]
+        fitted = [value if value is None else _fit(value, *like) for value, like in zip(found, inputs, strict=True)]
+        for place, of_copy in enumerate(of_copies):
+            if of_copy is not None:
+                fitted[place] = of_copy.float() if fitted[place] is None else fitted[place] + of_copy
         return (*fitted, None)
 
+    @staticmethod
+    def jvp(ctx: Any, of_a: Any, of_b: Any, of_c: Any, of_bias: Any, _: None) -> Any:
+        (call, multiply, weights, _, _), (shape, dtype) = ctx.product, ctx.result
+        call = call.with_result(torch.promote_types(dtype, torch.float32))
+        # An outer transform may want the tangent of this tangent.
+        with tangents_enabled(True):
+            kept = zip(ctx.saved_tensors, weights, strict=True)
+            a, b = (unpack_dual(saved).primal if weight is None else weight for saved, weight in kept)
+            terms = [multiply(*pair, call) for pair in ((of_a, b), (a, of_b)) if pair[0] is not None is not pair[1]]
+            terms += [] if of_c is None else [_times(call.beta, of_c)]
+            terms += [] if of_bias is None else [of_bias]
+            return sum(terms[1:], terms[0]).to(dtype).expand(shape).clone(memory_format=torch.contiguous_format)
 
-def _operand_gradients(ctx: Any, gradient: Any, forward: Keywords) -> tuple[Any, Any]:
-    kept = zip(ctx.saved_tensors, ctx.weights, strict=True)
+
+def _operand_gradients(ctx: Any, gradient: Any) -> tuple[Any, Any]:
+    forward, multiply, weights, ((a_shape, a_dtype), (b_shape, b_dtype), _, _), in_bf16 = ctx.product
+    needs_a, needs_b = ctx.needs_input_grad[:2]
     # A prepared weight's precision was chosen for the forward product, so the gradient decides anew.
-    a, b = (saved if weight is None else weight._thawed() for saved, weight in kept)
-    (a_shape, a_dtype), (b_shape, b_dtype) = ctx.inputs[:2]
-    op, precision = gradient_of(forward.op), forward.precision if is_fastest(forward.precision) else None
+    a, b = (x if weight is None else weight._thawed() for x, weight in zip(ctx.saved_tensors, weights, strict=True))
+    call, result_dtype = forward.of_gradient(), gradient.dtype
 
     def product(left: Any, right: Any, dtype: Any) -> Any:
-        # FP32 at least where a batch is summed afterwards, and complex until the imaginary part is dropped.
-        if gradient.ndim > 2 or gradient.is_complex():
-            dtype = torch.promote_types(torch.promote_types(dtype, gradient.dtype), torch.float32)
-        keywords = forward._replace(op=op, precision=precision, out_dtype=dtype)
-        return multiply(left, right, None, None, None, ctx.call.alpha.conjugate(), 1.0, False, keywords)
+        # No narrower than the forward result, which met the tolerance, and FP32 where a batch is summed afterwards.
+        dtype = torch.promote_types(dtype, result_dtype)
+        return multiply(left, right, call.with_result(dtype if shares_b else torch.promote_types(dtype, torch.float32)))
 
     if len(b_shape) == 1:
         gradient, b = gradient.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
     if len(a_shape) == 1:
         gradient, a = gradient.unsqueeze(-2), None if a is None else a.unsqueeze(0)
+    if in_bf16 and needs_a and needs_b and not torch.is_grad_enabled() and can_narrow(gradient):
+        gradient = narrowed(gradient)
     shares_b = len(b_shape) <= 2
     if shares_b:  # one tall product, so that the sum over the batch happens in the accumulator
-        gradient, a = gradient.flatten(0, -2), a.flatten(0, -2) if torch.is_tensor(a) else a
+        gradient, a = _stacked(gradient), _stacked(a) if torch.is_tensor(a) else a
     of_a = of_b = None
-    if ctx.needs_input_grad[0]:
-        of_a = product(gradient, _adjoint(_transpose(b) if ctx.call.linear else b), a_dtype)
+    if needs_a:
+        of_a = product(gradient, _adjoint(_transpose(b) if forward.linear else b), a_dtype)
         of_a = of_a.reshape(a_shape) if shares_b else of_a
-    if ctx.needs_input_grad[1] and ctx.call.linear:
+    if needs_b and forward.linear:
         of_b = product(gradient.mT, _transpose(_adjoint(a)), b_dtype)
-    elif ctx.needs_input_grad[1]:
+    elif needs_b:
         of_b = product(_adjoint(a), gradient, b_dtype)
         of_b = of_b.squeeze(-1) if len(b_shape) == 1 else of_b
     return of_a, of_b
+
+
+def _stacked(tensor: Any) -> Any:
+    """`flatten` would do, but for the vectorized gradients of `torch.autograd`."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+def _times(beta: complex, tensor: Any) -> Any:
+    """As in the product, a beta of 0 lets no NaN through."""
+    return tensor if beta == 1 else torch.zeros_like(tensor) if beta == 0 else tensor * beta
 
 
 def _transpose(operand: Any) -> Any:
@@ -108,5 +141,6 @@ def _adjoint(operand: Any) -> Any:
 
 def _fit(gradient: Any, shape: Shape, dtype: Any) -> Any:
     """Undo broadcasting and promotion."""
-    gradient = gradient.sum_to_size(shape)
+    if gradient.shape != shape:
+        gradient = gradient.sum_to_size(shape)
     return (gradient.real if gradient.is_complex() and not dtype.is_complex else gradient).to(dtype)

@@ -1,6 +1,9 @@
 """A matrix of shape (n, k) that is stored quantized or already converted."""
 
+import itertools
 import math
+import uuid
+import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +21,10 @@ from .encoding import Encoding
 from .host_blocks import dequantize_on_host
 from .indexing import checked_index
 
+# A traced product can hold only tensors and text, so it names a weight by a handle that no other process has.
+by_handle: weakref.WeakValueDictionary[str, "Weight"] = weakref.WeakValueDictionary()
+_handles = map(f"{uuid.uuid4().hex}-{{}}".format, itertools.count())
+
 
 class Weight:
     """Made by `prepare`, `quantized` or `load_gguf`, and taken by `linear`, `matmul`, `gemm` and `select`."""
@@ -27,18 +34,26 @@ class Weight:
 
     def __init__(self, data: Any, shape: Shape, encoding: Encoding, exponents: Any = None, sketch: Any = None) -> None:
         """`shape` and `data` are as stored, even when the weight is transposed."""
-        self._data, self._encoding, self._exponents, self._sketch = data, encoding, exponents, sketch
+        self._data, self._exponents, self._sketch = data, exponents, sketch
         self._library = require_library(data, "the data")
         stored = self._library.signature(data)
         # The dtype of a view of blocks is only a label; its elements are reached through the format.
-        self._stored = stored._replace(shape=shape, dtype=F32 if encoding.blocks else stored.dtype, detail=encoding)
-        seen = self._stored
-        if encoding.transposed:
-            seen = seen._replace(shape=swap_last(shape), strides=seen.strides and swap_last(seen.strides))
-        self._described: Described = seen, self._library.address(data)
+        self._stored = stored._replace(shape=shape, dtype=F32 if encoding.blocks else stored.dtype)
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._sketch_address = 0 if sketch is None else self._library.address(sketch)
+        self._see_as(encoding, self._library.address(data))
+
+    def _see_as(self, encoding: Encoding, address: int) -> None:
+        self._encoding = encoding
+        seen = self._stored = self._stored._replace(detail=encoding)
+        if encoding.transposed:
+            seen = seen._replace(shape=swap_last(seen.shape), strides=seen.strides and swap_last(seen.strides))
+        self._described: Described = seen, address
+        # Kept, so that they live as long as this one for a trace that names them.
         self._transpose: Weight | None = None
+        self._unbound: Weight | None = None
+        self._handle = next(_handles)
+        by_handle[self._handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Weight, (self._data, self._stored.shape, self._encoding, self._exponents, self._sketch)
@@ -90,11 +105,16 @@ class Weight:
         return self._described
 
     def _seen_as(self, encoding: Encoding) -> "Weight":
-        return Weight(self._data, self._stored.shape, encoding, self._exponents, self._sketch)
+        other = object.__new__(Weight)
+        vars(other).update(vars(self))
+        other._see_as(encoding, self._described[1])
+        return other
 
     def _thawed(self) -> "Weight":
         """The same values, bound to no precision."""
-        return self._seen_as(replace(self._encoding, thawed=True, sketched=False)) if self._encoding.prepared else self
+        if self._encoding.prepared and self._unbound is None:
+            self._unbound = self._seen_as(replace(self._encoding, thawed=True, sketched=False))
+        return self if self._unbound is None else self._unbound
 
     def _values(self, library: Library) -> Any:
         if self._stored.device is None:

@@ -31,9 +31,11 @@ template <class Real> DEVICE void start_levels(int* levels, const Real (&scaled)
     store_vector<int>(reinterpret_cast<char*>(levels), found);
 }
 
+// The conversion of `b` clears both totals, as that of `a` comes before it and may have to read the previous ones.
 template <class Args> DEVICE void start_missing(const Args& args, int missing_view) {
-    if (BALANCE == STARTS_LEVELS && blockIdx.x == 0 && threadIdx.x == 0)
-        reinterpret_cast<u64*>(args.start[missing_view])[args.settings.side] = 0;
+    u64* missing = reinterpret_cast<u64*>(args.start[missing_view]);
+    if (BALANCE == STARTS_LEVELS && args.settings.side && blockIdx.x == 0 && threadIdx.x == 0)
+        missing[0] = missing[1] = 0;
 }
 
 // The view MISSING holds each operand's total. On ordinary data both are zero.

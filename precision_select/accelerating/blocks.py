@@ -1,0 +1,70 @@
+"""`ps.accelerate`."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..errors import BadTypeError, must_be
+from ..runtime.ambient import accelerating
+from ..runtime.scopes import Block, Entry
+from .consents import Consent
+from .installation import Hooks, Installation
+
+_COMPILER = "torch._dynamo"
+
+
+def _pytorch() -> Hooks:
+    from .torch_hooks import install
+
+    return install()
+
+
+def _pytorchs_compiler() -> Hooks:
+    from .torch_compiled import install
+
+    return install()
+
+
+_installation = Installation({"torch": _pytorch, _COMPILER: _pytorchs_compiler})
+
+
+class _Accelerating(Block):
+    def __init__(self, model: Any) -> None:
+        super().__init__(accelerating, None)
+        self._model = model
+
+    def _begin(self) -> Entry:
+        return _uncompiled(self._consent)()
+
+    def _end(self, entry: Entry) -> None:
+        _uncompiled(entry.value.withdraw)()
+
+    def _consent(self) -> Entry:
+        entry, outer = super()._begin(), accelerating.get().values
+        paths: Mapping[int, str] = outer[0].paths if outer and outer[0].holds() else {}
+        if self._model is not None:
+            paths = {**paths, **{id(module): path for path, module in self._model.named_modules()}}
+        _installation.hold()
+        entry.value = Consent(paths)
+        entry.value.held.callback(_installation.release)
+        if _COMPILER in sys.modules:
+            from .torch_compiled import join_compiled_call
+
+            entry.value.held.callback(join_compiled_call())
+        return entry
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return sys.modules["torch"].compiler.disable(function) if _COMPILER in sys.modules else function
+
+
+def accelerate(model: Any = None) -> Block:
+    """Within the block or the decorated function, for this thread and task, PyTorch's own products come through us.
+
+    That is the consent to lower float32 in them. With a `model`, its modules' paths name the products, so that
+    patterns and built-in floors match them.
+    """
+    if model is not None and not ("torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)):
+        hint = "; to decorate a function, write @ps.accelerate()" if callable(model) else ""
+        raise BadTypeError(must_be("model", "a torch.nn.Module or None", model) + hint)
+    return _Accelerating(model)

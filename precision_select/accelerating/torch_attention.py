@@ -1,0 +1,114 @@
+"""Whether fused attention gets 16-bit inputs, and which."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..arrays import torch_internals as internals
+from ..arrays.torch_tensors import torch_dtype
+from ..dtypes import F32
+from ..policies.order import Chooser
+from ..policies.overrides import CLASS
+from ..policies.problem import Decision, Operand, Problem
+from ..precisions import TRAITS, Guard, Precision
+from ..runtime.observers import observe
+from ..runtime.options import Keywords, Options, resolve
+from ..runtime.requests import chooser_for, decide
+from ..runtime.settings import snapshot
+from ..torch.attention import Attention, in_guarded_f16, unscaled
+from .torch_taking import Native, Origin, native_for
+
+# So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
+_DECODING_QUERIES = 8
+_NOMINAL = Problem(Operand(F32), Operand(F32), batch=1, m=1024, n=1024, k=64, out_dtype=F32)
+
+
+def attention(
+    original: Callable[..., Any],
+    origin: Origin,
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    native = native_for(query, key, value)
+    if not native or not (native.by_autocast or native.dtype is torch.float32) or not _is_ordinary(call, native):
+        return NotImplemented
+    options = resolve(snapshot(), Keywords(origin.attention))
+    queries, keys = (internals.likely_size(x.shape[-2]) for x in (query, key))
+    is_decoding = queries <= _DECODING_QUERIES and queries < keys
+    decision, insists = _decided(options, query.device.index if query.is_cuda else None, is_decoding)
+    if not internals.is_traced():
+        observe(origin.attention, decision, None, options.prints)
+    traits = TRAITS[decision.precision]
+    dtype = torch_dtype(traits.input_dtype)
+    if native.by_autocast and not insists and (dtype is not torch.float16 or native.dtype is torch.bfloat16):
+        return NotImplemented
+    if traits.guard is Guard.NONE:
+        is_native = dtype is native.dtype is torch.float32
+        return NotImplemented if is_native else unscaled(call, original, dtype, native.dtype)
+    # The scale of the backward pass has no rules for transforms, and PyTorch's unfused attention widens its inputs.
+    if internals.is_transformed() or internals.carries_tangents() or not _may_fuse():
+        return NotImplemented
+    return in_guarded_f16(call, original, native.dtype)
+
+
+def _is_ordinary(call: Attention, native: Native) -> bool:
+    query, key, value, mask = call[:4]
+    tensors = call[:3] if mask is None else call[:4]
+    for x in tensors:
+        if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested or internals.is_wrapper(x):
+            return False
+        if x.device != query.device or not (x.is_cuda or x.is_cpu) or x.numel() == 0:
+            return False
+    if not (3 <= query.ndim == key.ndim == value.ndim and key.shape[:-1] == value.shape[:-1]):
+        return False
+    heads, key_heads = query.shape[-3], key.shape[-3]
+    if query.shape[:-3] != key.shape[:-3] or (heads % key_heads if call.enable_gqa else heads != key_heads):
+        return False
+    if mask is not None:
+        scores = (*query.shape[:-1], key.shape[-2])
+        fits = all(size in (1, wanted) for size, wanted in zip(mask.shape[::-1], scores[::-1], strict=False))
+        is_known = mask.dtype in (torch.bool, torch.float32) or (native.by_autocast and mask.dtype is native.dtype)
+        if not (fits and 2 <= mask.ndim <= query.ndim and is_known) or call.is_causal:
+            return False
+    return query.shape[-1] == key.shape[-1] and not isinstance(call.scale, torch.Tensor)
+
+
+def _may_fuse() -> bool:
+    cuda = torch.backends.cuda
+    return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
+
+
+@functools.lru_cache(maxsize=1024)
+def _decided(options: Options, device: int | None, is_decoding: bool) -> tuple[Decision, bool]:
+    """The decision for a product, brought to what the fused kernels have; and whether the user has a say in it."""
+    chooser = chooser_for(_NOMINAL, device, options, any_shape=True)
+    request = chooser.request
+
+    def instead(precision: Precision, source: Any, because: str) -> Decision:
+        named = decide(Chooser(request._replace(precision=precision, tolerance=None, fastest=False)))
+        return dataclasses.replace(named, source=source, reason=f"{precision} because {because}.")
+
+    if request.tolerance is not None:
+        is_double = bool(request.imposed and not request.imposed.admits(Precision.F32_F32))
+        precision = Precision.F64_F64 if is_double else Precision.F32_F32
+        return instead(precision, "requirement", "a tolerance cannot be measured in fused attention"), True
+    decision = decide(chooser)
+    traits, because = TRAITS[decision.precision], decision.reason.partition(" because ")[2].removesuffix(".")
+    if is_decoding and not (chooser.insists or (request.rule and request.rule.value == CLASS)):
+        decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
+    elif traits.has_narrow_sums:
+        decision = instead(Precision.F16_F32, decision.source, f"{because}; fused attention accumulates in FP32")
+    elif traits.rounds_in_gemm or traits.parts > 1:
+        decision = instead(Precision.F32_F32, decision.source, f"{because}, which fused attention does not have")
+    return decision, chooser.insists

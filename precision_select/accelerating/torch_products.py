@@ -1,0 +1,132 @@
+"""PyTorch's products in our terms. Each takes only what its original would, so that errors stay PyTorch's own.
+
+A handler has its original's arguments after the first two, and answers NotImplemented for what it leaves alone.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from ..arrays import torch_internals as internals
+from ..arrays.torch_tensors import TORCH
+from ..planning.contractions import Step, plan_contraction
+from .torch_taking import Native, Origin, native_for, offer, would_take
+
+Original: TypeAlias = Callable[..., Any]
+
+
+def linear(original: Original, origin: Origin, input: Any, weight: Any, bias: Any = None) -> Any:
+    native = native_for(input, weight) if bias is None else native_for(input, weight, bias)
+    return offer(origin, native, (input, weight, None, bias), linear=True) if native else NotImplemented
+
+
+def matmul(original: Original, origin: Origin, input: Any, other: Any) -> Any:
+    native = native_for(input, other)
+    return offer(origin, native, (input, other, None, None)) if native else NotImplemented
+
+
+def mm(original: Original, origin: Origin, input: Any, mat2: Any) -> Any:
+    native = native_for(input, mat2)
+    return (
+        offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(2, input, mat2) else NotImplemented
+    )
+
+
+def bmm(original: Original, origin: Origin, input: Any, mat2: Any) -> Any:
+    native = native_for(input, mat2)
+    return (
+        offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(3, input, mat2) else NotImplemented
+    )
+
+
+def addmm(
+    original: Original, origin: Origin, input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    return _added(origin, 2, input, mat1, mat2, alpha, beta)
+
+
+def baddbmm(
+    original: Original, origin: Origin, input: Any, batch1: Any, batch2: Any, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    return _added(origin, 3, input, batch1, batch2, alpha, beta)
+
+
+def _are_of_rank(rank: int, a: Any, b: Any) -> bool:
+    return a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2]
+
+
+def _added(origin: Origin, rank: int, c: Any, a: Any, b: Any, alpha: Any, beta: Any) -> Any:
+    native = native_for(a, b, c)
+    # With an alpha of 0, PyTorch reads neither factor, where we would pass their NaNs on.
+    if not (native and _are_of_rank(rank, a, b) and {type(alpha), type(beta)} <= {int, float} and alpha):
+        return NotImplemented
+    is_bias = beta == 1 and c.shape == b.shape[-1:]  # which cuBLAS can add as it writes
+    return offer(origin, native, (a, b, None, c) if is_bias else (a, b, c, None), factors=(float(alpha), float(beta)))
+
+
+def einsum(original: Original, origin: Origin, equation: Any, tensors: Any, *, path: Any = None) -> Any:
+    native = native_for(*tensors) if isinstance(tensors, tuple | list) and len(tensors) > 1 else None
+    if not (native and isinstance(equation, str) and re.fullmatch(r"[a-zA-Z., ]*(->[a-zA-Z. ]*)?", equation)):
+        return NotImplemented
+    try:
+        steps, sizes = plan_contraction(equation, tuple(TORCH.outline(x)[1] for x in tensors))
+    except (ValueError, TypeError, IndexError):
+        return NotImplemented
+    taken = [would_take(origin, native, tensors[0], *step.shapes(sizes)) if step.inner else False for step in steps]
+    if not any(taken) or 0 in sizes.values():
+        return NotImplemented
+    operands = list(tensors)
+    for step, is_taken in zip(steps, taken, strict=True):
+        chosen = [operands[place] for place in step.places]
+        operands = [x for place, x in enumerate(operands) if place not in step.places]
+        operands.append(
+            _contracted(original, origin, native, step, chosen) if is_taken else original(step.equation, chosen)
+        )
+    return operands[0]
+
+
+def _contracted(original: Original, origin: Origin, native: Native, step: Step, pair: list[Any]) -> Any:
+    wanted = step.batch + step.rows + step.inner, step.batch + step.inner + step.columns
+    # PyTorch transposes, takes diagonals and sums as is needed; the first two are views.
+    a, b = (original(f"{term}->{labels}", [x]) for term, labels, x in zip(step.terms, wanted, pair, strict=True))
+    sizes = dict(zip("".join(wanted), (*a.shape, *b.shape), strict=True))
+    a, b = (x.reshape(shape) for x, shape in zip((a, b), step.shapes(sizes), strict=True))
+    product = offer(origin, native, (a, b, None, None))
+    if product is NotImplemented:
+        return original(step.equation, pair)
+    labels = step.batch + step.rows + step.columns
+    labels += "".join(label for label in step.result if label not in labels)  # broadcast by a later step
+    return product.view([sizes.get(label, 1) for label in labels]).permute([labels.index(x) for x in step.result])
+
+
+def grouped_mm(
+    original: Original, origin: Origin, input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    """Float32 experts, for which PyTorch too reads the offsets on the host and runs one product after another."""
+    operands = (input, mat2, offs)
+    if not all(isinstance(x, torch.Tensor) for x in operands) or bias is not None or out_dtype is not None:
+        return NotImplemented
+    kinds = [(x.ndim, x.dtype) for x in operands]
+    if kinds != [(2, torch.float32), (3, torch.float32), (1, torch.int32)] or internals.is_traced():
+        return NotImplemented
+    if len(offs) != len(mat2) or internals.is_stand_in(offs) or internals.is_transformed() or not len(offs):
+        return NotImplemented
+    native, rows = Native(torch.float32, by_autocast=False), len(input)
+    if not would_take(origin, native, input, (max(rows // len(offs), 2), input.shape[1]), mat2.shape[1:]):
+        return NotImplemented
+    ends = offs.tolist()
+    counts = [end - start for start, end in zip([0, *ends], [*ends, rows], strict=True)]
+    if min(counts) < 0 or input.shape[1] != mat2.shape[1]:
+        return NotImplemented
+    *groups, unused = input.split(counts)
+    with torch.autocast(input.device.type, enabled=False):
+        pairs = zip(groups, mat2.unbind(), strict=True)
+        results = [_product_or_own(origin, native, group, expert) for group, expert in pairs]
+    return torch.cat([*results, unused.new_zeros(len(unused), mat2.shape[2])])
+
+
+def _product_or_own(origin: Origin, native: Native, a: Any, b: Any) -> Any:
+    product = offer(origin, native, (a, b, None, None)) if len(a) else NotImplemented
+    return torch.ops.aten.mm(a, b) if product is NotImplemented else product

@@ -1,0 +1,30 @@
+"""All that a product takes from the blocks around it, kept for code that is run again later or elsewhere."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from .checked_routes import recalling, remembered
+from .scopes import Stack
+from .settings import restored, snapshot
+
+# The blocks of `accelerate`.
+accelerating: ContextVar[Stack] = ContextVar("precision_select_accelerating", default=Stack(()))  # noqa: B039
+
+
+class Ambient:
+    """As it is now."""
+
+    def __init__(self) -> None:
+        self._settings, self._needed = snapshot(), dict(remembered.get())
+        self._blocks = [entry.block for entry in accelerating.get().entries if entry.block and entry.value.holds()]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(restored(self._settings))
+            stack.enter_context(recalling(dict(self._needed)))
+            stack.callback(accelerating.reset, accelerating.set(Stack(())))
+            for block in reversed(self._blocks):
+                stack.enter_context(block)
+            yield

@@ -1,0 +1,135 @@
+"""All of a product but its tensors, and the text in which a traced graph keeps it."""
+
+import functools
+import json
+from typing import Any, NamedTuple
+
+from ..dtypes import F32
+from ..errors import BadValueError, UnavailableError
+from ..hardware.gpu import Gpu, GpuClass
+from ..policies.op_names import Site, gradient_of
+from ..policies.problem import Decision
+from ..precisions import Precision
+from ..runtime.options import Keywords, is_fastest, named_precision, sited_options
+from ..runtime.settings import VARIABLES, Frame, Snapshot, environment_text, on_worker, portable, with_rules
+from ..weights.weight import Weight, by_handle
+
+# Exported programs hold this text, so a change of its form needs a reader for the earlier one.
+FORMAT = 1
+_CACHED_CALLS = 2**16
+
+
+class Call(NamedTuple):
+    alpha: complex
+    beta: complex
+    linear: bool
+    keywords: tuple[Any, ...]
+    settings: Snapshot
+
+    def with_result(self, dtype: Any) -> "Call":
+        return self._replace(keywords=(*self.keywords[:5], dtype, self.keywords[6]))
+
+    def of_gradient(self) -> "Call":
+        """A precision that the call names counts as an override, so that the gradient's floor can lift it."""
+        keywords, settings = _of_gradient(self.keywords, self.settings)
+        return Call(self.alpha.conjugate(), 1.0, False, keywords, settings)
+
+
+@functools.lru_cache(maxsize=_CACHED_CALLS)
+def _of_gradient(given: tuple[Any, ...], settings: Snapshot) -> tuple[Keywords, Snapshot]:
+    forward = Keywords(*given)
+    named, fastest = named_precision(forward.precision), forward.precision if is_fastest(forward.precision) else None
+    keywords = forward._replace(op=gradient_of(forward.op), precision=fastest, out_dtype=None)
+    return keywords, with_rules(settings, named) if named else settings
+
+
+def plain_card(gpu: Any) -> Any:
+    if not isinstance(gpu, Gpu):
+        return gpu.value if isinstance(gpu, GpuClass) else gpu
+    return gpu.name, gpu.brand, tuple(gpu.compute_capability), plain_card(gpu.gpu_class), gpu.tensor_cores
+
+
+def card_of(plain: Any) -> Any:
+    if not isinstance(plain, list | tuple):
+        return plain
+    name, brand, (major, minor), gpu_class, tensor_cores = plain
+    return Gpu(name, brand, (major, minor), GpuClass(gpu_class), tensor_cores)
+
+
+def plain_precision(precision: Any) -> Any:
+    if isinstance(precision, Decision):
+        return precision.precision.value, precision._piece
+    return precision.value if isinstance(precision, Precision) else precision
+
+
+def precision_of(plain: Any) -> Any:
+    """Of an earlier decision, a call reads only the precision and the pieces of K."""
+    if not isinstance(plain, list | tuple):
+        return plain
+    return Decision(Precision(plain[0]), F32, None, 0, False, "call", "", plain[1])
+
+
+def plain_settings(settings: Snapshot) -> dict[str, Any]:
+    frames, environment = portable(settings)
+    variables = environment_text(environment)
+    variables.pop("PRECISION_SELECT_CACHE", None)
+    return {"overrides": [(rules, plain_card(gpu), backend) for rules, gpu, backend in frames], "variables": variables}
+
+
+def settings_of(plain: dict[str, Any]) -> Snapshot:
+    frames = tuple(Frame(rules, card_of(gpu), backend) for rules, gpu, backend in plain["overrides"])
+    return frames, tuple(map(plain["variables"].get, VARIABLES))
+
+
+def handle_of(operand: Any) -> str | None:
+    return operand._handle if isinstance(operand, Weight) else None
+
+
+def weight_of(handle: str) -> Weight:
+    if (weight := by_handle.get(handle)) is None:
+        raise UnavailableError(
+            "this graph was traced with a Weight that no longer exists; a graph does not hold its weights, "
+            "so keep them alive, and trace again in each process"
+        )
+    return weight
+
+
+def text_of(call: Call, a: Any, b: Any) -> str:
+    options, keywords = sited_options(call.settings, call.keywords)
+    op, require, _, precision, gpu, _, _ = keywords
+    fields = {
+        "format": FORMAT,
+        "linear": call.linear,
+        "site" if isinstance(op, Site) else "op": op and str(op),
+        "require": require,
+        "tolerance": options.tolerance,
+        "precision": plain_precision(precision),
+        "gpu": plain_card(gpu),
+        "out_dtype": None if options.out_dtype is None else options.out_dtype.name,
+        "check": options.check,
+        "a": handle_of(a),
+        "b": handle_of(b),
+        **plain_settings(call.settings),
+    }
+    return json.dumps({key: value for key, value in fields.items() if value is not None}, separators=(",", ":"))
+
+
+def read(text: str, a: Any, b: Any, alpha: complex, beta: complex) -> tuple[Any, Any, Call]:
+    """`a` and `b`, or the weights that stand in their place, and the call."""
+    a_handle, b_handle, linear, keywords, settings = _parsed(text)
+    call = Call(alpha, beta, linear, keywords, on_worker(settings))
+    return weight_of(a_handle) if a_handle else a, weight_of(b_handle) if b_handle else b, call
+
+
+@functools.lru_cache(maxsize=_CACHED_CALLS)
+def _parsed(text: str) -> tuple[str | None, str | None, bool, Keywords, Snapshot]:
+    fields = json.loads(text)
+    if fields["format"] != FORMAT:
+        raise BadValueError(
+            f"this graph holds products in format {fields['format']}; it needs a newer precision_select"
+        )
+    get = fields.get
+    op = Site(fields["site"]) if "site" in fields else get("op")
+    precision, gpu = precision_of(get("precision")), card_of(get("gpu"))
+    keywords = Keywords(op, get("require"), get("tolerance"), precision, gpu, get("out_dtype"), fields["check"])
+    return get("a"), get("b"), fields["linear"], keywords, settings_of(fields)

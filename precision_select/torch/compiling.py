@@ -1,0 +1,73 @@
+"""Products inside `torch.compile`, whose tracer reads this code instead of running it.
+
+It cannot follow ours any further. So a call becomes one node of its graph, with the settings as a constant that is
+checked before each run, and the later stages of the compiler trace through that node as `make_fx` would.
+"""
+
+import json
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from ..dtypes import parse_dtype
+from ..policies.op_names import Site
+from ..runtime.options import resolve
+from ..runtime.settings import Snapshot, on_worker
+from . import guarded, products
+from .calls import card_of, handle_of, plain_card, plain_precision, precision_of, settings_of, weight_of
+from .compiler_internals import traced_site
+
+
+def multiply(operands: tuple[Any, ...], linear: bool, keywords: tuple[Any, ...]) -> Any:
+    a, b, c, bias, out, alpha, beta = operands
+    op, require, tolerance, precision, gpu, out_dtype, check = keywords
+    handles = handle_of(a), handle_of(b)
+    if out_dtype is None and out is not None:
+        out_dtype = out.dtype
+    dtype = None if out_dtype is None else _name_of(out_dtype)
+    plain = _constant((op, require, tolerance, plain_precision(precision), plain_card(gpu), dtype, check))
+    tensors = None if handles[0] else a, None if handles[1] else b, c, bias
+    factors = _constant((alpha, beta))
+    return products.stored(_node(*tensors, handles, factors, linear, plain, guarded.settings, site()), out)
+
+
+def _constant(value: Any) -> Any:
+    """The compiler would make variables of numbers that it sees change."""
+    if isinstance(value, tuple):
+        return tuple([_constant(item) for item in value])
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+@torch.compiler.assume_constant_result
+def _name_of(dtype: Any) -> str:
+    return parse_dtype(dtype, "out_dtype").name
+
+
+@torch.compiler.assume_constant_result
+def site() -> str:
+    return traced_site().name
+
+
+def settings_in(text: str) -> Snapshot:
+    return on_worker(settings_of(json.loads(text)))
+
+
+@torch.compiler.allow_in_graph
+def _node(
+    a: Any,
+    b: Any,
+    c: Any,
+    bias: Any,
+    handles: tuple[str | None, str | None],
+    factors: tuple[complex, complex],
+    linear: bool,
+    plain: tuple[Any, ...],
+    text: str,
+    place: str,
+) -> Any:
+    a, b = (weight_of(handle) if handle else x for x, handle in zip((a, b), handles, strict=True))
+    op, require, tolerance, precision, gpu, out_dtype, check = plain
+    settings, others = settings_in(text), (require, tolerance, precision_of(precision), card_of(gpu), out_dtype, check)
+    op = Site(place) if resolve(settings, (op, *others)).needs_site else op
+    return products.multiply((a, b, c, bias, None, *factors), linear, (op, *others), settings)

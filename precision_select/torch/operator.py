@@ -1,0 +1,128 @@
+"""`torch.ops.precision_select.product`: the product as PyTorch's tracers, transforms and modes see it."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import flop_registry, register_flop_formula
+
+from ..arrays import torch_internals as internals
+from ..arrays.base import parse_signature
+from ..arrays.torch_tensors import torch_dtype
+from ..errors import MismatchError, must_be
+from ..runtime.lookup import foresee, look_up, outline, parse_factor
+from ..runtime.options import resolve
+from ..runtime.validation import Arguments, validate
+from .batching import batched
+from .calls import Call, read, text_of
+from .gradients import Recording, recorded, requires_grad
+from .narrowing import can_narrow, gradients_read_bf16, narrowed, reads_bf16
+from .recomputation import notice_checkpoints
+
+# `torch.library.custom_op` has no place for a forward-mode rule, and would drop tangents without a word.
+_library = torch.library.Library("precision_select", "DEF")
+_library.define(
+    "product(Tensor? a, Tensor? b, Tensor? c, Tensor? bias, Scalar alpha, Scalar beta, str call) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+PRODUCT = torch.ops.precision_select.product.default
+
+
+def through_operator(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
+    return PRODUCT(*_arguments(a, b, c, bias, call))
+
+
+def _arguments(a: Any, b: Any, c: Any, bias: Any, call: Call) -> tuple[Any, ...]:
+    tensors = (x if torch.is_tensor(x) else None for x in (a, b))
+    return *tensors, c, bias, call.alpha, call.beta, text_of(call, a, b)
+
+
+def _multiply(a: Any, b: Any, call: Call) -> Any:
+    return through_operator(a, b, None, None, call)
+
+
+def _run(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text: str) -> Any:
+    notice_checkpoints()  # around compiled code, which must not be compiled anew when it is run again
+    a, b, call = read(text, a, b, alpha, beta)
+    operands = a, b, c, bias, None, parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
+    prospect, slots, keywords = look_up(operands, call.linear, call.keywords, call.settings)
+    return prospect.route.run(operands, slots, keywords)
+
+
+def result_dtype(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
+    """It also validates the call, without making a trace depend on its sizes."""
+    named = {"a": a, "b": b, "c": c, "bias": bias}
+    signatures: Any = [x if x is None else parse_signature(outline(x, name)) for name, x in named.items()]
+    arguments = Arguments(*signatures)._replace(linear=call.linear)
+    return torch_dtype(validate(arguments, resolve(call.settings, call.keywords).out_dtype).problem.out_dtype)
+
+
+def _shape_rule(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text: str) -> Any:
+    a, b, call = read(text, a, b, alpha, beta)
+    dtype = result_dtype(a, b, c, bias, call)
+    columns = b.shape[:1] if call.linear else b.shape[-1:] if len(b.shape) > 1 else ()
+    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
+    tensors = list(filter(torch.is_tensor, (a, b, c, bias)))
+    if len({tensor.is_meta for tensor in tensors}) > 1:
+        raise MismatchError(must_be("the tensors", "all on the meta device or none", [str(x.device) for x in tensors]))
+    return tensors[0].new_empty(shape, dtype=dtype)
+
+
+def _gradient_rule(keys: Any, *arguments: Any) -> Any:
+    a, b, c, bias, alpha, beta, text = arguments
+    records, has_tangents = torch.is_grad_enabled(), internals.carries_tangents()
+
+    def compute() -> Any:
+        # An autograd function switches both off, and an outer transform needs them.
+        with torch.set_grad_enabled(records), internals.tangents_enabled(True), internals.below_autograd():
+            return PRODUCT.redispatch(internals.after_autograd(keys), *arguments)
+
+    if not (has_tangents or (records and any(map(requires_grad, (a, b, c, bias))))):
+        return compute()
+    a, b, call = read(text, a, b, alpha, beta)
+    copies = None
+    if not (has_tangents or internals.is_transformed()):
+        prospect, _ = foresee((a, b, c, bias, None, alpha, beta), call.linear, call.keywords, call.settings)
+        if gradients_read_bf16(a, b, call, prospect):
+            copies = _copy_for(a, b), _copy_for(b, a)
+            if reads_bf16(prospect):
+                left, right = (x if copy is None else copy for x, copy in zip((a, b), copies, strict=True))
+                arguments = _arguments(left, right, c, bias, call.with_result(prospect.decision.out_dtype))
+    with internals.single_level_functions():
+        return recorded(a, b, c, bias, Recording(call, compute, _multiply, copies))
+
+
+def _copy_for(operand: Any, other: Any) -> Any:
+    return narrowed(operand) if requires_grad(other) and can_narrow(operand) else None
+
+
+def _batching_rule(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
+    a, b, c, bias, alpha, beta, text = arguments
+    a, b, call = read(text, a, b, alpha, beta)
+    operands, axes = (a, b, c, bias), axes[:4]
+    samples = (x if axis is None else _one_of(x, axis) for x, axis in zip(operands, axes, strict=True))
+    return batched(operands, axes, call, result_dtype(*samples, call), _multiply), 0  # type: ignore[call-arg]
+
+
+def _one_of(tensor: Any, axis: int) -> Any:
+    """Of the shape that the batched function sees."""
+    return (
+        tensor.new_empty(()).expand(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) if tensor.ndim > 1 else tensor[0]
+    )
+
+
+def _arithmetic(a: Any, b: Any, c: Any, bias: Any, alpha: Any, beta: Any, text: str, out_shape: Any) -> int:
+    k = a[-1] if a is not None else read(text, a, b, alpha, beta)[0].shape[-1]
+    return 2 * math.prod(out_shape) * k
+
+
+_library.impl("product", _run, "CompositeExplicitAutograd")
+_library.impl("product", _gradient_rule, "Autograd", with_keyset=True)
+torch.library.register_fake(PRODUCT, _shape_rule, lib=_library)
+torch.library.register_vmap(PRODUCT, _batching_rule, lib=_library)
+register_flop_formula(PRODUCT.overloadpacket)(_arithmetic)
+# A counter copies the formulas when it is made, and the first product may be the one that it counts.
+for _mode in internals.dispatch_modes():
+    getattr(getattr(_mode, "counter", None), "flop_registry", {}).setdefault(
+        PRODUCT.overloadpacket, flop_registry[PRODUCT.overloadpacket]
+    )
