@@ -64,6 +64,7 @@ def clean_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
     calibration._known.clear()
     checked_routes.needed.clear()
+    lookup.verdicts.clear()
     for cached in (requests.warn_once, observers.announce_once):
         cached.cache_clear()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import itertools
 import pickle
 import random
 import sys
@@ -18,6 +19,8 @@ from .support import limit, run_python
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from .torch_support import Model, both_devices, counting_graphs, gradients, miss, precisions  # noqa: E402
 
@@ -97,8 +100,8 @@ def test_what_would_not_change_is_pytorchs_own(device, rules, dtype, observed):
 
 @both_devices
 def test_a_number_lowers_float64(device):
-    a, b, _ = operands(device, torch.float64)
-    with ps.accelerate(), ps.override(1e-4):
+    a, b = torch.randn(2, 512, 512, device=device, dtype=torch.float64)
+    with ps.accelerate(), ps.override(1e-4, gpu="rtx4090"):
         result = a @ b
     assert result.dtype == torch.float64 and 1e-10 < miss(result, a @ b) < 1e-4
 
@@ -384,6 +387,38 @@ def test_inductor_leaves_alone_what_was_passed_on(device):
     with ps.accelerate(model), ps.override("bf16,*_proj=f32"):
         compiled, eager = (gradients(each(ids).square().sum(), model) for each in (torch.compile(model), model))
     assert miss(compiled, eager) < 2e-4
+
+
+def test_a_compilers_own_products_are_left_alone():
+    def rewriting(graph, inputs):
+        assert "precision_select" not in make_fx(lambda x: torch.einsum("ij,jk", x @ x, x))(*inputs).code
+        return graph
+
+    with ps.accelerate(), ps.override("bf16"):
+        torch.compile(lambda x: x.sin(), backend=rewriting)(torch.ones(4, 4))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_repeated_call_is_right_for_other_tensors_and_settings(name):
+    for rules, tensors in itertools.product(("bf16", "f32", None, "f16_f32"), (operands("cpu"), operands("cpu"))):
+        with ps.accelerate(), ps.override(rules):
+            result = CALLS[name](*tensors)
+        assert (1e-4 < miss(result, CALLS[name](*tensors)) < 1e-2) == (rules in ("bf16", "f16_f32"))
+
+
+def test_a_verdict_does_not_outlast_what_it_rests_on():
+    a, b = torch.randn(2, 4, 4)
+    with ps.accelerate(), ps.override("bf16"):
+        a @ a, a.to_sparse() @ b
+        assert torch.equal(a @ b, ps.matmul(a, b)) and torch.equal(a.to_sparse() @ b, torch.sparse.mm(a.to_sparse(), b))
+        with torch.autocast("cpu"):
+            assert (a @ b).dtype == torch.bfloat16
+    with ps.accelerate(), ps.override("*.lowered:*=bf16"):
+
+        def lowered():
+            return a @ b
+
+        assert not torch.equal(a @ b, lowered())
 
 
 def test_export_and_transforms_within_a_block():

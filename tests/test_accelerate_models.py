@@ -23,6 +23,10 @@ MODELS = {
     "ViT": ("ViTForImageClassification", {**SIZES, "intermediate_size": 256, "image_size": 16, "patch_size": 4}),
 }
 
+# Fused attention is seen by its inputs' type instead.
+KERNELS = ("flash_attention", "flash_attention_for_cpu", "efficient_attention", "cudnn_attention")
+UNCOUNTED = {getattr(torch.ops.aten, f"_scaled_dot_product_{name}"): lambda *_, **__: 0 for name in KERNELS}
+
 
 def build(name, device="cpu", **settings):
     """A model, and what gives the logits of it or of a form of it."""
@@ -51,10 +55,10 @@ class AttentionTypes(TorchDispatchMode):
 def test_nearly_all_arithmetic_is_ours(device, name, attention):
     model, logits = build(name, device, attn_implementation=attention)
     with torch.no_grad(), ps.accelerate(model), ps.override("bf16"):
-        with FlopCounterMode(display=False) as counter, AttentionTypes() as attended:
+        with FlopCounterMode(display=False, custom_mapping=UNCOUNTED) as counter, AttentionTypes() as attended:
             counted = logits(model)
         result = logits(model)
-    counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items() if "scaled" not in str(op)}
+    counts = {str(op): count for op, count in counter.get_flop_counts()["Global"].items()}
     assert counts["precision_select.product"] > 0.95 * sum(counts.values())
     assert attended.seen <= {torch.bfloat16}
     assert miss(counted, result) < 1e-3 and 1e-4 < miss(result, logits(model)) < 2e-2
@@ -127,6 +131,23 @@ def test_pytorchs_own_transformer_in_inference(device, compiles, observed):
         assert 1e-4 < miss(result, model(x)) < 1e-2
     products = [seen.op.removeprefix("layers.0.") for seen in observed if not seen.op.endswith(".attention")]
     assert products == ["self_attn", "self_attn", "linear1", "linear2"]
+
+
+@pytest.mark.parametrize("how", ["reentrant", "not reentrant", "compiled"])
+def test_a_model_with_checkpointing(how, observed):
+    model, logits = build("GPT2", resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+    found = []
+    for checkpoints in (False, True):
+        if checkpoints:
+            model.train().gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+        run = torch.compile(model, fullgraph=True, backend="aot_eager") if checkpoints and how == "compiled" else model
+        with ps.accelerate(model), ps.override("bf16,h.1.attn.*=f16,*.c_fc=tf32"):
+            loss = logits(run).square().sum()
+        model.zero_grad()
+        loss.backward()
+        found.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert miss(*found) < (5e-3 if how == "compiled" else 1e-6)
+    assert len({(seen.op, seen.decision.precision) for seen in observed}) == len(precisions(observed))
 
 
 def test_multi_head_attention_that_returns_its_weights(observed):

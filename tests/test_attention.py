@@ -53,7 +53,7 @@ def test_results_and_gradients(device, rules, kind):
         "learned bias": [torch.randn(4, 96, 96, device=device) + 3000],
     }.get(kind, [])
     tensors = [x[0] for x in tensors] if kind == "no heads" else tensors
-    keywords = {"causal": {"is_causal": True}, "grouped": {"enable_gqa": True}, "scale": {"scale": -0.05}}
+    keywords = {"causal": {"is_causal": True}, "grouped": {"enable_gqa": True}, "scale": {"scale": 0.05}}
     assert_within(rules, errors(rules, tensors, **keywords.get(kind, {})))
 
 

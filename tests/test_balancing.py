@@ -4,11 +4,15 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.cuda.views import Slot
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.planning import staging
+from precision_select.runtime import lookup
 from precision_select.runtime.lookup import forget_decisions
+from precision_select.runtime.options import Keywords
+from precision_select.runtime.settings import snapshot
 
-from .support import EMULATED, GPU, error, mixed_units, normal, on, on_host_and_devices, to_host, wide
+from .support import EMULATED, GPU, error, mixed_units, normal, on, on_devices, on_host_and_devices, to_host, wide
 
 REACHED = {"f16_f16": 5e-3, "f16_f32": 1e-3, "split_f32": 2e-5}
 guarded = pytest.mark.parametrize("precision", REACHED)
@@ -108,3 +112,23 @@ def test_ordinary_data_is_left_as_it_was(place, monkeypatch, precision):
     monkeypatch.setattr(staging, "reserve_balance", lambda *_: None)
     np.testing.assert_array_equal(to_host(ps.matmul(*operands, precision=precision)), balanced)
     forget_decisions()
+
+
+@on_devices
+@pytest.mark.parametrize("precision", ["bf16", "f16", "f16_f32", "split"])
+@pytest.mark.parametrize("balanced", [(False, False), (True, False), (False, True), (True, True)])
+def test_a_kept_conversion_serves_the_next_product(place, precision, balanced):
+    import cupy
+
+    x, opposite = mixed_units(72, 8, 48) if any(balanced) else (normal(72, 48), None)
+    x, *weights = place.put(x, *(opposite.T.copy() if each else normal(16, 48) for each in balanced))
+    kept = None
+    for w in weights:
+        operands = x, w, None, None, None, 1.0, 1.0
+        prospect, slots, keywords = lookup.look_up(operands, True, Keywords(precision=precision), snapshot())
+        route = prospect.keeping_route if kept is None else prospect.reusing_route
+        kept = cupy.ndarray((route.kept.size,), np.uint8) if kept is None else kept
+        slots[Slot.KEPT] = kept.data.ptr
+        assert np.array_equal(
+            to_host(route.run(operands, slots, keywords)), to_host(ps.linear(x, w, precision=precision))
+        )

@@ -11,6 +11,7 @@ from precision_select.cuda.balancing import Balance, Role, survey_levels
 from precision_select.cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
 from precision_select.cuda.finishing import finish
 from precision_select.cuda.gathering import Picks, take_rows
+from precision_select.cuda.head_scaling import narrow_heads, widen_heads
 from precision_select.cuda.probing import PLANES, apply_probes, compare_probes, seed_probes
 from precision_select.cuda.products import fused_product, tiny_products
 from precision_select.cuda.repairing import repair_tf32
@@ -38,6 +39,7 @@ def sample_kernels():
     reserve, balance, planes = PlanBuilder().reserve, Balance(columns, columns, rows, -6), dense(F32, PLANES, 256)
     first, again = Role(balance, False, redoes=False), Role(balance, True, redoes=True)
     stored = dense(np.dtype("B"), 8, 18)
+    heads, factors = dense(F16, 2, 4, 8, 64), dense(F32, 2, 1, 4, 64)
     steps = [
         convert_rows(dense(F32, 2, 8, 255), dense(BF16, 2, 8, 256)),
         convert_rows(dense(F64, 8, 256), f16, Guard.NORM, rows),
@@ -57,6 +59,9 @@ def sample_kernels():
         repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
         repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
         repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
+        convert_rows(f32, f16, Guard.NORM, rows, None, first._replace(restores=True)),
+        *narrow_heads([dense(F32, 2, 4, 8, 64)] * 3, [heads] * 3, factors, dense(F32, 2, 4, 8, 1), reserve),
+        widen_heads(heads, dense(BF16, 2, 4, 8, 64), factors),
         seed_probes(planes, 0, planes, 16),
         apply_probes(f32, planes, planes),
         apply_probes(dense(F32, 256, 8).T, planes, planes),

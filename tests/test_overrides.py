@@ -116,7 +116,7 @@ def test_a_policy_file_as_people_save_it(monkeypatch, tmp_path, content):
     monkeypatch.setenv("PRECISION_SELECT", f'"@{path}"')
     assert outcome() == "tf32_f32 env"
     path.unlink()  # it is read once, and its entries are what travels
-    with settings.restored(settings.portable_snapshot()):
+    with settings.restored(settings.portable(settings.snapshot())):
         assert outcome(op="up") == "f32_f32 env" and "@" not in settings.snapshot()[1][0]
 
 

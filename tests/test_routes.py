@@ -121,7 +121,8 @@ def test_every_m_is_right(place, precision, n, k):
 def test_forgotten_routes_need_no_garbage_collection(place):
     x, w = place.put(normal(100, 16), normal(8, 16))
     ps.linear(x, w, precision="f16", tolerance=0.1)
-    gc.collect()
+    while gc.collect():  # what earlier tests left can take several passes
+        pass
     lookup.forget_decisions()
     assert gc.collect() == 0
 

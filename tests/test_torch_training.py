@@ -30,6 +30,7 @@ def narrowings(monkeypatch):
         monkeypatch.setattr(module, "narrowed", lambda x: shapes.append(tuple(x.shape)) or narrowing.narrowed(x))
     for module in (products, sharing):
         monkeypatch.setattr(module, "WORTH_SHARING", 1)
+    monkeypatch.setattr(sharing, "_unfollowed", set())
     return shapes
 
 

@@ -1,13 +1,13 @@
 """`ps.accelerate`."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import BadTypeError, must_be
 from ..runtime.ambient import accelerating
 from ..runtime.scopes import Block, Entry
-from .consents import Consent
+from .consents import Consent, origins_in
 from .installation import Hooks, Installation
 
 _COMPILER = "torch._dynamo"
@@ -41,11 +41,11 @@ class _Accelerating(Block):
 
     def _consent(self) -> Entry:
         entry, outer = super()._begin(), accelerating.get().values
-        paths: Mapping[int, str] = outer[0].paths if outer and outer[0].holds() else {}
+        origins = outer[0].origins if outer and outer[0].holds() else {}
         if self._model is not None:
-            paths = {**paths, **{id(module): path for path, module in self._model.named_modules()}}
+            origins = {**origins, **origins_in(self._model)}
         _installation.hold()
-        entry.value = Consent(paths)
+        entry.value = Consent(origins)
         entry.value.held.callback(_installation.release)
         if _COMPILER in sys.modules:
             from .torch_compiled import join_compiled_call

@@ -19,7 +19,8 @@ from ..runtime.options import Keywords, Options, resolve
 from ..runtime.requests import chooser_for, decide
 from ..runtime.settings import snapshot
 from ..torch.attention import Attention, in_guarded_f16, unscaled
-from .torch_taking import Native, Origin, native_for
+from .consents import Origin
+from .torch_taking import Left, Native, native_for
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8
@@ -41,8 +42,10 @@ def attention(
 ) -> Any:
     call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     native = native_for(query, key, value)
-    if not native or not (native.by_autocast or native.dtype is torch.float32) or not _is_ordinary(call, native):
-        return NotImplemented
+    if native and not native.by_autocast and native.dtype is not torch.float32:
+        return Left.ALWAYS
+    if not native or not _is_ordinary(call, native):
+        return Left.NOW
     options = resolve(snapshot(), Keywords(origin.attention))
     queries, keys = (internals.likely_size(x.shape[-2]) for x in (query, key))
     is_decoding = queries <= _DECODING_QUERIES and queries < keys
@@ -52,13 +55,13 @@ def attention(
     traits = TRAITS[decision.precision]
     dtype = torch_dtype(traits.input_dtype)
     if native.by_autocast and not insists and (dtype is not torch.float16 or native.dtype is torch.bfloat16):
-        return NotImplemented
+        return Left.ALWAYS
     if traits.guard is Guard.NONE:
         is_native = dtype is native.dtype is torch.float32
-        return NotImplemented if is_native else unscaled(call, original, dtype, native.dtype)
+        return Left.ALWAYS if is_native else unscaled(call, original, dtype, native.dtype)
     # The scale of the backward pass has no rules for transforms, and PyTorch's unfused attention widens its inputs.
     if internals.is_transformed() or internals.carries_tangents() or not _may_fuse():
-        return NotImplemented
+        return Left.NOW
     return in_guarded_f16(call, original, native.dtype)
 
 
@@ -81,7 +84,9 @@ def _is_ordinary(call: Attention, native: Native) -> bool:
         is_known = mask.dtype in (torch.bool, torch.float32) or (native.by_autocast and mask.dtype is native.dtype)
         if not (fits and 2 <= mask.ndim <= query.ndim and is_known) or call.is_causal:
             return False
-    return query.shape[-1] == key.shape[-1] and not isinstance(call.scale, torch.Tensor)
+    # Some 16-bit kernels give NaN for a scale that is not positive.
+    has_usual_scale = call.scale is None or (not isinstance(call.scale, torch.Tensor) and call.scale > 0)
+    return query.shape[-1] == key.shape[-1] and has_usual_scale
 
 
 def _may_fuse() -> bool:

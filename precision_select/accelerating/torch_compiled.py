@@ -14,18 +14,26 @@ from ..policies.op_names import Site
 from ..runtime.options import Keywords, resolve
 from ..runtime.settings import restored
 from ..torch import guarded
-from ..torch.compiler_internals import around_compiled_calls, is_within_compiled_call, traced_modules
+from ..torch.callers import first_of
+from ..torch.compiler_internals import (
+    TRACED_CHECKPOINT,
+    around_compiled_calls,
+    is_within_compiled_call,
+    switch_traced_mode,
+    traced_modules,
+)
 from ..torch.compiling import settings_in, site
 from . import torch_guarded
-from .consents import current_consent
+from .consents import NOWHERE, Origin, current_consent
 from .installation import Hooks
 from .patches import owner_of
-from .torch_hooks import HANDLERS, coming_from
-from .torch_taking import Origin, origin_among
+from .torch_hooks import HANDLERS
+from .torch_replacements import coming_from
 
-# By name, as a graph's node takes only tensors and constants. The tracer does not look inside the last two.
-_PLACES = [*HANDLERS, "torch:einsum", "torch.nn.functional:multi_head_attention_forward"]
+# By name, as a graph's node takes only tensors and constants. The tracer does not look inside the last three.
+_PLACES = [*HANDLERS, "torch:einsum", "torch:Tensor.__rmatmul__", "torch.nn.functional:multi_head_attention_forward"]
 _NAMES = {getattr(*owner_of(place)): place for place in _PLACES}
+_NAMES[TRACED_CHECKPOINT] = _CHECKPOINT = "checkpoint"
 
 
 class _Mode(TorchFunctionMode):  # type: ignore[misc]
@@ -33,10 +41,18 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
         keywords = keywords or {}
         if not torch.compiler.is_dynamo_compiling() or "out" in keywords or (name := _name_of(function)) is None:
             return function(*arguments, **keywords)
+        if name == _CHECKPOINT:  # a mode is off within a call that it handles, and so would be in the whole function
+            return function(functools.partial(self._within, arguments[0]), *arguments[1:], **keywords)
         op, in_attention = _traced_origin() if torch_guarded.naming else (None, False)
         if op is None and torch_guarded.naming:
             op, in_attention = torch_guarded.op or None, torch_guarded.in_attention
         return _node(name, op, in_attention, site(), guarded.settings, *arguments, **keywords)
+
+    def _within(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        switch_traced_mode(True)
+        result = function(*arguments, **keywords)
+        switch_traced_mode(False)
+        return result
 
 
 @torch.compiler.assume_constant_result
@@ -47,7 +63,8 @@ def _name_of(function: Any) -> str | None:
 @torch.compiler.assume_constant_result
 def _traced_origin() -> tuple[Any, bool]:
     consent = current_consent()
-    return tuple(origin_among(traced_modules(), consent)) if consent else (None, False)  # type: ignore[return-value]
+    op, in_attention = (consent and first_of(traced_modules(), consent.origins)) or NOWHERE
+    return op, in_attention
 
 
 @torch.compiler.allow_in_graph

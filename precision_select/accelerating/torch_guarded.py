@@ -3,17 +3,14 @@
 import sys
 from typing import Any
 
-from ..torch.callers import running_modules
-from .consents import current_consent
-from .torch_taking import Origin, origin_among
+from ..torch.callers import innermost
+from .consents import NOWHERE, Origin, current_consent
 
 
 def __getattr__(name: str) -> Any:
     if name not in ("naming", *Origin._fields):
         raise AttributeError(name)
     consent = current_consent()
-    if consent is None or not consent.paths:
+    if consent is None or not consent.origins:
         return ""
-    return (
-        consent.naming if name == "naming" else getattr(origin_among(running_modules(sys._getframe()), consent), name)
-    )
+    return consent.naming if name == "naming" else getattr(innermost(sys._getframe(), consent.origins) or NOWHERE, name)

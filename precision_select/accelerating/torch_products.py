@@ -1,6 +1,6 @@
 """PyTorch's products in our terms. Each takes only what its original would, so that errors stay PyTorch's own.
 
-A handler has its original's arguments after the first two, and answers NotImplemented for what it leaves alone.
+A handler has its original's arguments after the first two.
 """
 
 import re
@@ -12,33 +12,30 @@ import torch
 from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH
 from ..planning.contractions import Step, plan_contraction
-from .torch_taking import Native, Origin, native_for, offer, would_take
+from .consents import Origin
+from .torch_taking import Left, Native, native_for, offer, product_or_left, would_take
 
 Original: TypeAlias = Callable[..., Any]
 
 
 def linear(original: Original, origin: Origin, input: Any, weight: Any, bias: Any = None) -> Any:
     native = native_for(input, weight) if bias is None else native_for(input, weight, bias)
-    return offer(origin, native, (input, weight, None, bias), linear=True) if native else NotImplemented
+    return offer(origin, native, (input, weight, None, bias), linear=True) if native else Left.NOW
 
 
 def matmul(original: Original, origin: Origin, input: Any, other: Any) -> Any:
     native = native_for(input, other)
-    return offer(origin, native, (input, other, None, None)) if native else NotImplemented
+    return offer(origin, native, (input, other, None, None)) if native else Left.NOW
 
 
 def mm(original: Original, origin: Origin, input: Any, mat2: Any) -> Any:
     native = native_for(input, mat2)
-    return (
-        offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(2, input, mat2) else NotImplemented
-    )
+    return offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(2, input, mat2) else Left.NOW
 
 
 def bmm(original: Original, origin: Origin, input: Any, mat2: Any) -> Any:
     native = native_for(input, mat2)
-    return (
-        offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(3, input, mat2) else NotImplemented
-    )
+    return offer(origin, native, (input, mat2, None, None)) if native and _are_of_rank(3, input, mat2) else Left.NOW
 
 
 def addmm(
@@ -61,7 +58,7 @@ def _added(origin: Origin, rank: int, c: Any, a: Any, b: Any, alpha: Any, beta: 
     native = native_for(a, b, c)
     # With an alpha of 0, PyTorch reads neither factor, where we would pass their NaNs on.
     if not (native and _are_of_rank(rank, a, b) and {type(alpha), type(beta)} <= {int, float} and alpha):
-        return NotImplemented
+        return Left.NOW
     is_bias = beta == 1 and c.shape == b.shape[-1:]  # which cuBLAS can add as it writes
     return offer(origin, native, (a, b, None, c) if is_bias else (a, b, c, None), factors=(float(alpha), float(beta)))
 
@@ -69,14 +66,14 @@ def _added(origin: Origin, rank: int, c: Any, a: Any, b: Any, alpha: Any, beta: 
 def einsum(original: Original, origin: Origin, equation: Any, tensors: Any, *, path: Any = None) -> Any:
     native = native_for(*tensors) if isinstance(tensors, tuple | list) and len(tensors) > 1 else None
     if not (native and isinstance(equation, str) and re.fullmatch(r"[a-zA-Z., ]*(->[a-zA-Z. ]*)?", equation)):
-        return NotImplemented
+        return Left.NOW
     try:
         steps, sizes = plan_contraction(equation, tuple(TORCH.outline(x)[1] for x in tensors))
     except (ValueError, TypeError, IndexError):
-        return NotImplemented
+        return Left.NOW
     taken = [would_take(origin, native, tensors[0], *step.shapes(sizes)) if step.inner else False for step in steps]
     if not any(taken) or 0 in sizes.values():
-        return NotImplemented
+        return Left.NOW
     operands = list(tensors)
     for step, is_taken in zip(steps, taken, strict=True):
         chosen = [operands[place] for place in step.places]
@@ -93,8 +90,8 @@ def _contracted(original: Original, origin: Origin, native: Native, step: Step, 
     a, b = (original(f"{term}->{labels}", [x]) for term, labels, x in zip(step.terms, wanted, pair, strict=True))
     sizes = dict(zip("".join(wanted), (*a.shape, *b.shape), strict=True))
     a, b = (x.reshape(shape) for x, shape in zip((a, b), step.shapes(sizes), strict=True))
-    product = offer(origin, native, (a, b, None, None))
-    if product is NotImplemented:
+    product = product_or_left(origin, native, a, b)
+    if isinstance(product, Left):
         return original(step.equation, pair)
     labels = step.batch + step.rows + step.columns
     labels += "".join(label for label in step.result if label not in labels)  # broadcast by a later step
@@ -107,19 +104,19 @@ def grouped_mm(
     """Float32 experts, for which PyTorch too reads the offsets on the host and runs one product after another."""
     operands = (input, mat2, offs)
     if not all(isinstance(x, torch.Tensor) for x in operands) or bias is not None or out_dtype is not None:
-        return NotImplemented
+        return Left.NOW
     kinds = [(x.ndim, x.dtype) for x in operands]
     if kinds != [(2, torch.float32), (3, torch.float32), (1, torch.int32)] or internals.is_traced():
-        return NotImplemented
+        return Left.NOW
     if len(offs) != len(mat2) or internals.is_stand_in(offs) or internals.is_transformed() or not len(offs):
-        return NotImplemented
+        return Left.NOW
     native, rows = Native(torch.float32, by_autocast=False), len(input)
     if not would_take(origin, native, input, (max(rows // len(offs), 2), input.shape[1]), mat2.shape[1:]):
-        return NotImplemented
+        return Left.NOW
     ends = offs.tolist()
     counts = [end - start for start, end in zip([0, *ends], [*ends, rows], strict=True)]
     if min(counts) < 0 or input.shape[1] != mat2.shape[1]:
-        return NotImplemented
+        return Left.NOW
     *groups, unused = input.split(counts)
     with torch.autocast(input.device.type, enabled=False):
         pairs = zip(groups, mat2.unbind(), strict=True)
@@ -128,5 +125,5 @@ def grouped_mm(
 
 
 def _product_or_own(origin: Origin, native: Native, a: Any, b: Any) -> Any:
-    product = offer(origin, native, (a, b, None, None)) if len(a) else NotImplemented
-    return torch.ops.aten.mm(a, b) if product is NotImplemented else product
+    product = product_or_left(origin, native, a, b) if len(a) else Left.NOW
+    return torch.ops.aten.mm(a, b) if isinstance(product, Left) else product

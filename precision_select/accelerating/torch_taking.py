@@ -1,7 +1,8 @@
 """Which of PyTorch's products we take: those that our decision would change."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NamedTuple
 
 import torch
@@ -9,38 +10,26 @@ import torch
 from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH, torch_dtype
 from ..errors import BadTypeError, MismatchError
-from ..policies.op_names import Op
+from ..policies.op_names import Site
 from ..precisions import TRAITS, Precision
 from ..runtime.lookup import prospect_for
 from ..runtime.observers import observe
 from ..runtime.options import Keywords, sited_options
 from ..runtime.route_building import Prospect
-from ..runtime.settings import snapshot
+from ..runtime.settings import Snapshot, snapshot
 from ..specs import Shape
-from ..torch.products import multiply
-from .consents import Consent
+from ..torch.products import Takes, multiply
+from .consents import Origin
 
 _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 _TYPES = {*_CAST_BY_AUTOCAST, torch.float64, torch.complex64, torch.complex128}
 
 
-class Origin(NamedTuple):
-    """Where a product is asked for."""
+class Left(Enum):
+    """A call that goes to the original function."""
 
-    op: Op = None
-    in_attention: bool = False
-
-    @property
-    def attention(self) -> str:
-        return f"{self.op}.attention" if isinstance(self.op, str) else "attention"
-
-
-def origin_among(modules: Iterable[Any], consent: Consent) -> Origin:
-    """From the innermost that the block's model has."""
-    for module in modules:
-        if (path := consent.paths.get(id(module))) is not None:
-            return Origin(path or None, "Attention" in type(module).__name__)
-    return Origin()
+    NOW = 1
+    ALWAYS = 2  # as does any with these shapes, types and settings
 
 
 class Native(NamedTuple):
@@ -104,23 +93,57 @@ def _keywords(origin: Origin, native: Native, is_batched: bool) -> tuple[Any, ..
     return op, require, None, None, None, native.dtype if native.by_autocast else None, True
 
 
+class Offer(NamedTuple):
+    """A product in our terms, which may yet be left."""
+
+    tensors: Sequence[Any]  # a, b, c and the bias
+    native: Native
+    keywords: tuple[Any, ...]
+    linear: bool
+    factors: tuple[complex, complex]
+
+    def make(self) -> tuple[Any, bool]:
+        """The result or `Left`, and whether the verdict is a lasting one."""
+        decided = []
+
+        def takes(prospect: Prospect, keywords: tuple[Any, ...]) -> bool:
+            decided.append(_is_lasting(prospect, keywords))
+            return self.native.takes(prospect, keywords)
+
+        result = self.repeat(self.tensors, snapshot(), takes)
+        return Left.ALWAYS if result is Left.NOW and decided == [True] else result, decided == [True]
+
+    def repeat(self, tensors: Sequence[Any], settings: Snapshot, takes: Takes = lambda *_: True) -> Any:
+        try:
+            result = multiply((*tensors, None, *self.factors), self.linear, self.keywords, settings, takes)
+        except (BadTypeError, MismatchError):
+            return Left.NOW
+        return Left.NOW if result is NotImplemented else result
+
+
+def _is_lasting(prospect: Prospect, keywords: tuple[Any, ...]) -> bool:
+    """Not if it rests on the caller's line, or on PyTorch's TF32 flag."""
+    is_held_up = prospect.product.chooser.insists and not TRAITS[prospect.decision.precision].tensor_cores
+    return not (is_held_up or isinstance(keywords[0], Site))
+
+
 def offer(
     origin: Origin,
     native: Native,
     tensors: tuple[Any, Any, Any, Any],
     linear: bool = False,
     factors: tuple[complex, complex] = (1.0, 1.0),
-) -> Any:
-    """The product of a, b, c and a bias, or NotImplemented."""
+) -> Offer | Left:
     a, b, _, _ = tensors
     # A single term gains nothing from tensor cores. Rotary embeddings form their angles so, and need all of FP32.
     if a.ndim == 0 or _is_under_two(a.shape[-1]):
-        return NotImplemented
-    keywords = _keywords(origin, native, a.ndim > 2 and b.ndim > 2)
-    try:
-        return multiply((*tensors, None, *factors), linear, keywords, snapshot(), native.takes)
-    except (BadTypeError, MismatchError):
-        return NotImplemented
+        return Left.ALWAYS
+    return Offer(tensors, native, _keywords(origin, native, a.ndim > 2 and b.ndim > 2), linear, factors)
+
+
+def product_or_left(origin: Origin, native: Native, a: Any, b: Any) -> Any:
+    made = offer(origin, native, (a, b, None, None))
+    return made if isinstance(made, Left) else made.make()[0]
 
 
 def _is_under_two(size: Any) -> bool:

@@ -19,6 +19,7 @@ has_storage: Callable[[Any], bool] = _C._has_storage
 is_jit_traced: Callable[[], bool] = _C._is_tracing
 is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
+has_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # Which backward pass is running on this thread; -1 for none.
 backward_pass: Callable[[], int] = _C._current_graph_task_id
 without_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
@@ -37,10 +38,11 @@ MODULE_CALL = torch.nn.Module._call_impl.__code__
 NN_FUNCTIONS, EINSUM, GROUPED_MM = "torch._C._nn", "torch:_VF.einsum", "torch:_grouped_mm"
 FAST_PATH = torch.backends.mha, "_is_fastpath_enabled"
 # They use products to describe or rewrite other operators.
-REWRITERS = ("torch._decomp", "torch._refs", "torch._meta_", "torch._inductor", "torch._dynamo", "torch._subclasses")
+_REWRITERS = ("torch._decomp", "torch._refs", "torch._meta_", "torch._inductor", "torch._dynamo", "torch._subclasses")
 
 _dispatch_mode_count, _are_tangents_enabled = _C._len_torch_dispatch_stack, _C._is_fwd_grad_enabled
 _saving_hooks = _C._autograd._top_saved_tensors_default_hooks
+_compilation = torch._guards.CompileContext.try_get
 _is_inference_mode = torch.is_inference_mode_enabled
 
 
@@ -71,6 +73,13 @@ def is_traced() -> bool:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     return is_jit_traced() or get_proxy_mode() is not None
+
+
+def is_rewriting(caller: FrameType, in_our_node: bool) -> bool:
+    """Whether a call is a tracer's own work, which must keep the meaning of what it works on."""
+    if is_jit_traced() or caller.f_globals.get("__name__", "").startswith(_REWRITERS):
+        return True
+    return not in_our_node and _compilation() is not None and not torch.compiler.is_exporting()
 
 
 def is_stand_in(tensor: Any) -> bool:

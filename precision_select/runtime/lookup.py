@@ -25,6 +25,9 @@ from .validation import Arguments, validate
 
 CACHED_ROUTES = 4096
 
+# What `accelerate` has found for a call that it may see again.
+verdicts: dict[Any, Any] = {}
+
 _C, _BIAS, _OUT = int(Slot.C), int(Slot.BIAS), int(Slot.OUT)
 _describers: dict[type, Callable[[Any], Described]] = {Weight: Weight._describe}
 
@@ -91,6 +94,7 @@ def forget_decisions() -> None:
     for cached in (prospect_for, _selection, family_of):
         cached.cache_clear()
     needed.clear()
+    verdicts.clear()
 
 
 def parse_factor(value: Any, argument: str) -> complex:

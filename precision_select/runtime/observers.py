@@ -38,6 +38,11 @@ def observing(observer: Callable[[Observation], None]) -> Iterator[None]:
         _observers.remove(observer)
 
 
+def is_observed() -> bool:
+    """Whether a call has to be observed again. PRECISION_SELECT_LOG tells of each only once."""
+    return bool(_observers) or _logger.isEnabledFor(logging.INFO)
+
+
 def observe(op: Op, decision: Decision, route: HasPlan | None, prints: bool) -> None:
     if _observers:
         for observer in tuple(_observers):

@@ -27,6 +27,7 @@ class Prospect:
         self.decision = decide(product.chooser, rows)
         self.has_tolerance = request.tolerance is not None
         self.is_checked = needs_check(product.chooser, self.decision)
+        self.notes: dict[object, bool] = {}  # what a front end has worked out about it
         # Of `a`, where a later product could reuse their conversion.
         self.converted_elements = 0
         if is_tall and not self.is_checked and self.decision.precision.input_dtype.itemsize == 2:

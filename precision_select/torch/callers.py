@@ -1,10 +1,12 @@
 """The modules that are running, read from the call stack. Hooks on them would cost more, and change the model."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from ..arrays.torch_internals import MODULE_CALL
+
+Value = TypeVar("Value")
 
 
 def called_by(modules: Sequence[Any], function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -21,6 +23,23 @@ def module_calls(frame: FrameType | None) -> Iterator[FrameType]:
         if frame.f_code is MODULE_CALL:
             yield frame
         frame = frame.f_back
+
+
+def innermost(frame: FrameType | None, by_id: Mapping[int, Value]) -> Value | None:
+    """That of the innermost running module which has one."""
+    while frame is not None:
+        code = frame.f_code
+        if code is MODULE_CALL:
+            if (value := by_id.get(id(frame.f_locals["self"]))) is not None:
+                return value
+        elif code is _STAND_IN:
+            return first_of(frame.f_locals["modules"], by_id)
+        frame = frame.f_back
+    return None
+
+
+def first_of(modules: Iterable[Any], by_id: Mapping[int, Value]) -> Value | None:
+    return next((by_id[id(module)] for module in modules if id(module) in by_id), None)
 
 
 def running_modules(frame: FrameType | None) -> Iterator[Any]:

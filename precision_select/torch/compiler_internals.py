@@ -13,6 +13,9 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from ..policies.op_names import Site
 from ..runtime.sites import BETWEEN
 
+# What the tracer makes of `torch.utils.checkpoint.checkpoint`.
+TRACED_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+
 
 def _traced_frames() -> Iterator[Any]:
     """Innermost first."""
@@ -41,6 +44,16 @@ def traced_modules() -> Iterator[Any]:
             if variable.source is not None:
                 install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
             yield module
+
+
+@torch.compiler.assume_constant_result
+def switch_traced_mode(on: bool) -> None:
+    """`with self:` for a mode's method that is being traced, in a subgraph, where that would be a side effect."""
+    frame = next(_traced_frames())
+    if on:
+        frame.symbolic_torch_function_state.push_torch_function_mode(frame.symbolic_locals["self"])
+    else:
+        frame.symbolic_torch_function_state.pop_torch_function_mode()
 
 
 def is_within_compiled_call() -> bool:

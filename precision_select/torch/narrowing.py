@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from ..arrays.base import parse_signature
-from ..arrays.torch_internals import is_intercepted
+from ..arrays.torch_internals import is_intercepted, likely_size
 from ..arrays.torch_tensors import TORCH
 from ..backends.program import Program
 from ..backends.resources import resources_of
 from ..cuda.conversions import convert_rows
-from ..cuda.views import Slot, dense_view, slot_addresses
+from ..cuda.views import Slot, dense_view
 from ..dtypes import BF16
 from ..errors import HiddenValuesError, PrecisionSelectError
 from ..planning.plan import Plan
@@ -22,9 +22,11 @@ from ..precisions import TRAITS, Guard
 from ..runtime.lookup import CACHED_ROUTES, foresee
 from ..runtime.route_building import Prospect
 from ..weights.device_views import stored_view
+from ..weights.weight import Weight
 from .calls import Call
 
 _LARGEST = torch.finfo(torch.bfloat16).max
+_OTHER_SLOTS = [0] * (len(Slot) - 2)
 
 
 def reads_bf16(prospect: Prospect) -> bool:
@@ -34,24 +36,26 @@ def reads_bf16(prospect: Prospect) -> bool:
 
 
 def gradients_read_bf16(a: Any, b: Any, call: Call, forward: Prospect) -> bool:
-    if forward.has_tolerance or forward.decision.precision.input_dtype.itemsize > BF16.itemsize:
+    if forward.has_tolerance or TRAITS[forward.decision.precision].input_dtype.itemsize > BF16.itemsize:
         return False
-    _, _, _, keywords, settings = call.of_gradient()
-    operands = (a if torch.is_tensor(a) else a._thawed(), b if torch.is_tensor(b) else b._thawed())
-    try:
-        return reads_bf16(foresee((*operands, None, None, None, 1.0, 1.0), call.linear, keywords, settings)[0])
-    except PrecisionSelectError:  # which the backward pass will raise, if there is one
-        return False
+    if (answer := forward.notes.get(key := (call.keywords, call.settings))) is None:
+        _, _, _, keywords, settings = call.of_gradient()
+        operands = (a if torch.is_tensor(a) else a._thawed(), b if torch.is_tensor(b) else b._thawed())
+        try:
+            answer = reads_bf16(foresee((*operands, None, None, None, 1.0, 1.0), call.linear, keywords, settings)[0])
+        except PrecisionSelectError:  # which the backward pass will raise, if there is one
+            answer = False
+        forward.notes[key] = answer
+    return answer
 
 
 def can_narrow(tensor: Any) -> bool:
     """On a GPU, a row that is not whole octets is better left to a conversion that pads it."""
-    if not torch.is_tensor(tensor) or tensor.dtype is not torch.float32 or tensor.ndim < 2:
+    if type(tensor) is Weight or tensor.dtype is not torch.float32 or len(shape := tensor.shape) < 2:
         return False
     if not tensor.is_cuda:
         return True
-    shape = TORCH.outline(tensor)[1]
-    return 0 not in shape and shape[-2 if _is_transposed(tensor) else -1] % 8 == 0
+    return likely_size(shape[-2 if _is_transposed(tensor) else -1]) % 8 == 0 and likely_size(tensor.numel()) > 0
 
 
 def narrowed(tensor: Any) -> Any:
@@ -66,7 +70,7 @@ def narrowed(tensor: Any) -> Any:
         else:
             program, allocate = _narrowing(described)
             copy = allocate()
-            program.run(TORCH, slot_addresses(a=address, out=copy.data_ptr()))
+            program.run(TORCH, [address, copy.data_ptr(), *_OTHER_SLOTS])
             return copy
     tensor = tensor.detach()
     return torch.where(tensor.isinf(), tensor, tensor.clamp(-_LARGEST, _LARGEST)).to(torch.bfloat16)
@@ -81,5 +85,5 @@ def _is_transposed(tensor: Any) -> bool:
 def _narrowing(described: tuple[Any, ...]) -> tuple[Program, Any]:
     source = parse_signature(described)
     assert source.device is not None
-    step = convert_rows(stored_view(Slot.A, source), dense_view(Slot.OUT, BF16, source.shape))
+    step = convert_rows(stored_view(Slot.A, source), dense_view(Slot.B, BF16, source.shape))
     return Program(Plan((step,)), resources_of(source.device)), TORCH.allocator(source.shape, BF16, source.device)

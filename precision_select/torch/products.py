@@ -1,6 +1,5 @@
 """A product of tensors: straight to its route where nothing has to see it, and otherwise through the operator."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -21,7 +20,7 @@ from .gradients import Recording, recorded, requires_grad
 from .narrowing import can_narrow, gradients_read_bf16, narrowed, reads_bf16
 from .operator import result_dtype, through_operator
 from .recomputation import notice_checkpoints
-from .sharing import WORTH_SHARING, Copies, Scope, Watched, claim, scope_for
+from .sharing import WORTH_SHARING, Copy, Watched, claim, reused, scope_for
 
 # Whether a decided call, with these keywords, is ours to run.
 Takes: TypeAlias = Callable[[Prospect, tuple[Any, ...]], bool]
@@ -42,7 +41,7 @@ def multiply(
         notice_checkpoints()
         settings = snapshot()
     a, b, c, bias, out, alpha, beta = operands
-    copies = claim(a) if type(a) is Watched else None
+    copy = claim(a) if type(a) is Watched else None
     if is_intercepted():
         return _seen_by_pytorch(operands, Call(alpha, beta, linear, keywords, settings), takes)
     try:
@@ -54,9 +53,9 @@ def multiply(
     if torch.is_grad_enabled() and _any_requires_grad(a, b, c, bias, out):
         if out is not None:
             raise _out_refused()
-        return _record(prospect, operands, slots, Call(alpha, beta, linear, keywords, settings), copies)
-    if prospect.converted_elements >= WORTH_SHARING and out is None and (scope := scope_for(a)):
-        return _run_sharing(prospect, operands, slots, keywords, scope, copies or {})
+        return _record(prospect, operands, slots, Call(alpha, beta, linear, keywords, settings), copy)
+    if prospect.converted_elements >= WORTH_SHARING and out is None:
+        return _run_sharing(prospect, operands, slots, keywords, copy)
     return prospect.route.run(operands, slots, keywords)
 
 
@@ -78,45 +77,50 @@ def _multiply(a: Any, b: Any, call: Call) -> Any:
     return multiply((a, b, None, None, None, call.alpha, 1.0), call.linear, call.keywords, call.settings)
 
 
+def _maker(prospect: Prospect, operands: tuple[Any, ...], slots: list[int]) -> object:
+    """Tells a layer's product from the others of its shape. A weak reference would stop `swap_tensors`."""
+    return id(prospect.product), id(operands[1]), slots[1]
+
+
 def _run_sharing(
-    prospect: Prospect,
-    operands: tuple[Any, ...],
-    slots: list[int],
-    keywords: tuple[Any, ...],
-    scope: Scope,
-    copies: Copies,
+    prospect: Prospect, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...], copy: Copy | None
 ) -> Any:
-    route, a = prospect.keeping_route, operands[0]
-    if (kept := route.kept) is None:
-        return route.run(operands, slots, keywords)
-    key = prospect.decision.precision, kept
-    if key in copies and prospect.reusing_route.kept == kept:
+    a, maker = operands[0], _maker(prospect, operands, slots)
+    scope = scope_for(a, maker)
+    if not (scope or copy) or (kept := prospect.keeping_route.kept) is None:
+        return prospect.route.run(operands, slots, keywords)
+    layout = prospect.decision.precision, kept
+    if (values := reused(copy, layout)) is not None and prospect.reusing_route.kept == kept:
         route = prospect.reusing_route
     else:
-        copies = {key: torch.empty(kept.size, dtype=torch.uint8, device=a.device)}
-    slots[_KEPT] = copies[key].data_ptr()
+        route, values = prospect.keeping_route, a.new_empty(kept.size, dtype=torch.uint8)
+    slots[_KEPT] = values.data_ptr()
     result = route.run(operands, slots, keywords)
-    scope.keep(a, copies)
+    if scope:
+        scope.keep(a, Copy(values, layout, maker))
     return result
 
 
-def _record(prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copies: Copies | None) -> Any:
+def _record(prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copy: Copy | None) -> Any:
     a, b, c, bias = operands[:4]
-    compute = functools.partial(prospect.route.run, operands, slots, call.keywords)
+
+    def compute() -> Any:
+        return prospect.route.run(operands, slots, call.keywords)
+
     if not gradients_read_bf16(a, b, call, prospect):
         return recorded(a, b, c, bias, Recording(call, compute, _multiply))
-    scope = of_a = None
+    scope, of_a, maker = None, None, _maker(prospect, operands, slots)
     if requires_grad(b) and can_narrow(a):
-        scope, of_a = scope_for(a), (copies or {}).get(torch.bfloat16)
+        scope, of_a = scope_for(a, maker), reused(copy, torch.bfloat16)
         of_a = narrowed(a) if of_a is None else of_a
     of_b = narrowed(b) if requires_grad(a) and can_narrow(b) else None
     if reads_bf16(prospect):
-        narrow = (a if of_a is None else of_a, b if of_b is None else of_b, *operands[2:])
+        operands = (a if of_a is None else of_a, b if of_b is None else of_b, *operands[2:])
         keywords = call.with_result(prospect.decision.out_dtype).keywords
-        compute = functools.partial(multiply, narrow, call.linear, keywords, call.settings)
+        prospect, slots, _ = look_up(operands, call.linear, keywords, call.settings)
     result = recorded(a, b, c, bias, Recording(call, compute, _multiply, (of_a, of_b)))
     if scope:
-        scope.keep(a, {torch.bfloat16: of_a})
+        scope.keep(a, Copy(of_a, torch.bfloat16, maker))
     return result
 
 

@@ -1,37 +1,46 @@
-"""The converted copies of an input, kept for the next layer that reads it, such as attention's k after its q.
+"""The converted copy of an input, kept for the next layer that reads it, such as attention's k after its q.
 
-A version counter proves nothing: it misses a write through `.data`, and inference mode has none. So copies are kept
+A version counter proves nothing: it misses a write through `.data`, and inference mode has none. So a copy is kept
 only for a tensor that is the one way to its memory, and that tensor is watched. Whatever else PyTorch is asked to do
-with it drops them first, and so does the end of the module that it is in. Extensions in C++ get past that watch, but
-not past the tripwire on its memory.
+with it drops the copy first, and so does the end of the module that it is in. Extensions in C++ get past that watch,
+but not past the tripwire on its memory.
 """
 
 import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 
 from ..arrays import torch_internals as internals
 from .callers import module_calls
 
-# By what tells whether a copy suits a product.
-Copies: TypeAlias = dict[object, Any]
-
 # With fewer elements, converting again takes no longer than watching.
 WORTH_SHARING = 2**21
 
-_KEPT, _SCOPE = "_precision_select_copies", "_precision_select_scope"
+_KEPT, _SCOPE = "_precision_select_copy", "_precision_select_scope"
 _DESCRIPTIONS = {
-    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "requires_grad")),
+    *(getattr(torch.Tensor, name).__get__ for name in ("device", "is_cuda", "is_nested")),
     *(torch.Tensor.size, torch.Tensor.dim),
 }
 
+_REMEMBERED_PRODUCTS = 2**16
+
+# Products whose copies no other has used. Watching costs time, so they keep none again.
+_unfollowed: set[object] = set()
+
+
+class Copy(NamedTuple):
+    values: Any
+    layout: object  # equal for products that can share it
+    maker: object  # the product that kept it
+
 
 class Watched(torch.Tensor):  # type: ignore[misc]
-    """The class of a tensor while it has copies."""
+    """The class of a tensor while it has a copy."""
 
     @classmethod
     def __torch_function__(
@@ -53,11 +62,19 @@ def _release_all(value: Any) -> bool:
     return any([_release_all(item) for item in items])  # noqa: C419  (all of them)
 
 
-def claim(tensor: Any) -> Copies:
-    """End the watch. Its copies are the caller's, if they are still good."""
+def claim(tensor: Any) -> Copy | None:
+    """End the watch. Its copy is the caller's, if it is still good."""
     tensor.__class__ = torch.Tensor
-    stream, copies = vars(tensor).pop(_KEPT, (None, {}))
-    return copies if internals.remove_tripwire(tensor) and stream == _stream(tensor) else {}
+    stream, copy = vars(tensor).pop(_KEPT, (None, None))
+    return copy if internals.remove_tripwire(tensor) and stream == _stream(tensor) else None
+
+
+def reused(copy: Copy | None, layout: object) -> Any:
+    """Its values if they have this layout, or None."""
+    if copy is None or copy.layout != layout:
+        return None
+    _unfollowed.discard(copy.maker)
+    return copy.values
 
 
 def _stream(tensor: Any) -> int:
@@ -65,14 +82,17 @@ def _stream(tensor: Any) -> int:
 
 
 class Scope:
-    """It lives among a running module's variables, and so ends with that call. It keeps one tensor's copies."""
+    """It lives among a running module's variables, and so ends with that call. It keeps one tensor's copy."""
 
     _watched: Callable[[], Any] = staticmethod(lambda: None)
 
-    def keep(self, tensor: Any, copies: Copies) -> None:
+    def keep(self, tensor: Any, copy: Copy) -> None:
         self._drop()
+        if len(_unfollowed) >= _REMEMBERED_PRODUCTS:
+            _unfollowed.clear()
+        _unfollowed.add(copy.maker)
         if internals.set_tripwire(tensor):
-            vars(tensor)[_KEPT] = _stream(tensor), copies
+            vars(tensor)[_KEPT] = _stream(tensor), copy
             tensor.__class__, self._watched = Watched, weakref.ref(tensor)
 
     def _drop(self) -> None:
@@ -81,9 +101,11 @@ class Scope:
     __del__ = _drop
 
 
-def scope_for(tensor: Any) -> Scope | None:
-    """Where its copies may be kept, if they may be: in the module that called the running one."""
-    if type(tensor) is not torch.Tensor or tensor.numel() < WORTH_SHARING or not internals.is_sole_owner(tensor):
+def scope_for(tensor: Any, maker: object) -> Scope | None:
+    """Where its copy may be kept, if it may be: in the module that called the running one."""
+    if maker in _unfollowed or type(tensor) is not torch.Tensor or tensor.numel() < WORTH_SHARING:
+        return None
+    if not internals.is_sole_owner(tensor):
         return None
     frames = list(itertools.islice(module_calls(sys._getframe(1)), 2))
     return frames[-1].f_locals.setdefault(_SCOPE, Scope()) if frames else None
