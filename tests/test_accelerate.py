@@ -211,6 +211,15 @@ def test_results_have_autocasts_type(device, dtype, rules):
         assert miss(result, call(*(x.double() for x in tensors))) < 3 * torch.finfo(dtype).eps
 
 
+@pytest.mark.parametrize(
+    ("card", "columns", "is_taken"), [("h100", 64, False), ("h100", 63, True), ("rtx4090", 64, True)]
+)
+def test_autocast_keeps_what_we_would_run_as_it_does(card, columns, is_taken):
+    x, w = torch.randn(128, 64, requires_grad=True), torch.randn(columns, 64)
+    with ps.accelerate(), ps.override("class", gpu=card), torch.autocast("cpu"):
+        assert (F.linear(x, w).grad_fn.name() == "ProductBackward") == is_taken
+
+
 def test_a_card_can_be_previewed_with_the_models_names(observed):
     model = Model()
     with ps.accelerate(model), ps.override("class,*.down_proj=f32", gpu="rtx4090"), ps.accelerate():
@@ -351,9 +360,10 @@ print((x @ x).max().item() > 2, square(x).max().item() > 2, type(torch.__spec__.
     assert run_python(code).split() == ["False", "2.0", "2.0", "True", "True", "SourceFileLoader"]
 
 
-def test_a_block_within_compiled_code():
+@pytest.mark.parametrize("model", [None, torch.nn.Identity()])
+def test_a_block_within_compiled_code(model):
     def function(x):
-        with ps.accelerate(), ps.override("bf16"):
+        with ps.override("bf16"), ps.accelerate(model):
             y = square(x)
         return y, square(x)
 
@@ -362,6 +372,8 @@ def test_a_block_within_compiled_code():
 
     x = torch.randn(8, 8)
     assert all(map(torch.equal, torch.compile(function, backend="aot_eager")(x), function(x)))
+    with ps.override("bf16"):
+        assert torch.equal(torch.compile(ps.accelerate(model)(square), backend="aot_eager")(x), ps.matmul(x, x))
 
 
 def test_layers_that_are_compiled_one_by_one_keep_their_names(observed):

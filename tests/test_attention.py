@@ -151,6 +151,18 @@ def test_what_each_card_gets(observed, rules, card, queries, expected):
     assert torch.equal(result, attend(query[..., :queries, :], key, value)) == (expected == "f32_f32")
 
 
+def test_each_step_of_decoding_is_looked_at_where_it_is_lowered():
+    query, key, value = inputs("cpu")
+    with ps.accelerate(), ps.override("bf16"):
+        steps = [
+            attend(query[..., :1, :], key[..., :n, :], value[..., :n, :], key[0, 0, :n, 0][None]) for n in (20, 21)
+        ]
+        with pytest.raises(RuntimeError):
+            attend(query[..., :1, :], key, value.double())
+    exact = attend(query[..., :1, :], key[..., :21, :], value[..., :21, :], key[0, 0, :21, 0][None])
+    assert 1e-4 < miss(steps[1], exact) < 1e-2
+
+
 @both_devices
 def test_under_fp16_autocast_it_is_still_scaled(device):
     query, key, value = inputs(device)

@@ -15,7 +15,6 @@ torch = pytest.importorskip("torch")
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from precision_select.torch import convert, narrowing, products, sharing  # noqa: E402
-from precision_select.torch import gradients as derivatives  # noqa: E402
 
 from .torch_support import both_devices, gradients, miss, saved_tensors  # noqa: E402
 
@@ -26,11 +25,11 @@ F = torch.nn.functional
 def narrowings(monkeypatch):
     """The shapes of the tensors that were converted to BF16 for training. Even small ones are shared."""
     shapes = []
-    for module in (products, derivatives):
-        monkeypatch.setattr(module, "narrowed", lambda x: shapes.append(tuple(x.shape)) or narrowing.narrowed(x))
+    for module in (products, narrowing):
+        monkeypatch.setattr(module, "narrowed", lambda x, run=module.narrowed: shapes.append(tuple(x.shape)) or run(x))
     for module in (products, sharing):
         monkeypatch.setattr(module, "WORTH_SHARING", 1)
-    monkeypatch.setattr(sharing, "_unfollowed", set())
+    sharing.unfollowed.clear()
     return shapes
 
 

@@ -1,5 +1,6 @@
 """`ps.accelerate`."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -34,10 +35,10 @@ class _Accelerating(Block):
         self._model = model
 
     def _begin(self) -> Entry:
-        return _uncompiled(self._consent)()
+        return _uncompiled(self._consent)
 
     def _end(self, entry: Entry) -> None:
-        _uncompiled(entry.value.withdraw)()
+        _uncompiled(entry.value.withdraw)
 
     def _consent(self) -> Entry:
         entry, outer = super()._begin(), accelerating.get().values
@@ -54,8 +55,13 @@ class _Accelerating(Block):
         return entry
 
 
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return sys.modules["torch"].compiler.disable(function) if _COMPILER in sys.modules else function
+def _uncompiled(function: Callable[[], Any]) -> Any:
+    return _disabling()(function) if _COMPILER in sys.modules else function()
+
+
+@functools.cache
+def _disabling() -> Callable[..., Any]:
+    return sys.modules["torch"].compiler.disable(lambda function: function())
 
 
 def accelerate(model: Any = None) -> Block:
@@ -64,7 +70,7 @@ def accelerate(model: Any = None) -> Block:
     That is the consent to lower float32 in them. With a `model`, its modules' paths name the products, so that
     patterns and built-in floors match them.
     """
-    if model is not None and not ("torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)):
+    if model is not None and not any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
         hint = "; to decorate a function, write @ps.accelerate()" if callable(model) else ""
         raise BadTypeError(must_be("model", "a torch.nn.Module or None", model) + hint)
     return _Accelerating(model)

@@ -23,29 +23,32 @@ class Origin(NamedTuple):
 NOWHERE = Origin()
 
 
+@functools.lru_cache(maxsize=2**16)
+def _origin(path: str, kind: str) -> Origin:
+    return Origin(path or None, "Attention" in kind)
+
+
 def origins_in(model: Any) -> dict[int, Origin]:
-    return {
-        id(module): Origin(path or None, "Attention" in type(module).__name__) for path, module in model.named_modules()
-    }
+    return {id(module): _origin(path, type(module).__name__) for path, module in model.named_modules()}
 
 
 class Consent:
     # Which backward pass is running on this thread, once PyTorch is there to say.
     backward_pass: Callable[[], int] = staticmethod(lambda: -1)
 
-    def __init__(self, origins: Mapping[int, Origin]) -> None:
-        """`origins` are by the modules' ids."""
-        self.origins, self._given_in = origins, Consent.backward_pass()
-        self._is_open, self.held = True, contextlib.ExitStack()
+    def __init__(self, origins: Mapping[int, Origin], node: Origin | None = None) -> None:
+        """`origins` are by the modules' ids. `node`: it is for one node of a compiled graph, which knows its origin."""
+        self.origins, self.node, self.held = origins, node, contextlib.ExitStack()
+        self._given_in: int | None = Consent.backward_pass()
 
     def withdraw(self) -> None:
         """A task that was started in the block has a copy of it, and may outlive it."""
-        self._is_open = False
+        self._given_in = None
         self.held.close()
 
     def holds(self) -> bool:
         """Not in a backward pass that was started within it, which must follow what its forward pass did."""
-        return self._is_open and Consent.backward_pass() == self._given_in
+        return Consent.backward_pass() == self._given_in
 
     @functools.cached_property
     def naming(self) -> str:
@@ -55,6 +58,6 @@ class Consent:
 
 def current_consent() -> Consent | None:
     for consent in accelerating.get().values:
-        if consent.holds():
+        if consent._given_in == Consent.backward_pass():
             return consent
     return None

@@ -45,11 +45,13 @@ class Aliases:
         self._skipped = (f"{library}.", f"{(__package__ or '').partition('.')[0]}.")
         # Reading thousands of modules takes tens of milliseconds, so each is read once.
         self._read: set[str] = set()
+        self._count = 0
         self._found: dict[tuple[str, str], ModuleType] = {}
 
     def replace(self, replacements: Mapping[int, Any], patches: Patches) -> None:
         """`replacements` are by their originals' ids."""
-        unread = sys.modules.keys() - self._read
+        unread = set() if len(sys.modules) == self._count else sys.modules.keys() - self._read
+        self._count = len(sys.modules)
         self._read |= unread
         for name in (*unread, "__main__"):
             module = sys.modules.get(name)

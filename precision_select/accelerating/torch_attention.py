@@ -17,10 +17,10 @@ from ..precisions import TRAITS, Guard, Precision
 from ..runtime.observers import observe
 from ..runtime.options import Keywords, Options, resolve
 from ..runtime.requests import chooser_for, decide
-from ..runtime.settings import snapshot
+from ..runtime.settings import Snapshot, snapshot
 from ..torch.attention import Attention, in_guarded_f16, unscaled
 from .consents import Origin
-from .torch_taking import Left, Native, native_for
+from .torch_taking import Left, Native, Offer, Repeat, native_for, places_among
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8
@@ -44,25 +44,75 @@ def attention(
     native = native_for(query, key, value)
     if native and not native.by_autocast and native.dtype is not torch.float32:
         return Left.ALWAYS
-    if not native or not _is_ordinary(call, native):
+    if not native or min(query.ndim, key.ndim) < 3:
         return Left.NOW
     options = resolve(snapshot(), Keywords(origin.attention))
-    queries, keys = (internals.likely_size(x.shape[-2]) for x in (query, key))
-    is_decoding = queries <= _DECODING_QUERIES and queries < keys
+    is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(key.shape[-2]))
     decision, insists = _decided(options, query.device.index if query.is_cuda else None, is_decoding)
-    if not internals.is_traced():
-        observe(origin.attention, decision, None, options.prints)
     traits = TRAITS[decision.precision]
-    dtype = torch_dtype(traits.input_dtype)
-    if native.by_autocast and not insists and (dtype is not torch.float16 or native.dtype is torch.bfloat16):
-        return Left.ALWAYS
-    if traits.guard is Guard.NONE:
-        is_native = dtype is native.dtype is torch.float32
-        return Left.ALWAYS if is_native else unscaled(call, original, dtype, native.dtype)
-    # The scale of the backward pass has no rules for transforms, and PyTorch's unfused attention widens its inputs.
-    if internals.is_transformed() or internals.carries_tangents() or not _may_fuse():
+    dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
+    # Autocast's own attention will do, unless that is FP16 without a guard.
+    is_autocasts = native.by_autocast and not insists and not (is_guarded and native.dtype is torch.float16)
+    is_left = is_autocasts or dtype is native.dtype is torch.float32
+    if not (is_left or _is_ordinary(call, native)):
         return Left.NOW
-    return in_guarded_f16(call, original, native.dtype)
+    lowering = _Lowering(call, original, dtype, is_guarded, native.dtype, (origin.attention, decision, options.prints))
+    if is_left:
+        lowering.report()
+        return Left.ALWAYS
+    return lowering
+
+
+def without_cache(given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Each step of decoding has more keys than the last, so a verdict on one must rest on its queries alone."""
+    if (
+        len(given) < 3
+        or not type(given[0]) is type(given[1]) is torch.Tensor
+        or given[0].is_nested
+        or given[1].is_nested
+    ):
+        return given
+    queries, keys = given[0].shape, given[1].shape
+    return given[:1] if len(queries) == len(keys) > 2 and _is_decoding(queries[-2], keys[-2]) else given
+
+
+def _is_decoding(queries: int, keys: int) -> bool:
+    return queries <= _DECODING_QUERIES and queries < keys
+
+
+@dataclasses.dataclass
+class _Lowering(Offer, Repeat):
+    call: Attention
+    fused: Callable[..., Any]
+    dtype: Any
+    is_guarded: bool
+    out_dtype: Any
+    observation: tuple[str, Decision, bool]
+    places: list[int | None] | None = None
+
+    def make(self, given: tuple[Any, ...]) -> tuple[Any, Repeat | Left]:
+        result, places = self._run(self.call), places_among(given, self.call[:4])
+        if places is None or internals.is_intercepted() or without_cache(given) is not given:
+            return result, Left.NOW
+        return result, dataclasses.replace(self, call=Attention(None, None, None, None, *self.call[4:]), places=places)
+
+    def __call__(self, given: tuple[Any, ...], settings: Snapshot) -> Any:
+        query, key, value, mask = [None if place is None else given[place] for place in self.places or ()]
+        return self._run(Attention(query, key, value, mask, *self.call[4:]))
+
+    def report(self) -> None:
+        op, decision, prints = self.observation
+        if not internals.is_traced():
+            observe(op, decision, None, prints)
+
+    def _run(self, call: Attention) -> Any:
+        # The scale of the backward pass has no rules for transforms, and PyTorch's unfused attention widens its inputs.
+        if self.is_guarded and (internals.is_transformed() or internals.carries_tangents() or not _may_fuse()):
+            return Left.NOW
+        self.report()
+        if self.is_guarded:
+            return in_guarded_f16(call, self.fused, self.out_dtype)
+        return unscaled(call, self.fused, self.dtype, self.out_dtype)
 
 
 def _is_ordinary(call: Attention, native: Native) -> bool:

@@ -11,7 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..policies.op_names import Site
+from ..runtime.ambient import accelerating
 from ..runtime.options import Keywords, resolve
+from ..runtime.scopes import Block
 from ..runtime.settings import restored
 from ..torch import guarded
 from ..torch.callers import first_of
@@ -24,11 +26,10 @@ from ..torch.compiler_internals import (
 )
 from ..torch.compiling import settings_in, site
 from . import torch_guarded
-from .consents import NOWHERE, Origin, current_consent
+from .consents import NOWHERE, Consent, Origin, current_consent
 from .installation import Hooks
 from .patches import owner_of
 from .torch_hooks import HANDLERS
-from .torch_replacements import coming_from
 
 # By name, as a graph's node takes only tensors and constants. The tracer does not look inside the last three.
 _PLACES = [*HANDLERS, "torch:einsum", "torch:Tensor.__rmatmul__", "torch.nn.functional:multi_head_attention_forward"]
@@ -71,7 +72,7 @@ def _traced_origin() -> tuple[Any, bool]:
 def _node(name: str, op: Any, in_attention: bool, place: str, text: str, /, *arguments: Any, **keywords: Any) -> Any:
     settings = settings_in(text)
     op = Site(place) if resolve(settings, Keywords(op)).needs_site else op
-    with restored(settings), coming_from(Origin(op, in_attention)):
+    with restored(settings), Block(accelerating, Consent({}, node=Origin(op, in_attention))):
         return getattr(*owner_of(name))(*arguments, **keywords)
 
 

@@ -1,5 +1,6 @@
 """The private names of PyTorch that we need, apart from its compiler's. tests/test_torch_internals.py holds each."""
 
+import functools
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 has_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # Which backward pass is running on this thread; -1 for none.
 backward_pass: Callable[[], int] = _C._current_graph_task_id
+without_autocast: Callable[[], Any] = _C._DisableAutocast
 without_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 tangents_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
 below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
@@ -44,6 +46,15 @@ _dispatch_mode_count, _are_tangents_enabled = _C._len_torch_dispatch_stack, _C._
 _saving_hooks = _C._autograd._top_saved_tensors_default_hooks
 _compilation = torch._guards.CompileContext.try_get
 _is_inference_mode = torch.is_inference_mode_enabled
+
+
+# They take a third of the time of `torch.empty`, and use the same allocator, on the current device.
+empty_strided: Callable[[Any, Any, Any], Any] = _C._dynamo.guards._empty_strided_cuda
+
+
+def raw_memory(size: int, stream: int) -> tuple[int, None, Callable[[], None]]:
+    address = _C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+    return address, None, functools.partial(_C._cuda_cudaCachingAllocator_raw_delete, address)
 
 
 def current_stream(device: int) -> int:
@@ -136,7 +147,7 @@ def after_autograd(keys: Any) -> Any:
 
 def may_be_checkpointed() -> bool:
     """Cheap. Checkpointing either hooks the saving of tensors, or runs inside an autograd function."""
-    return _saving_hooks(True) is not None or not (_are_tangents_enabled() or _is_inference_mode())
+    return not _is_inference_mode() and (_saving_hooks(True) is not None or not _are_tangents_enabled())
 
 
 def checkpoints_of(frame: FrameType | None) -> Iterator[tuple[Any, str, FrameType | None]]:

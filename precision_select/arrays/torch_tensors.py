@@ -11,7 +11,7 @@ from ..dtypes import BF16, DType
 from ..errors import BadTypeError, HiddenValuesError, UnavailableError
 from ..specs import Shape, dense_strides
 from .base import Described, Library, Scratch, Signature
-from .torch_internals import current_stream, is_stand_in, is_traced, is_wrapper, likely_size
+from .torch_internals import current_stream, empty_strided, is_stand_in, is_traced, is_wrapper, likely_size, raw_memory
 
 _WIDEST_ELEMENT = 16
 
@@ -65,6 +65,15 @@ class _TorchLibrary(Library):
             _require_own_values(array, address)
         return fields, address
 
+    def layout(self, array: Any) -> tuple[Any, int]:
+        """What `describe` adds to the shape, type and device of a real tensor. None if its values are hidden."""
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            return None, 0
+        is_hidden = address <= _WIDEST_ELEMENT * array.storage_offset() or array.is_neg()
+        return None if is_hidden else (array.stride(), address & 15), address
+
     def outline(self, array: Any) -> tuple[Any, ...]:
         _require_dense(array)
         return self.outline_like(array, array.shape)
@@ -113,13 +122,12 @@ class _TorchLibrary(Library):
         torch.autograd.graph.increment_version(array)
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
-        # It parses its arguments faster than `torch.empty` does.
         strides = dense_strides(tuple([size or 1 for size in shape]), 1)
-        return functools.partial(torch.empty_strided, shape, strides, dtype=torch_dtype(dtype), device=device)
+        return functools.partial(empty_strided, tuple(shape), strides, torch_dtype(dtype))
 
     def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
         _refuse_tracing()
-        return super().empty(shape, dtype, device)
+        return torch.empty(shape, dtype=torch_dtype(dtype), device=device)
 
     def contiguous(self, array: Any) -> Any:
         usable = array.is_contiguous() and (array.data_ptr() % 16 == 0 or not array.is_cuda)
@@ -130,8 +138,7 @@ class _TorchLibrary(Library):
 
     def scratch(self, size: int, device: int, stream: int) -> Scratch:
         # During a capture PyTorch serves this from the graph's own pool.
-        memory = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device)
-        return memory.data_ptr(), memory, None
+        return raw_memory(size, stream)
 
 
 TORCH = _TorchLibrary()

@@ -51,9 +51,10 @@ class Block:
         self._open: list[Entry] = []
 
     def __enter__(self) -> None:
+        outer = self._variable.get()  # first, as torch.compile stops reading here, and would stumble over the rest
         entry = self._begin()
         self._open.append(entry)
-        entry.token = self._variable.set(Stack((entry, *self._variable.get().entries)))
+        entry.token = self._variable.set(Stack((entry, *outer.entries)))
 
     def __exit__(self, *exception: object) -> None:
         # A generator may leave its block at any time, so only this entry goes, and no earlier state comes back.

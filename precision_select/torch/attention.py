@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
+from ..arrays.torch_internals import without_autocast
 from ..cuda.head_scaling import LARGEST_VALUE, TOP
 from .head_scales import (
     KEYS,
@@ -36,7 +37,7 @@ class Attention(NamedTuple):
     enable_gqa: bool = False
 
     def run_on(self, inputs: Sequence[Any], mask: Any, fused: Callable[..., Any]) -> Any:
-        with torch.autocast(self.query.device.type, enabled=False):
+        with without_autocast():
             return fused(*inputs, mask, self.dropout_p, self.is_causal, scale=self.scale, enable_gqa=self.enable_gqa)
 
     @property

@@ -11,7 +11,7 @@ from ..arrays.torch_internals import SingleLevelFunction, carries_tangents, neve
 from ..specs import Shape
 from ..weights.weight import Weight
 from .calls import Call
-from .narrowing import can_narrow, narrowed
+from .narrowing import narrowed_if_able
 
 # alpha * a @ b, under a call's own settings, whatever is in force on this thread.
 Multiply: TypeAlias = Callable[[Any, Any, Call], Any]
@@ -104,8 +104,8 @@ def _operand_gradients(ctx: Any, gradient: Any) -> tuple[Any, Any]:
         gradient, b = gradient.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
     if len(a_shape) == 1:
         gradient, a = gradient.unsqueeze(-2), None if a is None else a.unsqueeze(0)
-    if in_bf16 and needs_a and needs_b and not torch.is_grad_enabled() and can_narrow(gradient):
-        gradient = narrowed(gradient)
+    if in_bf16 and needs_a and needs_b and not torch.is_grad_enabled():
+        gradient = narrowed_if_able(gradient)
     shares_b = len(b_shape) <= 2
     if shares_b:  # one tall product, so that the sum over the batch happens in the accumulator
         gradient, a = _stacked(gradient), _stacked(a) if torch.is_tensor(a) else a

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..arrays.base import parse_signature
-from ..arrays.torch_internals import is_intercepted
+from ..arrays.torch_internals import empty_strided, is_intercepted
 from ..arrays.torch_tensors import TORCH
 from ..backends.program import Program
 from ..backends.resources import resources_of
@@ -47,8 +47,8 @@ def narrow(inputs: Sequence[Any], scale: float) -> tuple[list[Any], Scales]:
         return _narrow_by_pytorch(query.detach(), key.detach(), value.detach(), scale, group)
     described, addresses = zip(*map(TORCH.describe, inputs), strict=True)
     program, allocators = _narrowing(described, group)
-    *narrowed, factors, damping = made = [allocate() for allocate in allocators]
     with program.device.made_current():
+        *narrowed, factors, damping = made = [allocate() for allocate in allocators]
         program.enqueue(TORCH, [*addresses, *[x.data_ptr() for x in made], 0, 0, 0], scale, 1)
     return narrowed, Scales(factors, damping, group)
 
@@ -58,8 +58,9 @@ def widen(result: Any, scales: Scales, dtype: Any) -> Any:
         return times(result, scales.factor(RESULT), dtype)
     described, address = TORCH.describe(result)
     program, allocate = _widening(described, scales.group, dtype)
-    wide = allocate()
-    program.run(TORCH, [address, wide.data_ptr(), scales.factors.data_ptr(), *[0] * (len(Slot) - 3)])
+    with program.device.made_current():
+        wide = allocate()
+        program.enqueue(TORCH, [address, wide.data_ptr(), scales.factors.data_ptr(), *[0] * (len(Slot) - 3)], 1, 1)
     return wide
 
 
@@ -115,11 +116,11 @@ def _by_heads(view: View, group: int) -> View:
 
 def _like(described: tuple[Any, ...], dtype: Any, slot: int) -> tuple[View, Callable[[], Any]]:
     """A dense array with its axes in the same order in memory, so that the model's own reshaping stays free."""
-    _, shape, strides, _, _, device, _ = described
+    shape, strides = described[1:3]
     order = sorted(range(len(shape)), key=lambda axis: (axis == len(shape) - 1, -strides[axis]))
     strides = torch.empty_permuted(shape, order, device="meta").stride()
     view = View(Slot(slot), parse_dtype(dtype, "the dtype"), tuple(shape), tuple(s * dtype.itemsize for s in strides))
-    return view, functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    return view, functools.partial(empty_strided, tuple(shape), strides, dtype)
 
 
 @functools.lru_cache(maxsize=_CACHED_SHAPES)

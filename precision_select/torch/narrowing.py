@@ -3,13 +3,15 @@
 Only BF16 can serve them all. FP16 is scaled along K, which is another axis in each.
 """
 
+import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..arrays.base import parse_signature
-from ..arrays.torch_internals import is_intercepted, likely_size
+from ..arrays.torch_internals import empty_strided, is_intercepted
 from ..arrays.torch_tensors import TORCH
 from ..backends.program import Program
 from ..backends.resources import resources_of
@@ -21,6 +23,7 @@ from ..planning.plan import Plan
 from ..precisions import TRAITS, Guard
 from ..runtime.lookup import CACHED_ROUTES, foresee
 from ..runtime.route_building import Prospect
+from ..specs import Shape
 from ..weights.device_views import stored_view
 from ..weights.weight import Weight
 from .calls import Call
@@ -49,41 +52,55 @@ def gradients_read_bf16(a: Any, b: Any, call: Call, forward: Prospect) -> bool:
     return answer
 
 
-def can_narrow(tensor: Any) -> bool:
-    """On a GPU, a row that is not whole octets is better left to a conversion that pads it."""
-    if type(tensor) is Weight or tensor.dtype is not torch.float32 or len(shape := tensor.shape) < 2:
-        return False
-    if not tensor.is_cuda:
-        return True
-    return likely_size(shape[-2 if _is_transposed(tensor) else -1]) % 8 == 0 and likely_size(tensor.numel()) > 0
-
-
 def narrowed(tensor: Any) -> Any:
-    """Rounded as a product rounds it, so nothing finite overflows. It keeps its orientation and has no history."""
-    if _is_transposed(tensor):
-        return narrowed(tensor.mT).mT
+    """Rounded as a product rounds it, so nothing finite overflows. It keeps its orientation and has no history.
+
+    None for what is not a float32 matrix, and on a GPU for rows that are better left to a conversion that pads them.
+    """
+    if type(tensor) is Weight or tensor.dtype is not torch.float32:
+        return None
     if tensor.is_cuda and not is_intercepted():
-        try:
+        with contextlib.suppress(HiddenValuesError):
             described, address = TORCH.describe(tensor)
-        except HiddenValuesError:
-            pass
-        else:
-            program, allocate = _narrowing(described)
-            copy = allocate()
-            program.run(TORCH, [address, copy.data_ptr(), *_OTHER_SLOTS])
-            return copy
-    tensor = tensor.detach()
-    return torch.where(tensor.isinf(), tensor, tensor.clamp(-_LARGEST, _LARGEST)).to(torch.bfloat16)
+            return (convert := _converter(described)) and convert(address)
+    if tensor.ndim < 2:
+        return None
+    is_transposed = _is_transposed(tensor.stride())
+    if tensor.is_cuda and not _is_whole_octets(TORCH.outline(tensor)[1], is_transposed):
+        return None
+    rows = tensor.detach().mT if is_transposed else tensor.detach()
+    rows = torch.where(rows.isinf(), rows, rows.clamp(-_LARGEST, _LARGEST)).to(torch.bfloat16)
+    return rows.mT if is_transposed else rows
 
 
-def _is_transposed(tensor: Any) -> bool:
-    *_, row_step, column_step = tensor.stride()
-    return type(row_step) is int and row_step == 1 and not (type(column_step) is int and column_step == 1)
+def narrowed_if_able(tensor: Any) -> Any:
+    return tensor if (copy := narrowed(tensor)) is None else copy
+
+
+def _is_transposed(strides: tuple[Any, ...]) -> bool:
+    row_step, column_step = (step if type(step) is int else None for step in strides[-2:])
+    return row_step == 1 != column_step
+
+
+def _is_whole_octets(shape: Shape, is_transposed: bool) -> bool:
+    return 0 not in shape and shape[-2 if is_transposed else -1] % 8 == 0
 
 
 @functools.lru_cache(maxsize=CACHED_ROUTES)
-def _narrowing(described: tuple[Any, ...]) -> tuple[Program, Any]:
-    source = parse_signature(described)
-    assert source.device is not None
-    step = convert_rows(stored_view(Slot.A, source), dense_view(Slot.B, BF16, source.shape))
-    return Program(Plan((step,)), resources_of(source.device)), TORCH.allocator(source.shape, BF16, source.device)
+def _converter(described: tuple[Any, ...]) -> Callable[[int], Any] | None:
+    signature = parse_signature(described)
+    if len(signature.shape) < 2 or not _is_whole_octets(signature.shape, is_transposed := _is_transposed(described[2])):
+        return None
+    assert signature.device is not None
+    source = stored_view(Slot.A, signature).T if is_transposed else stored_view(Slot.A, signature)
+    target, device = dense_view(Slot.B, BF16, source.shape), resources_of(signature.device)
+    program = Program(Plan((convert_rows(source, target),)), device)
+    strides = tuple(stride // BF16.itemsize for stride in (target.T if is_transposed else target).strides)
+
+    def convert(address: int) -> Any:
+        with device.made_current():
+            copy = empty_strided(signature.shape, strides, torch.bfloat16)
+            program.enqueue(TORCH, [address, copy.data_ptr(), *_OTHER_SLOTS], 1, 1)
+        return copy
+
+    return convert

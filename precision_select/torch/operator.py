@@ -16,7 +16,7 @@ from ..runtime.validation import Arguments, validate
 from .batching import batched
 from .calls import Call, read, text_of
 from .gradients import Recording, recorded, requires_grad
-from .narrowing import can_narrow, gradients_read_bf16, narrowed, reads_bf16
+from .narrowing import gradients_read_bf16, narrowed, reads_bf16
 from .recomputation import notice_checkpoints
 
 # `torch.library.custom_op` has no place for a forward-mode rule, and would drop tangents without a word.
@@ -93,7 +93,7 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
 
 
 def _copy_for(operand: Any, other: Any) -> Any:
-    return narrowed(operand) if requires_grad(other) and can_narrow(operand) else None
+    return narrowed(operand) if requires_grad(other) else None
 
 
 def _batching_rule(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:

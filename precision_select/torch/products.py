@@ -14,13 +14,14 @@ from ..runtime.lookup import foresee, look_up
 from ..runtime.options import Keywords, checked_options
 from ..runtime.route_building import Prospect
 from ..runtime.settings import Snapshot, snapshot
+from ..weights.weight import Weight
 from .calls import Call
 from .foreign import own_product
 from .gradients import Recording, recorded, requires_grad
-from .narrowing import can_narrow, gradients_read_bf16, narrowed, reads_bf16
+from .narrowing import gradients_read_bf16, narrowed, narrowed_if_able, reads_bf16
 from .operator import result_dtype, through_operator
 from .recomputation import notice_checkpoints
-from .sharing import WORTH_SHARING, Copy, Watched, claim, reused, scope_for
+from .sharing import WORTH_SHARING, Copy, Watched, claim, reused, scope_for, unfollowed
 
 # Whether a decided call, with these keywords, is ours to run.
 Takes: TypeAlias = Callable[[Prospect, tuple[Any, ...]], bool]
@@ -40,22 +41,37 @@ def multiply(
     if settings is None:
         notice_checkpoints()
         settings = snapshot()
-    a, b, c, bias, out, alpha, beta = operands
-    copy = claim(a) if type(a) is Watched else None
+    copy = claim(operands[0]) if type(operands[0]) is Watched else None
     if is_intercepted():
-        return _seen_by_pytorch(operands, Call(alpha, beta, linear, keywords, settings), takes)
+        return _seen_by_pytorch(operands, Call(operands[5], operands[6], linear, keywords, settings), takes)
     try:
         prospect, slots, keywords = look_up(operands, linear, keywords, settings)
     except HiddenValuesError:
-        return _with_hidden_values(operands, Call(alpha, beta, linear, keywords, settings), takes)
+        return _with_hidden_values(operands, Call(operands[5], operands[6], linear, keywords, settings), takes)
     if takes and not takes(prospect, keywords):
         return NotImplemented
+    return run(prospect, operands, slots, linear, keywords, settings, copy)
+
+
+def run(
+    prospect: Prospect,
+    operands: tuple[Any, ...],
+    slots: list[int],
+    linear: bool,
+    keywords: tuple[Any, ...],
+    settings: Snapshot,
+    copy: Copy | None,
+) -> Any:
+    """A call that has been looked up. `copy` is one of `a`, which an earlier product left."""
+    a, b, c, bias, out, alpha, beta = operands
     if torch.is_grad_enabled() and _any_requires_grad(a, b, c, bias, out):
         if out is not None:
             raise _out_refused()
         return _record(prospect, operands, slots, Call(alpha, beta, linear, keywords, settings), copy)
     if prospect.converted_elements >= WORTH_SHARING and out is None:
-        return _run_sharing(prospect, operands, slots, keywords, copy)
+        maker = id(prospect.product), id(b), slots[1]
+        if copy or maker not in unfollowed:
+            return _run_sharing(prospect, operands, slots, keywords, copy, maker)
     return prospect.route.run(operands, slots, keywords)
 
 
@@ -77,15 +93,15 @@ def _multiply(a: Any, b: Any, call: Call) -> Any:
     return multiply((a, b, None, None, None, call.alpha, 1.0), call.linear, call.keywords, call.settings)
 
 
-def _maker(prospect: Prospect, operands: tuple[Any, ...], slots: list[int]) -> object:
-    """Tells a layer's product from the others of its shape. A weak reference would stop `swap_tensors`."""
-    return id(prospect.product), id(operands[1]), slots[1]
-
-
 def _run_sharing(
-    prospect: Prospect, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...], copy: Copy | None
+    prospect: Prospect,
+    operands: tuple[Any, ...],
+    slots: list[int],
+    keywords: tuple[Any, ...],
+    copy: Copy | None,
+    maker: object,
 ) -> Any:
-    a, maker = operands[0], _maker(prospect, operands, slots)
+    a = operands[0]
     scope = scope_for(a, maker)
     if not (scope or copy) or (kept := prospect.keeping_route.kept) is None:
         return prospect.route.run(operands, slots, keywords)
@@ -109,17 +125,17 @@ def _record(prospect: Prospect, operands: tuple[Any, ...], slots: list[int], cal
 
     if not gradients_read_bf16(a, b, call, prospect):
         return recorded(a, b, c, bias, Recording(call, compute, _multiply))
-    scope, of_a, maker = None, None, _maker(prospect, operands, slots)
-    if requires_grad(b) and can_narrow(a):
+    scope, of_a, maker = None, None, (id(prospect.product), id(b), slots[1])
+    if requires_grad(b) and type(a) is not Weight:
         scope, of_a = scope_for(a, maker), reused(copy, torch.bfloat16)
         of_a = narrowed(a) if of_a is None else of_a
-    of_b = narrowed(b) if requires_grad(a) and can_narrow(b) else None
+    of_b = narrowed(b) if requires_grad(a) else None
     if reads_bf16(prospect):
         operands = (a if of_a is None else of_a, b if of_b is None else of_b, *operands[2:])
         keywords = call.with_result(prospect.decision.out_dtype).keywords
         prospect, slots, _ = look_up(operands, call.linear, keywords, call.settings)
     result = recorded(a, b, c, bias, Recording(call, compute, _multiply, (of_a, of_b)))
-    if scope:
+    if scope and of_a is not None:
         scope.keep(a, Copy(of_a, torch.bfloat16, maker))
     return result
 
@@ -155,7 +171,7 @@ def _seen_by_pytorch(operands: tuple[Any, ...], call: Call, takes: Takes | None)
             return NotImplemented
         # The compiler can fuse a conversion into what made the operand, and share it among layers.
         if is_compiled and reads_bf16(prospect) and not (torch.is_grad_enabled() and _any_requires_grad(a, b, c, bias)):
-            a, b = (narrowed(x) if can_narrow(x) else x for x in (a, b))
+            a, b = narrowed_if_able(a), narrowed_if_able(b)
             call = call.with_result(prospect.decision.out_dtype)
     elif not all(x is None or torch.is_tensor(x) or hasattr(x, "_handle") for x in (a, b, c, bias)):
         result_dtype(a, b, c, bias, call)  # which raises

@@ -30,13 +30,13 @@ _DESCRIPTIONS = {
 _REMEMBERED_PRODUCTS = 2**16
 
 # Products whose copies no other has used. Watching costs time, so they keep none again.
-_unfollowed: set[object] = set()
+unfollowed: set[object] = set()
 
 
 class Copy(NamedTuple):
     values: Any
     layout: object  # equal for products that can share it
-    maker: object  # the product that kept it
+    maker: object  # the product that kept it, told by its weight; a weak reference would stop `swap_tensors`
 
 
 class Watched(torch.Tensor):  # type: ignore[misc]
@@ -73,7 +73,7 @@ def reused(copy: Copy | None, layout: object) -> Any:
     """Its values if they have this layout, or None."""
     if copy is None or copy.layout != layout:
         return None
-    _unfollowed.discard(copy.maker)
+    unfollowed.discard(copy.maker)
     return copy.values
 
 
@@ -88,9 +88,9 @@ class Scope:
 
     def keep(self, tensor: Any, copy: Copy) -> None:
         self._drop()
-        if len(_unfollowed) >= _REMEMBERED_PRODUCTS:
-            _unfollowed.clear()
-        _unfollowed.add(copy.maker)
+        if len(unfollowed) >= _REMEMBERED_PRODUCTS:
+            unfollowed.clear()
+        unfollowed.add(copy.maker)
         if internals.set_tripwire(tensor):
             vars(tensor)[_KEPT] = _stream(tensor), copy
             tensor.__class__, self._watched = Watched, weakref.ref(tensor)
@@ -103,7 +103,7 @@ class Scope:
 
 def scope_for(tensor: Any, maker: object) -> Scope | None:
     """Where its copy may be kept, if it may be: in the module that called the running one."""
-    if maker in _unfollowed or type(tensor) is not torch.Tensor or tensor.numel() < WORTH_SHARING:
+    if maker in unfollowed or type(tensor) is not torch.Tensor or tensor.numel() < WORTH_SHARING:
         return None
     if not internals.is_sole_owner(tensor):
         return None
