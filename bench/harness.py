@@ -9,6 +9,8 @@ import cupy
 
 from precision_select.diagnostics.timing import interleaved_us
 
+from . import tables
+
 _random = cupy.random.default_rng(0)
 
 # (batch, m, n, k). The cost model's constants were fitted on these.
@@ -85,7 +87,5 @@ def timed_with_errors(contestants: Mapping[str, Callable[[], Any]], exact: Any) 
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n{title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    tables.print_table(title, header, rows)
     cupy.get_default_memory_pool().free_all_blocks()

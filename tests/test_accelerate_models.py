@@ -150,6 +150,19 @@ def test_a_model_with_checkpointing(how, observed):
     assert len({(seen.op, seen.decision.precision) for seen in observed}) == len(precisions(observed))
 
 
+@both_devices
+def test_activations_beyond_fp16_stay_right(device):
+    model, logits = build("T5", device)
+    for name, weight in model.named_parameters():
+        weight.data *= 1e5 if name.endswith(("wo.weight", "o.weight")) else 1
+    with torch.no_grad():
+        with torch.autocast(device, torch.float16):
+            plain = logits(model)
+        with ps.accelerate(model), ps.override("f16"):
+            guarded = logits(model)
+        assert miss(guarded, logits(model)) < 1e-2 and not miss(plain, logits(model)) < 0.1
+
+
 def test_multi_head_attention_that_returns_its_weights(observed):
     model, x = torch.nn.Sequential(torch.nn.MultiheadAttention(32, 4)), torch.randn(16, 2, 32)
     with ps.accelerate(model), ps.override("f16"):

@@ -90,10 +90,22 @@ def test_a_weight_in_a_trace(device, tracer):
     weight = ps.quantized(torch.from_numpy(blocks).to(device), "q8_0", shape=(48, 64))
     values = torch.from_numpy(gguf_values(blocks, "q8_0")).to(device)
     example, x = torch.randn(2, 4, 64, device=device)
-    traced = TRACERS[tracer](lambda x: ps.linear(x, weight), example)
+    traced = TRACERS[tracer](lambda x: (ps.linear(x, weight) + ps.matmul(x, weight.T)) / 2, example)
     y = traced(x.requires_grad_())
     y.sum().backward()
     assert miss(y, x.double() @ values.double().T) < 1e-5 and miss(x.grad[0], values.sum(0)) < 5e-3
+
+
+@pytest.mark.parametrize("tracer", ["export", "make_fx", "jit.trace"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+def test_a_traced_graph_can_be_differentiated(tracer):
+    def function(x):
+        return torch.nn.functional.scaled_dot_product_attention(ps.matmul(x, x.mT) / 16, x, x)
+
+    x, upstream = torch.randn(2, 2, 16, 16, requires_grad=True), torch.randn(2, 2, 16, 16) * 1e-9
+    with ps.accelerate(), ps.override("bf16,attention=f16"):
+        traced = TRACERS[tracer](function, x)
+    assert miss(*(torch.autograd.grad(f(x), x, upstream)[0] for f in (traced, function))) < 1e-2
 
 
 def test_what_a_trace_cannot_hold_is_refused():
@@ -122,6 +134,15 @@ def test_a_converted_model_compiles_whole(device, backend, observed):
             assert miss(compiled(ids), model(ids)) < 1e-5
     assert miss(gradients(loss, model), expected) < 1e-4
     assert precisions(observed) == eager
+
+
+@pytest.mark.gpu
+def test_compiled_code_in_cuda_graphs():
+    model = convert(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh(), torch.nn.Linear(256, 8)).cuda())
+    compiled = torch.compile(model, fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad(), ps.override("f16"):
+        for x in torch.randn(4, 128, 256, device="cuda"):
+            assert miss(compiled(x), model(x)) < 1e-3
 
 
 def test_compiled_code_follows_the_overrides_of_each_call(observed, monkeypatch):
@@ -272,6 +293,12 @@ def test_the_first_product_of_a_process_can_be_counted_or_compiled():
     assert run_python(start + counted + "  ps.matmul(x, x)\nprint(mode.get_total_flops())") == "128\n"
     compiled = "print(torch.compile(lambda x: ps.matmul(x, x), fullgraph=True, backend='eager')(x).sum().item())"
     assert run_python(start + compiled) == "64.0\n"
+
+
+def test_eager_code_does_not_import_the_compiler():
+    code = "import sys, torch, precision_select as ps\nx = torch.ones(4, 4, requires_grad=True)\n"
+    code += "with ps.accelerate(), ps.override('bf16'): (x @ x).sum().backward()\nprint('torch._dynamo' in sys.modules)"
+    assert run_python(code) == "False\n"
 
 
 def test_a_traced_module_can_be_saved():

@@ -106,8 +106,7 @@ class _Lowering(Offer, Repeat):
             observe(op, decision, None, prints)
 
     def _run(self, call: Attention) -> Any:
-        # The scale of the backward pass has no rules for transforms, and PyTorch's unfused attention widens its inputs.
-        if self.is_guarded and (internals.is_transformed() or internals.carries_tangents() or not _may_fuse()):
+        if self.is_guarded and not _can_guard():
             return Left.NOW
         self.report()
         if self.is_guarded:
@@ -139,7 +138,10 @@ def _is_ordinary(call: Attention, native: Native) -> bool:
     return query.shape[-1] == key.shape[-1] and has_usual_scale
 
 
-def _may_fuse() -> bool:
+def _can_guard() -> bool:
+    """Transforms and kept graphs would lose the backward pass's scale. Unfused attention widens its inputs anyway."""
+    if internals.is_transformed() or internals.carries_tangents() or internals.may_be_differentiated_later():
+        return False
     cuda = torch.backends.cuda
     return cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled()
 

@@ -75,7 +75,8 @@ class Replacement:
         verdict = verdicts.get(key)
         if verdict is _ALWAYS_LEFT and not is_observed():
             return self._original(*arguments, **keywords)
-        notice_checkpoints()
+        if internals.may_be_checkpointed():
+            notice_checkpoints()
         result = None
         if verdict is not None and verdict is not _ALWAYS_LEFT and not internals.is_intercepted():
             result = verdict(given, settings)

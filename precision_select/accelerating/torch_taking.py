@@ -61,8 +61,7 @@ class Native(NamedTuple):
         if product.chooser.insists or decision.gpu is None:
             return product.chooser.insists
         if not self.by_autocast:
-            # A 16-bit product is not made wider unless that is asked for.
-            return not is_same and (traits.tensor_cores or self.dtype.itemsize > 2)
+            return not is_same
         if is_same:  # autocast does as we would, except that it does not pad
             problem = product.chooser.request.problem
             return bool(problem.n % 8 or problem.k % 8) and prospect.rows * problem.batch > FEW_ROWS

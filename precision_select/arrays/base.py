@@ -39,6 +39,10 @@ class Library:
     def describe(self, array: Any) -> Described:
         return (self, array.shape, (), array.dtype, 0, None, False), 0
 
+    def describer_for(self, array: Any) -> Callable[[Any], Described]:
+        """For all arrays of this one's class."""
+        return self.describe
+
     def outline(self, array: Any) -> tuple[Any, ...]:
         """As much of a description as a decision needs."""
         return self.describe(array)[0]

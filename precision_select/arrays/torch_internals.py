@@ -86,6 +86,16 @@ def is_traced() -> bool:
     return is_jit_traced() or get_proxy_mode() is not None
 
 
+def is_compiled() -> bool:
+    """Whether the trace is `torch.compile`'s, which takes in the backward pass too if there will be one."""
+    return torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+
+
+def may_be_differentiated_later() -> bool:
+    """Whether operators are recorded without our autograd functions, so each needs the right gradient itself."""
+    return is_traced() and not is_compiled()
+
+
 def is_rewriting(caller: FrameType, in_our_node: bool) -> bool:
     """Whether a call is a tracer's own work, which must keep the meaning of what it works on."""
     if is_jit_traced() or caller.f_globals.get("__name__", "").startswith(_REWRITERS):

@@ -37,6 +37,11 @@ def _without_memory(array: Any) -> HiddenValuesError:
     )
 
 
+def _refuse(array: Any) -> Described:
+    _require_dense(array)
+    raise _without_memory(array)
+
+
 def _refuse_tracing() -> None:
     if is_traced():
         raise UnavailableError(
@@ -65,6 +70,10 @@ class _TorchLibrary(Library):
             _require_own_values(array, address)
         return fields, address
 
+    def describer_for(self, array: Any) -> Callable[[Any], Described]:
+        # Some wrappers answer `data_ptr` with that of what they wrap.
+        return _refuse if is_wrapper(array) else self.describe
+
     def layout(self, array: Any) -> tuple[Any, int]:
         """What `describe` adds to the shape, type and device of a real tensor. None if its values are hidden."""
         try:
@@ -92,7 +101,7 @@ class _TorchLibrary(Library):
 
     def signature(self, array: Any) -> Signature:
         _refuse_tracing()
-        return super().signature(array)
+        return self.parse(self.describer_for(array)(array)[0])
 
     def address(self, array: Any) -> int:
         return array.data_ptr()

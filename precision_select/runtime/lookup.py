@@ -118,7 +118,7 @@ def outline(operand: Any, argument: str) -> Any:
 def _describe(array: Any, argument: str) -> Described:
     if type(array) not in _describers:
         weights = "" if argument in ("c", "bias", "out") else ", or a Weight"
-        _describers[type(array)] = require_library(array, argument, weights).describe
+        _describers[type(array)] = require_library(array, argument, weights).describer_for(array)
     return _describers[type(array)](array)
 
 

@@ -42,7 +42,8 @@ def _multiply(a: Any, b: Any, call: Call) -> Any:
 
 
 def _run(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text: str) -> Any:
-    notice_checkpoints()  # around compiled code, which must not be compiled anew when it is run again
+    if internals.may_be_checkpointed():  # around compiled code, which must not be compiled anew when it is run again
+        notice_checkpoints()
     a, b, call = read(text, a, b, alpha, beta)
     operands = a, b, c, bias, None, parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
     prospect, slots, keywords = look_up(operands, call.linear, call.keywords, call.settings)
@@ -81,7 +82,7 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
         return compute()
     a, b, call = read(text, a, b, alpha, beta)
     copies = None
-    if not (has_tangents or internals.is_transformed()):
+    if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):
         prospect, _ = foresee((a, b, c, bias, None, alpha, beta), call.linear, call.keywords, call.settings)
         if gradients_read_bf16(a, b, call, prospect):
             copies = _copy_for(a, b), _copy_for(b, a)
@@ -106,9 +107,7 @@ def _batching_rule(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> 
 
 def _one_of(tensor: Any, axis: int) -> Any:
     """Of the shape that the batched function sees."""
-    return (
-        tensor.new_empty(()).expand(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) if tensor.ndim > 1 else tensor[0]
-    )
+    return tensor.new_empty(()).expand((*tensor.shape[:axis], *tensor.shape[axis + 1 :]))
 
 
 def _arithmetic(a: Any, b: Any, c: Any, bias: Any, alpha: Any, beta: Any, text: str, out_shape: Any) -> int:

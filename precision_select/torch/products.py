@@ -1,18 +1,21 @@
 """A product of tensors: straight to its route where nothing has to see it, and otherwise through the operator."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 
 from ..arrays import torch_internals as internals
-from ..arrays.torch_internals import is_intercepted
+from ..arrays.torch_internals import is_intercepted, may_be_checkpointed
 from ..arrays.torch_tensors import TORCH
 from ..cuda.views import Slot
 from ..errors import BadValueError, HiddenValuesError, must_be
 from ..runtime.lookup import foresee, look_up
+from ..runtime.observers import observe
 from ..runtime.options import Keywords, checked_options
 from ..runtime.route_building import Prospect
+from ..runtime.routes import Route
 from ..runtime.settings import Snapshot, snapshot
 from ..weights.weight import Weight
 from .calls import Call
@@ -39,7 +42,8 @@ def multiply(
 ) -> Any:
     """As `front_ends.multiply`. With `takes`, the answer is NotImplemented for all that is left to PyTorch."""
     if settings is None:
-        notice_checkpoints()
+        if may_be_checkpointed():
+            notice_checkpoints()
         settings = snapshot()
     copy = claim(operands[0]) if type(operands[0]) is Watched else None
     if is_intercepted():
@@ -64,7 +68,7 @@ def run(
 ) -> Any:
     """A call that has been looked up. `copy` is one of `a`, which an earlier product left."""
     a, b, c, bias, out, alpha, beta = operands
-    if torch.is_grad_enabled() and _any_requires_grad(a, b, c, bias, out):
+    if _any_requires_grad(a, b, c, bias, out) and torch.is_grad_enabled():
         if out is not None:
             raise _out_refused()
         return _record(prospect, operands, slots, Call(alpha, beta, linear, keywords, settings), copy)
@@ -77,7 +81,7 @@ def run(
 
 def _any_requires_grad(*operands: Any) -> bool:
     for operand in operands:  # noqa: SIM110  (a generator would take twice as long)
-        if getattr(operand, "requires_grad", False):
+        if operand is not None and getattr(operand, "requires_grad", False):
             return True
     return False
 
@@ -119,25 +123,35 @@ def _run_sharing(
 
 def _record(prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copy: Copy | None) -> Any:
     a, b, c, bias = operands[:4]
-
-    def compute() -> Any:
-        return prospect.route.run(operands, slots, call.keywords)
-
     if not gradients_read_bf16(a, b, call, prospect):
+        compute = functools.partial(prospect.route.run, operands, slots, call.keywords)
         return recorded(a, b, c, bias, Recording(call, compute, _multiply))
     scope, of_a, maker = None, None, (id(prospect.product), id(b), slots[1])
     if requires_grad(b) and type(a) is not Weight:
         scope, of_a = scope_for(a, maker), reused(copy, torch.bfloat16)
         of_a = narrowed(a) if of_a is None else of_a
-    of_b = narrowed(b) if requires_grad(a) else None
-    if reads_bf16(prospect):
-        operands = (a if of_a is None else of_a, b if of_b is None else of_b, *operands[2:])
-        keywords = call.with_result(prospect.decision.out_dtype).keywords
-        prospect, slots, _ = look_up(operands, call.linear, keywords, call.settings)
-    result = recorded(a, b, c, bias, Recording(call, compute, _multiply, (of_a, of_b)))
+    copies = of_a, narrowed(b) if requires_grad(a) else None
+    compute = functools.partial(_run_on_copies, prospect, operands, slots, call, copies)
+    result = recorded(a, b, c, bias, Recording(call, compute, _multiply, copies))
     if scope and of_a is not None:
         scope.keep(a, Copy(of_a, torch.bfloat16, maker))
     return result
+
+
+def _run_on_copies(
+    prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copies: tuple[Any, Any]
+) -> Any:
+    """If the forward product can use them too. It is reported as it was decided for the originals."""
+    if not reads_bf16(prospect):
+        return prospect.route.run(operands, slots, call.keywords)
+    (a, b, *others), (of_a, of_b) = operands, copies
+    operands = a if of_a is None else of_a, b if of_b is None else of_b, *others
+    keywords = call.with_result(prospect.decision.out_dtype).keywords
+    narrow, slots, _ = look_up(operands, call.linear, keywords, call.settings)
+    route = narrow.route
+    assert isinstance(route, Route) and route.decision.precision is prospect.decision.precision
+    observe(keywords[0], prospect.decision, route, prospect.product.options.prints)
+    return route.execute(operands, slots)
 
 
 def _with_hidden_values(operands: tuple[Any, ...], call: Call, takes: Takes | None) -> Any:
@@ -164,7 +178,7 @@ def _seen_by_pytorch(operands: tuple[Any, ...], call: Call, takes: Takes | None)
     if out is not None and torch.is_grad_enabled() and _any_requires_grad(*operands[:5]):
         raise _out_refused()
     call = _for_out(call, out)
-    is_compiled = torch.compiler.is_compiling() and not (torch.compiler.is_exporting() or internals.is_transformed())
+    is_compiled = internals.is_compiled() and not internals.is_transformed()
     if takes or is_compiled:
         prospect, keywords = foresee(operands, call.linear, call.keywords, call.settings)
         if takes and not takes(prospect, keywords):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from ..arrays.torch_internals import checkpoints_of, may_be_checkpointed
+from ..arrays.torch_internals import checkpoints_of
 from ..runtime.ambient import Ambient
 from .callers import called_by, running_modules
 
@@ -24,8 +24,7 @@ class _Recomputation:
 
 
 def notice_checkpoints() -> None:
-    if not may_be_checkpointed():
-        return
+    """Worth calling only if `may_be_checkpointed`, which is far cheaper."""
     ambient = None
     for holder, name, frame in checkpoints_of(sys._getframe(1)):
         if not isinstance(function := getattr(holder, name), _Recomputation):

@@ -42,6 +42,7 @@ class Weight:
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._sketch_address = 0 if sketch is None else self._library.address(sketch)
         self._see_as(encoding, self._library.address(data))
+        self._transpose: Weight | None = self.T  # now, as compiled code could not make it
 
     def _see_as(self, encoding: Encoding, address: int) -> None:
         self._encoding = encoding
@@ -50,7 +51,7 @@ class Weight:
             seen = seen._replace(shape=swap_last(seen.shape), strides=seen.strides and swap_last(seen.strides))
         self._described: Described = seen, address
         # Kept, so that they live as long as this one for a trace that names them.
-        self._transpose: Weight | None = None
+        self._transpose = None
         self._unbound: Weight | None = None
         self._handle = next(_handles)
         by_handle[self._handle] = self
