@@ -142,6 +142,13 @@ def test_out_and_autograd(device):
         loss.backward()
 
 
+def test_conjugate_and_negated_views():
+    a = torch.randn(4, 4, dtype=torch.complex64)
+    assert miss(ps.matmul(a.conj().imag, a.real), -a.imag @ a.real) < 1e-6
+    with pytest.raises(ValueError, match="cannot be a conjugate view"):
+        ps.matmul(a.conj(), a, out=torch.empty_like(a).conj())
+
+
 def test_tensors_do_not_mix_with_arrays():
     with pytest.raises(TypeError, match=r"b must be where a is \(PyTorch on the host\); got NumPy"):
         ps.matmul(torch.ones(2, 2), np.ones((2, 2)))

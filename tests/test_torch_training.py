@@ -109,6 +109,15 @@ def test_a_shared_input_is_converted_and_saved_once(device, narrowings):
 
 
 @pytest.mark.gpu
+def test_frozen_layers_share_their_input_too(narrowings):
+    model, x = convert(Fork().cuda().requires_grad_(False)), torch.randn(128, 256, device="cuda", requires_grad=True)
+    with ps.override("bf16"):
+        model(x).sum().backward()
+    assert narrowings == [x.shape, (64, 256), (32, 256)]
+    assert miss(x.grad[0], model.first.weight.sum(0) + model.second.weight.sum(0)) < 5e-3
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "f16", "f16_f32", "split"])
 @pytest.mark.parametrize("data", ["normal", "mixed units", "mixed units, for the first alone"])
 def test_a_shared_input_is_converted_once_in_inference(precision, data, narrowings, observed):

@@ -20,7 +20,8 @@ from ..runtime.requests import chooser_for, decide
 from ..runtime.settings import Snapshot, snapshot
 from ..torch.attention import Attention, in_guarded_f16, unscaled
 from .consents import Origin
-from .torch_taking import Left, Native, Offer, Repeat, native_for, places_among
+from .torch_offers import Left, Offer, Repeat, places_among
+from .torch_taking import Native, native_for
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8

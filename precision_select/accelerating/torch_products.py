@@ -13,7 +13,8 @@ from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH
 from ..planning.contractions import Step, plan_contraction
 from .consents import Origin
-from .torch_taking import Left, Native, native_for, offer, product_or_left, would_take
+from .torch_offers import Left, offer, product_or_left
+from .torch_taking import Native, native_for, would_take
 
 Original: TypeAlias = Callable[..., Any]
 

@@ -20,7 +20,7 @@ from ..torch.recomputation import notice_checkpoints
 from ..torch.sharing import Watched
 from .consents import NOWHERE, Origin, current_consent
 from .torch_attention import attention, without_cache
-from .torch_taking import Left, Offer, Repeat
+from .torch_offers import Left, Offer, Repeat
 
 # Takes the original, where the call comes from, and the call's arguments. It answers with an `Offer`, with
 # `Left`, or with the result.

@@ -17,6 +17,7 @@ from ..runtime.settings import Snapshot, on_worker
 from . import guarded, products
 from .calls import card_of, handle_of, plain_card, plain_precision, precision_of, settings_of, weight_of
 from .compiler_internals import traced_site
+from .detours import stored
 
 
 def multiply(operands: tuple[Any, ...], linear: bool, keywords: tuple[Any, ...]) -> Any:
@@ -29,7 +30,7 @@ def multiply(operands: tuple[Any, ...], linear: bool, keywords: tuple[Any, ...])
     plain = _constant((op, require, tolerance, plain_precision(precision), plain_card(gpu), dtype, check))
     tensors = None if handles[0] else a, None if handles[1] else b, c, bias
     factors = _constant((alpha, beta))
-    return products.stored(_node(*tensors, handles, factors, linear, plain, guarded.settings, site()), out)
+    return stored(_node(*tensors, handles, factors, linear, plain, guarded.settings, site()), out)
 
 
 def _constant(value: Any) -> Any:
