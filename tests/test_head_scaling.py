@@ -17,6 +17,10 @@ from .support import error, normal, on_devices, to_host, wide
 @on_devices
 @pytest.mark.parametrize(("group", "rows", "channels"), [(1, 5, 8), (2, 150, 64), (3, 70, 80), (1, 40, 256)])
 def test_scores_and_values_survive_fp16(place, group, rows, channels):
+    check_heads(place, group, rows, channels)
+
+
+def check_heads(place, group, rows, channels):
     units = np.logspace(-9, 9, channels, dtype="f")
     query = (normal(rows, 2, group, channels) * units).transpose(1, 2, 0, 3)
     key, value = normal(2, 1, rows + 3, channels) / units, normal(2, 1, rows + 3, channels, seed=1) * units

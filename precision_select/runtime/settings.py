@@ -81,8 +81,13 @@ def portable(saved: Snapshot) -> Snapshot:
 
 def on_worker(sent: Snapshot) -> Snapshot:
     """A caller's settings on another machine, whose own variables fill the gaps and name its cache."""
+    return _with_gaps_filled(sent, snapshot()[1])
+
+
+@functools.lru_cache(maxsize=256)
+def _with_gaps_filled(sent: Snapshot, local: Environment) -> Snapshot:
     frames, environment = sent
-    theirs, own = environment_text(environment), environment_text(snapshot()[1])
+    theirs, own = environment_text(environment), environment_text(local)
     theirs.pop("PRECISION_SELECT_CACHE", None)
     return frames, tuple(map({**own, **theirs}.get, VARIABLES))
 

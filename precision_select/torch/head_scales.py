@@ -105,7 +105,11 @@ def _suits_kernels(*tensors: Any) -> bool:
     if not tensors[0].is_cuda or is_intercepted():
         return False
     channels = tensors[0].shape[-1]
-    return channels % 8 == 0 and channels <= MOST_CHANNELS and all(x.shape[-1] == channels for x in tensors)
+    return (
+        channels % 8 == 0
+        and channels <= MOST_CHANNELS
+        and all(x.shape[-1] == channels and TORCH.layout(x)[0] for x in tensors)
+    )
 
 
 def _by_heads(view: View, group: int) -> View:

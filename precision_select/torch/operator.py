@@ -79,7 +79,8 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
             return PRODUCT.redispatch(internals.after_autograd(keys), *arguments)
 
     if not (has_tangents or (records and any(map(requires_grad, (a, b, c, bias))))):
-        return compute()
+        with internals.below_autograd():
+            return PRODUCT.redispatch(internals.after_autograd(keys), *arguments)
     a, b, call = read(text, a, b, alpha, beta)
     copies = None
     if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):
