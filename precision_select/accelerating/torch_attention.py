@@ -14,14 +14,14 @@ from ..policies.order import Chooser
 from ..policies.overrides import CLASS
 from ..policies.problem import Decision, Operand, Problem
 from ..precisions import TRAITS, Guard, Precision
-from ..runtime.observers import observe
 from ..runtime.options import Keywords, Options, resolve
 from ..runtime.requests import chooser_for, decide
 from ..runtime.settings import Snapshot, snapshot
+from ..specs import broadcasts_to
 from ..torch.attention import Attention, in_guarded_f16, unscaled
 from .consents import Origin
 from .torch_offers import Left, Offer, Repeat, places_among
-from .torch_taking import Native, native_for
+from .torch_taking import Native, native_for, report
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8
@@ -54,14 +54,13 @@ def attention(
     dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
     # Autocast's own attention will do, unless that is FP16 without a guard.
     is_autocasts = native.by_autocast and not insists and not (is_guarded and native.dtype is torch.float16)
-    is_left = is_autocasts or dtype is native.dtype is torch.float32
-    if not (is_left or _is_ordinary(call, native)):
-        return Left.NOW
-    lowering = _Lowering(call, original, dtype, is_guarded, native.dtype, (origin.attention, decision, options.prints))
-    if is_left:
-        lowering.report()
+    observation = origin.attention, decision, options.prints
+    if is_autocasts or dtype is native.dtype is torch.float32:
+        report(*observation)
         return Left.ALWAYS
-    return lowering
+    if not _is_ordinary(call, native):
+        return Left.NOW
+    return _Lowering(call, original, dtype, is_guarded, native.dtype, observation)
 
 
 def without_cache(given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -101,15 +100,10 @@ class _Lowering(Offer, Repeat):
         query, key, value, mask = [None if place is None else given[place] for place in self.places or ()]
         return self._run(Attention(query, key, value, mask, *self.call[4:]))
 
-    def report(self) -> None:
-        op, decision, prints = self.observation
-        if not internals.is_traced():
-            observe(op, decision, None, prints)
-
     def _run(self, call: Attention) -> Any:
         if self.is_guarded and not _can_guard():
             return Left.NOW
-        self.report()
+        report(*self.observation)
         if self.is_guarded:
             return in_guarded_f16(call, self.fused, self.out_dtype)
         return unscaled(call, self.fused, self.dtype, self.out_dtype)
@@ -129,10 +123,9 @@ def _is_ordinary(call: Attention, native: Native) -> bool:
     if query.shape[:-3] != key.shape[:-3] or (heads % key_heads if call.enable_gqa else heads != key_heads):
         return False
     if mask is not None:
-        scores = (*query.shape[:-1], key.shape[-2])
-        fits = all(size in (1, wanted) for size, wanted in zip(mask.shape[::-1], scores[::-1], strict=False))
+        fits = broadcasts_to(mask.shape, (*query.shape[:-1], key.shape[-2]))
         is_known = mask.dtype in (torch.bool, torch.float32) or (native.by_autocast and mask.dtype is native.dtype)
-        if not (fits and 2 <= mask.ndim <= query.ndim and is_known) or call.is_causal:
+        if not (fits and mask.ndim >= 2 and is_known) or call.is_causal:
             return False
     # Some 16-bit kernels give NaN for a scale that is not positive.
     has_usual_scale = call.scale is None or (not isinstance(call.scale, torch.Tensor) and call.scale > 0)
@@ -162,7 +155,7 @@ def _decided(options: Options, device: int | None, is_decoding: bool) -> tuple[D
         precision = Precision.F64_F64 if is_double else Precision.F32_F32
         return instead(precision, "requirement", "a tolerance cannot be measured in fused attention"), True
     decision = decide(chooser)
-    traits, because = TRAITS[decision.precision], decision.reason.partition(" because ")[2].removesuffix(".")
+    traits, because = TRAITS[decision.precision], chooser.choose()[0].because
     if is_decoding and not (chooser.insists or (request.rule and request.rule.value == CLASS)):
         decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
     elif traits.has_narrow_sums:

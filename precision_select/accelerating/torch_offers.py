@@ -63,10 +63,12 @@ class _Product(Offer):
 
         def takes(prospect: Prospect, keywords: tuple[Any, ...]) -> bool:
             nonlocal verdict
-            is_taken, places = self.native.takes(prospect, keywords), places_among(given, self.tensors)
-            if _is_lasting(prospect, keywords) and not is_taken:
+            is_taken = self.native.takes(prospect, keywords)
+            if not _is_lasting(prospect, keywords):
+                return is_taken
+            if not is_taken:
                 verdict = Left.ALWAYS
-            elif _is_lasting(prospect, keywords) and places and self._is_plain():
+            elif (places := places_among(given, self.tensors)) and self._is_plain():
                 verdict = _RepeatedProduct(self, prospect, places)
             return is_taken
 

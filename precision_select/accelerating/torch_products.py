@@ -119,7 +119,7 @@ def grouped_mm(
     if min(counts) < 0 or input.shape[1] != mat2.shape[1]:
         return Left.NOW
     *groups, unused = input.split(counts)
-    with torch.autocast(input.device.type, enabled=False):
+    with internals.without_autocast():
         pairs = zip(groups, mat2.unbind(), strict=True)
         results = [_product_or_own(origin, native, group, expert) for group, expert in pairs]
     return torch.cat([*results, unused.new_zeros(len(unused), mat2.shape[2])])

@@ -8,6 +8,8 @@ import torch
 from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH, torch_dtype
 from ..errors import BadTypeError
+from ..policies.op_names import Op
+from ..policies.problem import Decision
 from ..precisions import FEW_ROWS, TRAITS, Precision
 from ..runtime.lookup import prospect_for
 from ..runtime.observers import observe
@@ -21,6 +23,12 @@ _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 _TYPES = {*_CAST_BY_AUTOCAST, torch.float64, torch.complex64, torch.complex128}
 
 
+def report(op: Op, decision: Decision, prints: bool) -> None:
+    """Of what PyTorch runs. In a trace nothing runs."""
+    if not internals.is_traced():
+        observe(op, decision, None, prints)
+
+
 class Native(NamedTuple):
     """The type in which PyTorch itself would multiply, and return the result."""
 
@@ -31,8 +39,7 @@ class Native(NamedTuple):
         """What is left to PyTorch has been decided all the same, and is reported."""
         if self.is_changed_by(prospect):
             return True
-        if not internals.is_traced():
-            observe(keywords[0], prospect.decision, None, prospect.product.options.prints)
+        report(keywords[0], prospect.decision, prospect.product.options.prints)
         return False
 
     def is_changed_by(self, prospect: Prospect) -> bool:
@@ -84,7 +91,7 @@ def keywords_for(origin: Origin, native: Native, is_batched: bool) -> tuple[Any,
 
 
 def is_under_two(size: Any) -> bool:
-    return (size if type(size) is int else internals.likely_size(size)) < 2
+    return internals.likely_size(size) < 2
 
 
 def would_take(origin: Origin, native: Native, like: Any, a: Shape, b: Shape) -> bool:

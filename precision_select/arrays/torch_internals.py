@@ -26,7 +26,6 @@ backward_pass: Callable[[], int] = _C._current_graph_task_id
 without_autocast: Callable[[], Any] = _C._DisableAutocast
 without_subclasses: Callable[[], Any] = _C.DisableTorchFunctionSubclass
 tangents_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
-below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
 
 # Unlike `autograd.Function`, it can serve as an operator's rule at one level of `torch.func`'s transforms.
@@ -48,7 +47,7 @@ _compilation = torch._guards.CompileContext.try_get
 _is_inference_mode = torch.is_inference_mode_enabled
 
 
-# They take a third of the time of `torch.empty`, and use the same allocator, on the current device.
+# These two use `torch.empty`'s allocator, on the current device, without its parsing and dispatch.
 empty_strided: Callable[[Any, Any, Any], Any] = _C._dynamo.guards._empty_strided_cuda
 
 
@@ -151,8 +150,9 @@ def likely_size(size: Any) -> int:
     return node.hint if node.hint is not None else 1024
 
 
-def after_autograd(keys: Any) -> Any:
-    return keys & _C._after_autograd_keyset
+def run_below_autograd(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
 def may_be_checkpointed() -> bool:

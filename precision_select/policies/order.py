@@ -35,6 +35,13 @@ class Chooser:
 
         `rows` stands in for the problem's M. Both must then be more than FEW_ROWS.
         """
+        choice, warning = self.choose(rows)
+        if choice not in self._decisions:
+            self._decisions[choice] = self._first_decision(choice)
+        return self._decisions[choice], warning
+
+    def choose(self, rows: int | None = None) -> tuple[Choice, str | None]:
+        """As `decide`, before the choice is put into a sentence."""
         request, warning = self.request, None
         rows = request.problem.m if rows is None else rows
         choice = self.fixed
@@ -50,9 +57,7 @@ class Chooser:
                 warning = None if request.fastest else f"{missing}; using {choice.precision} instead"
             if request.tolerance is not None:
                 choice = self._by_tolerance(choice, rows)
-        if choice not in self._decisions:
-            self._decisions[choice] = self._first_decision(choice)
-        return self._decisions[choice], warning
+        return choice, warning
 
     @functools.cached_property
     def insists(self) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from .checked_routes import recalling, remembered
+from .checked_routes import remembered
 from .scopes import Stack
 from .settings import restored, snapshot
 
@@ -23,7 +23,8 @@ class Ambient:
     def restored(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(restored(self._settings))
-            stack.enter_context(recalling(dict(self._needed)))
+            # Checked products start from what their sites had needed the first time, and so end where they did.
+            stack.callback(remembered.reset, remembered.set(dict(self._needed)))
             stack.callback(accelerating.reset, accelerating.set(Stack(())))
             for block in reversed(self._blocks):
                 stack.enter_context(block)

@@ -1,9 +1,7 @@
 """A product with a tolerance: run, measure, and redo more accurately until it passes."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -24,16 +22,6 @@ _REMEMBERED_SITES = 2**16
 # What each op or site last needed, for products of one kind.
 needed: dict[tuple[Any, ...], Method] = {}
 remembered = ContextVar("precision_select_needed", default=needed)
-
-
-@contextlib.contextmanager
-def recalling(earlier: dict[tuple[Any, ...], Method]) -> Iterator[None]:
-    """Products that are run again start from what sites had needed the first time, and so end where they did."""
-    token = remembered.set(earlier)
-    try:
-        yield
-    finally:
-        remembered.reset(token)
 
 
 class Routable(Protocol):

@@ -103,9 +103,11 @@ def checked_options(saved: Snapshot, keywords: Keywords) -> Options:
 def sited_options(saved: Snapshot, keywords: tuple[Any, ...]) -> tuple[Options, tuple[Any, ...]]:
     """Also the keywords, with their site if a pattern may name it."""
     reject_unhashable(keywords)
-    if resolve(saved, keywords).needs_site:
+    options = resolve(saved, keywords)
+    if options.needs_site:
         keywords = with_site(keywords)
-    return resolve(saved, keywords), keywords
+        options = resolve(saved, keywords)
+    return options, keywords
 
 
 def with_site(keywords: tuple[Any, ...]) -> Keywords:

@@ -26,7 +26,7 @@ def module_calls(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def innermost(frame: FrameType | None, by_id: Mapping[int, Value]) -> Value | None:
-    """That of the innermost running module which has one."""
+    """`first_of(running_modules(frame), by_id)` without the generators, as every product of a model asks."""
     while frame is not None:
         code = frame.f_code
         if code is MODULE_CALL:

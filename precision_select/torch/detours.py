@@ -14,18 +14,12 @@ from ..runtime.route_building import Prospect
 from ..weights.weight import Weight
 from .calls import Call
 from .foreign import own_product
+from .gradients import requires_grad
 from .narrowing import narrowed_if_able, reads_bf16
 from .operator import result_dtype, through_operator
 
 # Whether a decided call, with these keywords, is ours to run.
 Takes: TypeAlias = Callable[[Prospect, tuple[Any, ...]], bool]
-
-
-def any_requires_grad(*operands: Any) -> bool:
-    for operand in operands:  # noqa: SIM110  (a generator would take twice as long)
-        if operand is not None and getattr(operand, "requires_grad", False):
-            return True
-    return False
 
 
 def out_refused() -> BadValueError:
@@ -53,7 +47,7 @@ def seen_by_pytorch(operands: tuple[Any, ...], call: Call, takes: Takes | None) 
     a, b, c, bias, out = operands[:5]
     if any(torch.is_tensor(x) and internals.is_wrapper(x) for x in operands[:5]):
         return NotImplemented if takes else stored(own_product(a, b, c, bias, _for_out(call, out)), out)
-    if out is not None and torch.is_grad_enabled() and any_requires_grad(*operands[:5]):
+    if out is not None and torch.is_grad_enabled() and requires_grad(*operands[:5]):
         raise out_refused()
     call = _for_out(call, out)
     is_compiled = internals.is_compiled() and not internals.is_transformed()
@@ -62,7 +56,7 @@ def seen_by_pytorch(operands: tuple[Any, ...], call: Call, takes: Takes | None) 
         if takes and not takes(prospect, keywords):
             return NotImplemented
         # The compiler can fuse a conversion into what made the operand, and share it among layers.
-        if is_compiled and reads_bf16(prospect) and not (torch.is_grad_enabled() and any_requires_grad(a, b, c, bias)):
+        if is_compiled and reads_bf16(prospect) and not (torch.is_grad_enabled() and requires_grad(a, b, c, bias)):
             a, b = narrowed_if_able(a), narrowed_if_able(b)
             call = call.with_result(prospect.decision.out_dtype)
     elif not all(x is None or torch.is_tensor(x) or type(x) is Weight for x in (a, b, c, bias)):

@@ -24,8 +24,12 @@ class Recording(NamedTuple):
     copies: tuple[Any, ...] | None = None  # given where the gradients run in BF16: of `a` and `b`, or None for either
 
 
-def requires_grad(operand: Any) -> bool:
-    return operand is not None and type(operand) is not Weight and operand.requires_grad
+def requires_grad(*operands: Any) -> bool:
+    """Whether any of them does. Each may also be None or a `Weight`."""
+    for operand in operands:  # noqa: SIM110  (every call comes through here, and a generator is slower)
+        if operand is not None and getattr(operand, "requires_grad", False):
+            return True
+    return False
 
 
 def recorded(a: Any, b: Any, c: Any, bias: Any, recording: Recording) -> Any:

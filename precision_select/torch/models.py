@@ -24,18 +24,14 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
         return f"{super().extra_repr()}, op={self.op!r}"
 
 
-def require_model(model: Any) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise BadTypeError(must_be("model", "a torch.nn.Module", model))
-
-
 def convert(model: Any) -> Any:
     """Make each `nn.Linear` of the model run through `ps.linear`, with its path as `op`. Returns the model.
 
     The modules stay the same objects, with the same parameters and hooks. Subclasses of `nn.Linear` have
     ways of their own and are left alone.
     """
-    require_model(model)
+    if not isinstance(model, torch.nn.Module):
+        raise BadTypeError(must_be("model", "a torch.nn.Module", model))
     layers = {path: module for path, module in model.named_modules() if type(module) in (torch.nn.Linear, _Linear)}
     for path, module in layers.items():
         module.__class__ = _Linear

@@ -75,12 +75,11 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
 
     def compute() -> Any:
         # An autograd function switches both off, and an outer transform needs them.
-        with torch.set_grad_enabled(records), internals.tangents_enabled(True), internals.below_autograd():
-            return PRODUCT.redispatch(internals.after_autograd(keys), *arguments)
+        with torch.set_grad_enabled(records), internals.tangents_enabled(True):
+            return internals.run_below_autograd(PRODUCT, keys, arguments)
 
-    if not (has_tangents or (records and any(map(requires_grad, (a, b, c, bias))))):
-        with internals.below_autograd():
-            return PRODUCT.redispatch(internals.after_autograd(keys), *arguments)
+    if not (has_tangents or (records and requires_grad(a, b, c, bias))):
+        return internals.run_below_autograd(PRODUCT, keys, arguments)
     a, b, call = read(text, a, b, alpha, beta)
     copies = None
     if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):

@@ -16,7 +16,7 @@ from ..runtime.routes import Route
 from ..runtime.settings import Snapshot, snapshot
 from ..weights.weight import Weight
 from .calls import Call
-from .detours import Takes, any_requires_grad, out_refused, seen_by_pytorch, with_hidden_values
+from .detours import Takes, out_refused, seen_by_pytorch, with_hidden_values
 from .gradients import Recording, recorded, requires_grad
 from .narrowing import gradients_read_bf16, narrowed, reads_bf16
 from .recomputation import notice_checkpoints
@@ -64,7 +64,7 @@ def run(
 ) -> Any:
     """A call that has been looked up. `copy` is one of `a`, which an earlier product left."""
     a, b, c, bias, out, alpha, beta = operands
-    if any_requires_grad(a, b, c, bias, out) and torch.is_grad_enabled():
+    if requires_grad(a, b, c, bias, out) and torch.is_grad_enabled():
         if out is not None:
             raise out_refused()
         return _record(prospect, operands, slots, Call(alpha, beta, linear, keywords, settings), copy)
