@@ -10,6 +10,7 @@ FIND_CUDA := from precision_select.diagnostics.installation import cuda_extra; \
 demo: $(VENV)/installed
 	$(BIN)/precision-select report
 	$(BIN)/precision-select compare
+	$(BIN)/python examples/tuning.py
 
 test: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest

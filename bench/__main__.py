@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 for name in (
+    "programs",
+    "hooks",
     "dense",
     "sweep",
     "host_time",

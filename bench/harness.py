@@ -1,8 +1,9 @@
 """What the benchmarks share: data, errors, interleaved timing and Markdown tables."""
 
+import contextlib
 import random
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import cupy
@@ -11,6 +12,7 @@ from precision_select.diagnostics.timing import interleaved_us
 
 from . import tables
 
+_LINALG = cupy._core._routines_linalg
 _random = cupy.random.default_rng(0)
 
 # (batch, m, n, k). The cost model's constants were fitted on these.
@@ -47,14 +49,23 @@ def sweep_operands(batch: int, m: int, n: int, k: int, transposed: bool = True) 
     return normal(*lead, m, k), normal(*lead, n, k).swapaxes(-1, -2) if transposed else normal(*lead, k, n)
 
 
+@contextlib.contextmanager
+def in_tf32() -> Iterator[None]:
+    """As under CUPY_TF32=1. CuPy reads that once, so only its private switch lets both take turns in one run."""
+    _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_TF32)
+    try:
+        yield
+    finally:
+        _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_DEFAULT)
+
+
 def cupy_tf32(a: Any, b: Any) -> Any:
-    """a @ b as under CUPY_TF32=1. CuPy reads that once, so only its private switch lets both take turns in one run."""
-    linalg = cupy._core._routines_linalg
-    linalg.set_compute_type(cupy.float32, linalg.COMPUTE_TYPE_TF32)
+    """Without `in_tf32`, whose generator would count against a tiny product."""
+    _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_TF32)
     try:
         return a @ b
     finally:
-        linalg.set_compute_type(cupy.float32, linalg.COMPUTE_TYPE_DEFAULT)
+        _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_DEFAULT)
 
 
 def label(*shape: int) -> str:

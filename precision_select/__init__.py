@@ -4,9 +4,13 @@ import sys as _sys
 from typing import Any as _Any
 
 from .accelerating.blocks import accelerate
-from .api import gemm, linear, matmul, prepare, select
+from .accelerating.processes import load_ipython_extension as load_ipython_extension
+from .accelerating.processes import unload_ipython_extension as unload_ipython_extension
+from .api import einsum, gemm, linear, matmul, prepare, select, tensordot
 from .diagnostics.calibrate import calibrate
 from .diagnostics.compare import compare
+from .diagnostics.record import record
+from .diagnostics.tune import tune
 from .errors import PrecisionSelectError
 from .hardware.devices import detect
 from .hardware.gpu import Gpu, classify
@@ -30,9 +34,9 @@ def _eager_front_end() -> _Any:
 
 
 def _compiled_front_end() -> _Any:
-    from .torch.compiling import multiply
+    from .torch import compiling
 
-    return multiply
+    return compiling
 
 
 def _notice_checkpoints() -> None:
@@ -61,6 +65,7 @@ __all__ = [
     "classify",
     "compare",
     "detect",
+    "einsum",
     "gemm",
     "linear",
     "load_gguf",
@@ -68,5 +73,8 @@ __all__ = [
     "override",
     "prepare",
     "quantized",
+    "record",
     "select",
+    "tensordot",
+    "tune",
 ]

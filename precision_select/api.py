@@ -16,7 +16,7 @@ from typing import Any
 from .hardware.gpu import Gpu
 from .policies.problem import Decision
 from .runtime import lookup, preparing
-from .runtime.front_ends import multiply
+from .runtime.front_ends import contract, multiply
 from .runtime.lookup import parse_factor
 from .runtime.options import Keywords
 from .weights.weight import Weight
@@ -25,8 +25,8 @@ from .weights.weight import Weight
 def matmul(
     a: Any,
     b: Any,
-    *,
     out: Any = None,
+    *,
     op: str | None = None,
     require: str | None = None,
     tolerance: float | None = None,
@@ -80,6 +80,42 @@ def linear(
 ) -> Any:
     """x @ w.T + bias, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
     return multiply((x, w, None, bias, out, 1.0, 1.0), True, (op, require, tolerance, precision, gpu, out_dtype, check))
+
+
+def einsum(
+    *operands: Any,
+    out: Any = None,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+    check: bool = True,
+) -> Any:
+    """numpy.einsum, from subscripts and arrays or from arrays and sublists, as products of pairs in a good order.
+
+    A tolerance is shared among those products.
+    """
+    return contract("einsum", operands, out, (op, require, tolerance, precision, gpu, out_dtype, check))
+
+
+def tensordot(
+    a: Any,
+    b: Any,
+    axes: Any = 2,
+    *,
+    out: Any = None,
+    op: str | None = None,
+    require: str | None = None,
+    tolerance: float | None = None,
+    precision: str | Decision | None = None,
+    gpu: Gpu | str | None = None,
+    out_dtype: Any = None,
+    check: bool = True,
+) -> Any:
+    """numpy.tensordot: the sum over the last `axes` of a and the first of b, or over a pair of lists of axes."""
+    return contract("tensordot", (a, b, axes), out, (op, require, tolerance, precision, gpu, out_dtype, check))
 
 
 def select(

@@ -30,7 +30,7 @@ class OutOfReachError(BadValueError):
 
 
 class BadIndexError(PrecisionSelectError, IndexError):
-    """A row or expert that a weight does not have."""
+    """A row or expert that a weight does not have, or an axis that an array does not."""
 
 
 class MissingNameError(PrecisionSelectError, KeyError):

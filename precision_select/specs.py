@@ -53,6 +53,29 @@ class Geometry(NamedTuple):
     result: Shape
 
 
+class Folding(NamedTuple):
+    """The axes of an array, outermost first, that is read as if it had been copied in that order. Strides are in bytes.
+
+    So several axes can serve as the rows, or the columns, of a matrix that no two strides describe.
+    """
+
+    sizes: Shape
+    strides: Shape
+
+
+# Kernels find a folded element with 32-bit arithmetic.
+MOST_FOLDED_ELEMENTS = 2**31 - 1
+
+
+def merged_axes(sizes: Shape, strides: Shape) -> Folding:
+    """As few axes as reach the same elements in the same order."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in zip(sizes, strides, strict=True):
+        joins = merged and merged[-1][1] == size * stride
+        merged.append((size * merged.pop()[0] if joins else size, stride))
+    return Folding(tuple(size for size, _ in merged), tuple(stride for _, stride in merged))
+
+
 def product_geometry(a: Shape, b: Shape) -> Geometry:
     for name, shape in (("a", a), ("b", b)):
         if not shape:

@@ -4,10 +4,13 @@ import sys
 import pytest
 
 import precision_select as ps
-from precision_select import arrays
+from precision_select import accelerating, arrays
+from precision_select.accelerating.patches import owner_of
+from precision_select.arrays.folded import Folded
 from precision_select.backends.resources import resources_of
 from precision_select.hardware import calibration, cuda_libraries, devices
 from precision_select.runtime import checked_routes, lookup, observers, requests, settings
+from precision_select.runtime.stopwatches import stopwatch_of
 
 from .emulator import kernels, memory, modules
 from .support import Place
@@ -53,8 +56,13 @@ def forget_the_hardware():
         arrays.cupy_library,
         arrays._library_of_type,
         resources_of,
+        stopwatch_of,
+        owner_of,
     ):
         cached.cache_clear()
+    for name in ("cupy_hooks", "cupy_products"):  # they hold the CuPy that they were imported with
+        sys.modules.pop(f"precision_select.accelerating.{name}", None)
+        vars(accelerating).pop(name, None)
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +92,7 @@ def fake_modules(monkeypatch):
     def install(replacements):
         for name, module in replacements.items():
             monkeypatch.setitem(sys.modules, name, module)
-        monkeypatch.setattr(lookup, "_describers", {ps.Weight: ps.Weight._describe})
+        monkeypatch.setattr(lookup, "_describers", {kind: lookup._describers[kind] for kind in (ps.Weight, Folded)})
         forget_the_hardware()
 
     yield install

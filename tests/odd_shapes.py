@@ -10,6 +10,7 @@ from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans
 
 from .support import ROOT, Place, error, limit, mixed_units, normal, random_weight, wide
+from .test_einsum import FOLDED, check_folded
 from .test_head_scaling import check_heads
 from .test_layouts import check_case
 
@@ -55,6 +56,9 @@ def run_all():
             with ps.override("f16_f32"):
                 result = ps.matmul(place.put(a), w, tolerance=5e-3)
             assert error(result[1:], wide(a[1:]) @ wide(b)) < 5e-3
+    for equation in FOLDED:
+        for precision in ("bf16_f32", "f16_f16"):
+            check_folded(place, equation, 5, precision, tolerance=1e-2)
     check_heads(place, group=3, rows=131, channels=72)
 
 

@@ -20,6 +20,7 @@ from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
 from precision_select.formats import FORMATS
 from precision_select.planning.plan import PlanBuilder
 from precision_select.precisions import Guard
+from precision_select.specs import Folding
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
@@ -40,6 +41,7 @@ def sample_kernels():
     first, again = Role(balance, False, redoes=False), Role(balance, True, redoes=True)
     stored = dense(np.dtype("B"), 8, 18)
     heads, factors = dense(F16, 2, 4, 8, 64), dense(F32, 2, 1, 4, 64)
+    folded, scattered = (f32._replace(folding=Folding((8, 4, 64), (256, 2048, step))) for step in (4, 8192))
     steps = [
         convert_rows(dense(F32, 2, 8, 255), dense(BF16, 2, 8, 256)),
         convert_rows(dense(F64, 8, 256), f16, Guard.NORM, rows),
@@ -70,6 +72,12 @@ def sample_kernels():
         apply_probes(View(Slot.B, F32, (256, 8), (1, 144), format=FORMATS["q4_k"]), planes, planes),
         compare_probes(*[planes] * 4, *[dense(F64, 1, 13)] * 2),
         take_rows(stored, Picks(rows, wraps=True), stored, rows, rows),
+        convert_rows(folded, dense(BF16, 8, 256)),
+        convert_rows(scattered, f16, Guard.NORM, rows, None, first),
+        *convert_guarded_rows(folded, f16, Guard.NORM, rows, None, reserve, again),
+        *convert_guarded_columns(folded, f16, Guard.NORM, columns, None, reserve, first),
+        survey_levels(f32, scattered, rows, rows, balance),
+        apply_probes(scattered, planes, planes),
         tiny_products(*[dense(F32, 2, 8, 8)] * 3),
         fused_product(f32, f32.T, dense(F32, 8, 8), None),
         *convert_guarded_columns(f32, f16, Guard.NORM, columns, None, reserve, first),

@@ -26,7 +26,13 @@ def _pytorchs_compiler() -> Hooks:
     return install()
 
 
-_installation = Installation({"torch": _pytorch, _COMPILER: _pytorchs_compiler})
+def _cupy() -> Hooks:
+    from .cupy_hooks import install
+
+    return install()
+
+
+_installation = Installation({"cupy": _cupy, "torch": _pytorch, _COMPILER: _pytorchs_compiler})
 
 
 class _Accelerating(Block):
@@ -65,7 +71,7 @@ def _disabling() -> Callable[..., Any]:
 
 
 def accelerate(model: Any = None) -> Block:
-    """Within the block or the decorated function, for this thread and task, PyTorch's own products come through us.
+    """Within the block or the decorated function, for this thread and task, CuPy's and PyTorch's products are ours.
 
     That is the consent to lower float32 in them. With a `model`, its modules' paths name the products, so that
     patterns and built-in floors match them.

@@ -2,25 +2,28 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..arrays import torch_internals as internals
-from ..arrays.torch_tensors import torch_dtype
+from ..arrays.torch_tensors import TORCH, torch_dtype
 from ..dtypes import F32
 from ..policies.order import Chooser
 from ..policies.overrides import CLASS
 from ..policies.problem import Decision, Operand, Problem
 from ..precisions import TRAITS, Guard, Precision
 from ..runtime.options import Keywords, Options, resolve
+from ..runtime.recorders import Basis, Kind, recorders, timed
 from ..runtime.requests import chooser_for, decide
 from ..runtime.settings import Snapshot, snapshot
 from ..specs import broadcasts_to
 from ..torch.attention import Attention, in_guarded_f16, unscaled
 from .consents import Origin
-from .torch_offers import Left, Offer, Repeat, places_among
+from .leaving import Left, run_in
+from .torch_offers import Offer, Repeat, places_among
 from .torch_taking import Native, native_for, report
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
@@ -44,12 +47,13 @@ def attention(
     call = Attention(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     native = native_for(query, key, value)
     if native and not native.by_autocast and native.dtype is not torch.float32:
-        return Left.ALWAYS
+        return Left("only float32 attention is lowered", True, origin.attention)
     if not native or min(query.ndim, key.ndim) < 3:
         return Left.NOW
     options = resolve(snapshot(), Keywords(origin.attention))
     is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(key.shape[-2]))
-    decision, insists = _decided(options, query.device.index if query.is_cuda else None, is_decoding)
+    device = query.device.index if query.is_cuda else None
+    decision, insists = _decided(options, device, is_decoding)
     traits = TRAITS[decision.precision]
     dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
     # Autocast's own attention will do, unless that is FP16 without a guard.
@@ -57,10 +61,11 @@ def attention(
     observation = origin.attention, decision, options.prints
     if is_autocasts or dtype is native.dtype is torch.float32:
         report(*observation)
-        return Left.ALWAYS
+        cause = "autocast has lowered it" if is_autocasts else "it stays in FP32"
+        return Left(cause, True, origin.attention, run_in(native.precision, decision, cause), _basis(call, options))
     if not _is_ordinary(call, native):
         return Left.NOW
-    return _Lowering(call, original, dtype, is_guarded, native.dtype, observation)
+    return _Lowering(call, original, dtype, is_guarded, native.dtype, observation, options)
 
 
 def without_cache(given: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -88,6 +93,7 @@ class _Lowering(Offer, Repeat):
     is_guarded: bool
     out_dtype: Any
     observation: tuple[str, Decision, bool]
+    options: Options
     places: list[int | None] | None = None
 
     def make(self, given: tuple[Any, ...]) -> tuple[Any, Repeat | Left]:
@@ -104,9 +110,25 @@ class _Lowering(Offer, Repeat):
         if self.is_guarded and not _can_guard():
             return Left.NOW
         report(*self.observation)
+        if not recorders or internals.is_traced():
+            return self._lowered(call)
+        (op, decision, _), device = self.observation, call.query.device.index if call.query.is_cuda else None
+        shapes, dtypes = [tuple(x.shape) for x in call[:3]], [str(x.dtype).removeprefix("torch.") for x in call[:3]]
+        kind = Kind(shapes, dtypes, device, decision, _basis(call, self.options))
+        return timed(op, TORCH, kind, functools.partial(self._lowered, call))
+
+    def _lowered(self, call: Attention) -> Any:
         if self.is_guarded:
             return in_guarded_f16(call, self.fused, self.out_dtype)
         return unscaled(call, self.fused, self.dtype, self.out_dtype)
+
+
+def _basis(call: Attention, options: Options) -> Basis:
+    """As one product with the arithmetic of both."""
+    *batch, queries, channels = map(internals.likely_size, call.query.shape)
+    keys, operand = internals.likely_size(call.key.shape[-2]), Operand(F32, math.prod(batch))
+    problem = Problem(operand, operand, operand.matrices, queries, keys, 2 * channels, F32)
+    return Basis(problem, options, queries, is_attention=True)
 
 
 def _is_ordinary(call: Attention, native: Native) -> bool:

@@ -1,14 +1,12 @@
 """PyTorch's products, replaced. A `TorchFunctionMode` would see every call, and slow a small model by half."""
 
-from typing import Any
-
 import torch
 
 from ..arrays import torch_internals as internals
 from . import torch_products as products
 from .consents import Consent, current_consent
 from .installation import Hooks
-from .patches import Aliases, Patches, owner_of
+from .patches import Functions
 from .torch_attention import attention
 from .torch_replacements import Handler, Replacement
 
@@ -38,22 +36,12 @@ class _OutsideBlocks:
 
 
 _OUTSIDE_BLOCKS = _OutsideBlocks()
-_aliases = Aliases("torch")
-# Always the same one for an original, as a program may keep it.
-_replacements: dict[Any, Replacement] = {}
+_functions = Functions("torch", HANDLERS, Replacement)
 
 
 def install() -> Hooks:
     Consent.backward_pass = staticmethod(internals.backward_pass)
-    patches, replacements = Patches(), {}
-    for place, handler in HANDLERS.items():
-        owner, name = owner_of(place)
-        original = getattr(owner, name)
-        if (replacement := _replacements.get(original)) is None:
-            replacement = _replacements[original] = Replacement(original, handler, place)
-        replacements[id(original)] = replacement
-        patches.put(owner, name, replacement)
-    _aliases.replace(replacements, patches)
+    patches = _functions.replaced()
     if torch.backends.mha.get_fastpath_enabled():
         patches.put(*internals.FAST_PATH, _OUTSIDE_BLOCKS)
     return patches.undo

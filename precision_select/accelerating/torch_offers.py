@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import Enum
 from typing import Any
 
 from ..arrays import torch_internals as internals
@@ -16,16 +15,11 @@ from ..runtime.settings import Snapshot, snapshot
 from ..torch.products import multiply, run
 from ..torch.sharing import Watched, claim
 from .consents import Origin
+from .leaving import Left
 from .torch_taking import Native, is_under_two, keywords_for
 
 _SLOTS = len(Slot)
-
-
-class Left(Enum):
-    """A call that goes to the original function."""
-
-    NOW = 1
-    ALWAYS = 2  # as does any with these shapes, types and settings
+_SINGLE_TERM = Left("each sum has a single term", lasts=True)
 
 
 class Repeat:
@@ -64,11 +58,10 @@ class _Product(Offer):
         def takes(prospect: Prospect, keywords: tuple[Any, ...]) -> bool:
             nonlocal verdict
             is_taken = self.native.takes(prospect, keywords)
-            if not _is_lasting(prospect, keywords):
-                return is_taken
+            lasts = _is_lasting(prospect, keywords)
             if not is_taken:
-                verdict = Left.ALWAYS
-            elif (places := places_among(given, self.tensors)) and self._is_plain():
+                verdict = self.native.left(prospect, keywords[0], lasts)
+            elif lasts and (places := places_among(given, self.tensors)) and self._is_plain():
                 verdict = _RepeatedProduct(self, prospect, places)
             return is_taken
 
@@ -76,7 +69,9 @@ class _Product(Offer):
             result = multiply((*self.tensors, None, *self.factors), self.linear, self.keywords, snapshot(), takes)
         except (BadTypeError, MismatchError):
             return Left.NOW, Left.NOW
-        return Left.NOW if result is NotImplemented else result, verdict
+        if result is NotImplemented:
+            result = verdict if isinstance(verdict, Left) else Left.NOW
+        return result, verdict
 
     def _is_plain(self) -> bool:
         """Whether the prospect is one to run, and for these very tensors."""
@@ -123,7 +118,7 @@ def offer(
     a, b, _, _ = tensors
     # A single term gains nothing from tensor cores. Rotary embeddings form their angles so, and need all of FP32.
     if a.ndim == 0 or is_under_two(a.shape[-1]):
-        return Left.ALWAYS
+        return _SINGLE_TERM
     return _Product(tensors, native, keywords_for(origin, native, a.ndim > 2 and b.ndim > 2), linear, factors)
 
 

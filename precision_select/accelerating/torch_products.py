@@ -11,12 +11,17 @@ import torch
 
 from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH
-from ..planning.contractions import Step, plan_contraction
+from ..dtypes import DType, parse_dtype
+from ..planning.contractions import plan_contraction
+from ..runtime.pairing import Pairing
 from .consents import Origin
-from .torch_offers import Left, offer, product_or_left
+from .leaving import NO_GAIN, Left
+from .torch_offers import offer, product_or_left
 from .torch_taking import Native, native_for, would_take
 
 Original: TypeAlias = Callable[..., Any]
+
+_NO_GAIN = Left(NO_GAIN)
 
 
 def linear(original: Original, origin: Origin, input: Any, weight: Any, bias: Any = None) -> Any:
@@ -69,34 +74,20 @@ def einsum(original: Original, origin: Origin, equation: Any, tensors: Any, *, p
     if not (native and isinstance(equation, str) and re.fullmatch(r"[a-zA-Z., ]*(->[a-zA-Z. ]*)?", equation)):
         return Left.NOW
     try:
-        steps, sizes = plan_contraction(equation, tuple(TORCH.outline(x)[1] for x in tensors))
-    except (ValueError, TypeError, IndexError):
+        contraction = plan_contraction(equation, tuple(TORCH.outline(x)[1] for x in tensors))
+    except (ValueError, TypeError):
         return Left.NOW
-    taken = [would_take(origin, native, tensors[0], *step.shapes(sizes)) if step.inner else False for step in steps]
-    if not any(taken) or 0 in sizes.values():
-        return Left.NOW
-    operands = list(tensors)
-    for step, is_taken in zip(steps, taken, strict=True):
-        chosen = [operands[place] for place in step.places]
-        operands = [x for place, x in enumerate(operands) if place not in step.places]
-        operands.append(
-            _contracted(original, origin, native, step, chosen) if is_taken else original(step.equation, chosen)
-        )
-    return operands[0]
+    taken = [would_take(origin, native, tensors[0], *shapes) for shapes in contraction.product_shapes]
+    if not any(taken) or 0 in contraction.sizes.values():
+        return _NO_GAIN
+    result, *dtypes = (parse_dtype(x.dtype, "the dtype") for x in (native, *tensors))
 
+    def multiply(is_last: bool, a: Any, b: Any, dtype: DType, out: None) -> Any:
+        pair = (a, b) if native.by_autocast else (a.to(native.dtype), b.to(native.dtype))
+        return _product_or_own(origin, native, *pair)
 
-def _contracted(original: Original, origin: Origin, native: Native, step: Step, pair: list[Any]) -> Any:
-    wanted = step.batch + step.rows + step.inner, step.batch + step.inner + step.columns
-    # PyTorch transposes, takes diagonals and sums as is needed; the first two are views.
-    a, b = (original(f"{term}->{labels}", [x]) for term, labels, x in zip(step.terms, wanted, pair, strict=True))
-    sizes = dict(zip("".join(wanted), (*a.shape, *b.shape), strict=True))
-    a, b = (x.reshape(shape) for x, shape in zip((a, b), step.shapes(sizes), strict=True))
-    product = product_or_left(origin, native, a, b)
-    if isinstance(product, Left):
-        return original(step.equation, pair)
-    labels = step.batch + step.rows + step.columns
-    labels += "".join(label for label in step.result if label not in labels)  # broadcast by a later step
-    return product.view([sizes.get(label, 1) for label in labels]).permute([labels.index(x) for x in step.result])
+    # PyTorch's own product may have to run a step, and it cannot read a folded operand.
+    return Pairing(contraction, TORCH, dtypes, result).run(tensors, multiply, in_order=True, folds=False)
 
 
 def grouped_mm(
@@ -113,7 +104,7 @@ def grouped_mm(
         return Left.NOW
     native, rows = Native(torch.float32, by_autocast=False), len(input)
     if not would_take(origin, native, input, (max(rows // len(offs), 2), input.shape[1]), mat2.shape[1:]):
-        return Left.NOW
+        return _NO_GAIN
     ends = offs.tolist()
     counts = [end - start for start, end in zip([0, *ends], [*ends, rows], strict=True)]
     if min(counts) < 0 or input.shape[1] != mat2.shape[1]:
@@ -127,4 +118,4 @@ def grouped_mm(
 
 def _product_or_own(origin: Origin, native: Native, a: Any, b: Any) -> Any:
     product = product_or_left(origin, native, a, b) if len(a) else Left.NOW
-    return torch.ops.aten.mm(a, b) if isinstance(product, Left) else product
+    return torch.ops.aten.matmul(a, b) if isinstance(product, Left) else product

@@ -1,10 +1,8 @@
 """What stands in for one of PyTorch's functions while a block is open."""
 
+import dataclasses
 import functools
-import inspect
-import pkgutil
 import sys
-import types
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,56 +10,35 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..arrays import torch_internals as internals
+from ..arrays.torch_tensors import PLAIN_TENSORS, TORCH
+from ..precisions import Precision
 from ..runtime.lookup import verdicts
 from ..runtime.observers import is_observed
+from ..runtime.recorders import recorders
 from ..runtime.settings import snapshot
 from ..torch.callers import innermost
 from ..torch.recomputation import notice_checkpoints
 from ..torch.sharing import Watched
 from .consents import NOWHERE, Origin, current_consent
+from .leaving import Left, passed_on, remember, run_in
+from .patches import StandIn, accepts
 from .torch_attention import attention, without_cache
-from .torch_offers import Left, Offer, Repeat
+from .torch_offers import Offer, Repeat
+from .torch_taking import uses_tf32
 
 # Takes the original, where the call comes from, and the call's arguments. It answers with an `Offer`, with
 # `Left`, or with the result.
 Handler: TypeAlias = Callable[..., Any]
 
-_TENSORS = {torch.Tensor, torch.nn.Parameter}
 _CONSTANTS = {type(None), bool, int, float}
-_KEPT_VERDICTS = 2**16
-_ALWAYS_LEFT, _is_cast, _cast_to = Left.ALWAYS, torch.is_autocast_enabled, torch.get_autocast_dtype
+_is_cast, _cast_to = torch.is_autocast_enabled, torch.get_autocast_dtype
 
 
-class Replacement:
-    """It passes for the original in the tables that PyTorch and others keep, and outside a block it is no other."""
-
+class Replacement(StandIn):
     def __init__(self, original: Callable[..., Any], handler: Handler, place: str) -> None:
-        self._original, self._handler, self._place = original, handler, place
-        functools.update_wrapper(self, original, updated=())
+        super().__init__(original, place)
+        self._handler = handler
         internals.let_torchscript_see(self, original)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._original)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or self._original == other
-
-    def __hash__(self) -> int:
-        return hash(self._original)
-
-    def __repr__(self) -> str:
-        return repr(self._original)
-
-    def __reduce__(self) -> Any:
-        return pkgutil.resolve_name, (self._place,)
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        binds = instance is not None and hasattr(self._original, "__get__")
-        return types.MethodType(self, instance) if binds else self
 
     @internals.never_compiled
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
@@ -73,34 +50,56 @@ class Replacement:
         given, settings = (*arguments, *keywords.values()) if keywords else arguments, snapshot()
         key = _key([self._place, origin, settings, *keywords], given, self._handler is attention)
         verdict = verdicts.get(key)
-        if verdict is _ALWAYS_LEFT and not is_observed():
-            return self._original(*arguments, **keywords)
+        if type(verdict) is Left and not is_observed():
+            return (
+                self._recorded(verdict, origin, arguments, keywords)
+                if recorders
+                else self._original(*arguments, **keywords)
+            )
         if internals.may_be_checkpointed():
             notice_checkpoints()
         result = None
-        if verdict is not None and verdict is not _ALWAYS_LEFT and not internals.is_intercepted():
+        if verdict is not None and type(verdict) is not Left and not internals.is_intercepted():
             result = verdict(given, settings)
         if result is None:
             if internals.is_rewriting(caller, in_our_node=consent.node is not None):
-                result = Left.NOW
-            elif _is_overridden(given):
+                return self._original(*arguments, **keywords)
+            if _is_overridden(given):
                 return handle_torch_function(self, given, *arguments, **keywords)
-            else:
-                result = self._decide(origin, arguments, keywords, key)
-        return self._original(*arguments, **keywords) if type(result) is Left else result
+            result = self._decide(origin, arguments, keywords, key)
+        if type(result) is not Left:
+            return result
+        return (
+            self._recorded(result, origin, arguments, keywords) if recorders else self._original(*arguments, **keywords)
+        )
+
+    def _recorded(self, left: Left, origin: Origin, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        call = functools.partial(self._original, *arguments, **keywords)
+        given = arguments[1] if self._place == internals.EINSUM else (*arguments, *keywords.values())
+        tensors = [x for x in given if isinstance(x, torch.Tensor)]
+        if not tensors or internals.is_traced() or any(x.is_nested or internals.is_stand_in(x) for x in tensors):
+            return call()
+        device = tensors[0].get_device() if tensors[0].is_cuda else None
+        if device is not None and left.decision and left.decision.precision is Precision.F32_F32 and uses_tf32():
+            left = left if self._handler is attention else _in_tf32(left)
+        return passed_on(left, origin.op, TORCH, device, tuple([(x.shape, x.dtype) for x in tensors[:3]]), call)
 
     def _decide(self, origin: Origin, arguments: tuple[Any, ...], keywords: dict[str, Any], key: Any) -> Any:
         """The result, or `Left`."""
-        if not _accepts(self._handler, len(arguments), tuple(keywords)):
+        if not accepts(self._handler, 2 + len(arguments), tuple(keywords)):
             return Left.NOW
         result = verdict = self._handler(self._original, origin, *arguments, **keywords)
         if isinstance(result, Offer):
             result, verdict = result.make((*arguments, *keywords.values()))
-        if key and (verdict is Left.ALWAYS or isinstance(verdict, Repeat)):
-            if len(verdicts) >= _KEPT_VERDICTS:
-                verdicts.clear()
-            verdicts[key] = verdict
+        if key and (verdict.lasts if type(verdict) is Left else isinstance(verdict, Repeat)):
+            remember(key, verdict)
         return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _in_tf32(left: Left) -> Left:
+    assert left.decision is not None
+    return dataclasses.replace(left, decision=run_in(Precision.TF32_F32, left.decision, "PyTorch's TF32 flag is on"))
 
 
 def _key(key: list[Any], given: tuple[Any, ...], is_attention: bool) -> tuple[Any, ...] | None:
@@ -116,7 +115,7 @@ def _key(key: list[Any], given: tuple[Any, ...], is_attention: bool) -> tuple[An
         elif kind is Watched:
             with internals.without_subclasses():
                 key += value.shape, value.dtype, value.device
-        elif kind in _TENSORS and not value.is_nested:
+        elif kind in PLAIN_TENSORS and not value.is_nested:
             key += value.shape, value.dtype, value.device
         else:
             return None
@@ -126,13 +125,3 @@ def _key(key: list[Any], given: tuple[Any, ...], is_attention: bool) -> tuple[An
 def _is_overridden(given: tuple[Any, ...]) -> bool:
     """Modes and subclasses have the first word, as ever. Most then call the function again."""
     return has_torch_function(given if internals.has_function_mode() else [x for x in given if type(x) is not Watched])
-
-
-@functools.cache
-def _accepts(handler: Handler, positional: int, keywords: tuple[str, ...]) -> bool:
-    """Whether it knows this way of calling. All others, with `out=` among them, are the original's."""
-    try:
-        inspect.signature(handler).bind(*[None] * (2 + positional), **dict.fromkeys(keywords))
-    except TypeError:
-        return False
-    return True

@@ -18,6 +18,7 @@ from ..runtime.route_building import Prospect
 from ..runtime.settings import snapshot
 from ..specs import Shape
 from .consents import Origin
+from .leaving import Left, left_in
 
 _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 _TYPES = {*_CAST_BY_AUTOCAST, torch.float64, torch.complex64, torch.complex128}
@@ -42,14 +43,21 @@ class Native(NamedTuple):
         report(keywords[0], prospect.decision, prospect.product.options.prints)
         return False
 
+    def left(self, prospect: Prospect, op: Op, lasts: bool) -> Left:
+        return left_in(self.precision, prospect, op, lasts)
+
+    @property
+    def precision(self) -> Precision:
+        return _native_precision(self.dtype)
+
     def is_changed_by(self, prospect: Prospect) -> bool:
         decision, product = prospect.decision, prospect.product
         traits = TRAITS[decision.precision]
         if prospect.is_checked:
             return True
-        is_same = _native_precision(self.dtype) is decision.precision
+        is_same = self.precision is decision.precision
         if is_same and not traits.tensor_cores:
-            return product.chooser.insists and product.device is not None and _uses_tf32()
+            return product.chooser.insists and product.device is not None and uses_tf32()
         if product.chooser.insists or decision.gpu is None:
             return product.chooser.insists
         if not self.by_autocast:
@@ -67,7 +75,7 @@ def _native_precision(dtype: Any) -> Precision:
     return next(p for p in fitting if not (TRAITS[p].rounds_in_gemm or TRAITS[p].has_narrow_sums))
 
 
-def _uses_tf32() -> bool:
+def uses_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 

@@ -1,6 +1,6 @@
 """The interface of an array library, with NumPy as the one that has no device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -23,7 +23,7 @@ class Signature(NamedTuple):
     dtype: Any  # as the library gives it, not yet checked
     misalignment: int
     device: int | None  # None for the host
-    detail: Any  # a weight's Encoding
+    detail: Any  # a weight's Encoding, or a Folding
 
 
 def parse_signature(fields: tuple[Any, ...]) -> Signature:
@@ -80,6 +80,33 @@ class Library:
     def contiguous(self, array: Any) -> Any:
         """C-ordered, and on a device aligned as a fresh array is; a copy only if it has to be."""
         return np.ascontiguousarray(array)
+
+    def strides(self, array: Any) -> Shape:
+        """In any unit."""
+        return array.strides
+
+    def may_fold(self, arrays: Sequence[Any]) -> bool:
+        """Whether a product of these arrays on a GPU can go straight to its route."""
+        return True
+
+    def permuted(self, array: Any, order: Shape) -> Any:
+        return array.transpose(order)
+
+    def diagonal(self, array: Any, first: int, second: int) -> Any:
+        """A view, with the diagonal as its last axis."""
+        view = array.diagonal(0, first, second)
+        if isinstance(view, np.ndarray):
+            view.flags.writeable = array.flags.writeable
+        return view
+
+    def summed(self, array: Any, axes: Shape, dtype: DType) -> Any:
+        return array.sum(axes, dtype)
+
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.astype(dtype, copy=False)
+
+    def assign(self, out: Any, values: Any) -> None:
+        out[...] = values
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
         """Makes C-ordered arrays, if `device` is current when it is called."""

@@ -1,19 +1,40 @@
 """PyTorch's tensors, streams and memory."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..dtypes import BF16, DType
-from ..errors import BadTypeError, HiddenValuesError, UnavailableError
+from ..errors import BadTypeError, BadValueError, HiddenValuesError, UnavailableError
 from ..specs import Shape, dense_strides
 from .base import Described, Library, Scratch, Signature
-from .torch_internals import current_stream, empty_strided, is_stand_in, is_traced, is_wrapper, likely_size, raw_memory
+from .torch_internals import (
+    current_stream,
+    empty_strided,
+    is_intercepted,
+    is_stand_in,
+    is_traced,
+    is_wrapper,
+    likely_size,
+    raw_memory,
+)
 
+PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 _WIDEST_ELEMENT = 16
+
+
+def out_refused() -> BadValueError:
+    return BadValueError(
+        "out must be left out where gradients are recorded, and cannot be a conjugate view; "
+        "use the returned tensor, or torch.no_grad()"
+    )
+
+
+def _records_gradients(arrays: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
 
 
 def _require_dense(array: Any) -> None:
@@ -129,6 +150,28 @@ class _TorchLibrary(Library):
     def written(self, array: Any) -> None:
         # Autograd must learn that a tensor which it may have saved has changed.
         torch.autograd.graph.increment_version(array)
+
+    def strides(self, array: Any) -> Shape:
+        return tuple(map(likely_size, array.stride()))
+
+    def may_fold(self, arrays: Sequence[Any]) -> bool:
+        if is_intercepted() or _records_gradients(arrays):
+            return False
+        return all(type(x) in PLAIN_TENSORS and not x.is_conj() and self.layout(x)[0] for x in arrays)
+
+    def permuted(self, array: Any, order: Shape) -> Any:
+        return array.permute(order)
+
+    def summed(self, array: Any, axes: Shape, dtype: DType) -> Any:
+        return array.sum(axes, dtype=torch_dtype(dtype))
+
+    def cast(self, array: Any, dtype: DType) -> Any:
+        return array.to(torch_dtype(dtype))
+
+    def assign(self, out: Any, values: Any) -> None:
+        if _records_gradients((out, values)):
+            raise out_refused()
+        out.copy_(values)
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
         strides = dense_strides(tuple([size or 1 for size in shape]), 1)

@@ -23,10 +23,11 @@ from ..policies.requirements import REQUIREMENTS
 from ..precisions import Precision
 from ..runtime.options import Keywords
 from ..specs import parse_operand_type
-from ..text import printable
+from ..text import printable, tell
 from ..version import __version__
 from . import plot, rendering
 from .npy_files import load_npy
+from .running import prepare_run, split_off_program
 
 Output: TypeAlias = tuple[dict[str, Any], Callable[[dict[str, Any]], Iterable[str]]]
 
@@ -34,32 +35,36 @@ _DEFAULT_TOKENS = 512
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status 0; 1 if the self-test fails; 2 for bad input."""
+    """Exit status 0; 1 if the self-test fails; 2 for bad input. With `run`, it is the program's."""
     try:
-        options = _parse(list(sys.argv[1:] if arguments is None else arguments))
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
-            data, render = options.run(options)
-        lines = [json.dumps(data, indent=2)] if options.json else map(printable, render(data))
-        if sys.stdout is None or sys.stdout.closed:
-            raise BadValueError("standard output is closed, so there is nowhere to print")
-        encoding = sys.stdout.encoding or "utf-8"
-        print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+        ours, program = split_off_program(list(sys.argv[1:] if arguments is None else arguments))
+        options = _parse(ours)
+        if options.run is not None:
+            return _show(options)
+        run = prepare_run(options, program, is_whole_process=arguments is None)
     except BrokenPipeError:  # as with `| head`; the exit would try to flush again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        _tell(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        tell(f"{error.filename}: {error.strerror}" if error.filename else str(error))
         return 2
     except (PrecisionSelectError, MemoryError) as error:
-        _tell(str(error) or "out of memory")
+        tell(str(error) or "out of memory")
         return 2
+    run()
+    return 0
+
+
+def _show(options: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+        data, render = options.run(options)
+    lines = [json.dumps(data, indent=2)] if options.json else map(printable, render(data))
+    if sys.stdout is None or sys.stdout.closed:
+        raise BadValueError("standard output is closed, so there is nowhere to print")
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
     return 1 if data.get("verdict") == "failed" else 0
-
-
-def _tell(message: str) -> None:
-    if sys.stderr is not None:  # or it would go to standard output
-        print(f"precision-select: {printable(message)}", file=sys.stderr)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,9 +74,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     # Suppressed defaults let these stand before or after the subcommand.
-    common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    card = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    card.add_argument("--gpu", help=f"decide as if on {one_of([*GpuClass, *CATALOGUE])}")
+    common = _Parser(add_help=False, argument_default=argparse.SUPPRESS, parents=[card])
     common.add_argument("--json", action="store_true", help="print JSON")
-    common.add_argument("--gpu", help=f"decide as if on {one_of([*GpuClass, *CATALOGUE])}")
     fleet = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     fleet.add_argument("--scheduler", metavar="ADDRESS", help="report on a Dask cluster's workers instead")
     choosing = _Parser(add_help=False)
@@ -102,6 +108,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     comparing.add_argument("files", nargs="*", metavar="A.npy B.npy", help="default: normally distributed matrices")
     comparing.add_argument("--plot", metavar="FILE", help="draw error against time, as .png, .svg or .pdf")
     command("calibrate", _calibrate, "measure the current GPU and remember it")
+    about = "run a Python program with its CuPy and PyTorch products accelerated"
+    usage = "%(prog)s [--report] [--measure] [--json FILE] [--gpu CARD] (script.py | -m module) [arguments]"
+    running = commands.add_parser("run", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False)
+    running.add_argument("--report", action="store_true", help="print what ran, on standard error, at the end")
+    running.add_argument("--measure", action="store_true", help="also measure each product's error, which is slower")
+    running.add_argument("--json", metavar="FILE", dest="json_file", help="write what ran to this file")
+    running.set_defaults(run=None)
     return parser.parse_args(arguments, argparse.Namespace(run=_report, json=False, gpu=None, scheduler=None))
 
 

@@ -1,18 +1,11 @@
 """Diagnostics as lines of plain text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from ..text import printable
+from ..text import table
 
 Data: TypeAlias = dict[str, Any]
-
-
-def table(rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield ("  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))).rstrip()
 
 
 def report(data: Data) -> Iterator[str]:

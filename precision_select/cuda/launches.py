@@ -57,7 +57,8 @@ def launch(
     macros: Mapping[str, object],
 ) -> Launch:
     """`views` and `settings` go by their names in the kernel's source, and in its order."""
-    defined = tuple((macro, str(value)) for macro, value in {"RANK": len(shape) - 2, **macros}.items())
+    of_foldings, foldings = _foldings(list(views.values()))
+    defined = tuple((macro, str(value)) for macro, value in {"RANK": len(shape) - 2, **of_foldings, **macros}.items())
     return Launch(
         Kernel(f"{file}.cu", entry or file, defined, tuple(views), tuple(settings)),
         grid,
@@ -66,8 +67,23 @@ def launch(
         tuple(view.address if view else _NOWHERE for view in views.values()),
         shape,
         tuple(stride for view in views.values() for stride in (view.strides if view else [0] * len(shape))),
-        tuple(settings.values()),
+        (*settings.values(), *foldings),
     )
+
+
+def _foldings(views: list[View | None]) -> tuple[dict[str, int], list[int]]:
+    """The macros and the numbers for `foldings` in kernels/arguments.cuh."""
+    folded = {place: view.folding for place, view in enumerate(views) if view and view.folding}
+    if not folded:
+        return {}, []
+    count, numbers = max(len(folding.sizes) for folding in folded.values()), []
+    for place, view in enumerate(views[: max(folded) + 1]):
+        axes = list(zip(*folded[place], strict=True))[::-1] if place in folded else []
+        numbers.append(view.offset if view else 0)
+        for size, stride in axes + [(1, 0)] * (count - len(axes)):
+            shift = 31 + (size - 1).bit_length()  # so a multiplication divides any index below 2^31
+            numbers += size, 2**shift // size + 1, shift, stride
+    return {"FOLDED": sum(1 << place for place in folded), "FOLDED_AXES": count}, numbers
 
 
 def merged(**views: View | None) -> tuple[dict[str, View | None], Shape]:

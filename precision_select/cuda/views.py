@@ -9,7 +9,7 @@ import numpy as np
 
 from ..dtypes import DType
 from ..formats import Format
-from ..specs import Shape, dense_strides, swap_last
+from ..specs import Folding, Shape, dense_strides, swap_last
 
 EXPONENT: DType = np.dtype(np.int32)
 VECTOR_BYTES = 16
@@ -68,6 +68,7 @@ class View(NamedTuple):
     # With either of these, `dtype` is that of the values once they are unpacked.
     format: Format | None = None
     packing: Packing | None = None
+    folding: Folding | None = None  # with it, strides and offset are those in a copy that is never made
 
     @property
     def address(self) -> Address:
@@ -124,7 +125,7 @@ class View(NamedTuple):
         """The leading dimension, if this is a row-major matrix that cuBLAS can address."""
         size = self.dtype.itemsize
         row_step, column_step = self.strides[-2:]
-        if self.format or self.packing or (self.columns > 1 and column_step != size):
+        if self.format or self.packing or self.folding or (self.columns > 1 and column_step != size):
             return None
         if self.rows == 1:
             return round_up(self.columns, 8)
@@ -151,6 +152,10 @@ class View(NamedTuple):
         """Whether rows are dense and each starts at a multiple of `width` bytes."""
         outer = [stride for extent, stride in zip(self.shape[:-1], self.strides, strict=False) if extent > 1]
         dense = self.columns == 1 or self.strides[-1] == self.dtype.itemsize
+        if self.folding:
+            *further, step = self.folding.strides
+            dense = dense and step == self.dtype.itemsize and self.folding.sizes[-1] % 8 == 0
+            outer += further
         return dense and math.gcd(self.start_alignment, *outer) >= min(width, VECTOR_BYTES)
 
     @property

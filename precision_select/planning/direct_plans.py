@@ -66,7 +66,7 @@ def _are_tiny(product: Product, precision: Precision) -> bool:
     return (
         TRAITS[precision].has_tiny_kernel
         and product.a.dtype == product.b.dtype == F32
-        and not (product.b.format or product.b.packing)
+        and not (product.b.format or product.b.packing or product.a.folding or product.b.folding)
         and is_tiny_batch(math.prod(batch), m, n, product.a.columns)
     )
 

@@ -67,6 +67,20 @@ def missed_by(
     return None if error <= _LAST_SHARE * tolerance else error
 
 
+def measured_error(probe: Callable[[bool, int], Totals], has_quick: bool, narrows_range: bool) -> float:
+    """One round's estimate, with no margin. An error that has no finite size counts as 1."""
+    if has_quick:
+        totals = probe(False, 0)
+        error = _estimate(totals, totals.residuals)[0]
+        if not (totals.dropped or totals.overflowed) and _FINEST_QUICK_TOLERANCE <= error < math.inf:
+            return error
+    totals = probe(True, 0)
+    error = _estimate(totals, totals.residuals)[0] if any(totals.residuals) else 0.0
+    if math.isinf(error) or (totals.overflowed and narrows_range):
+        return 1.0 if narrows_range or math.isfinite(sum(totals.residuals) + totals.term_squares) else 0.0
+    return error
+
+
 def _estimate(totals: Totals, samples: Sequence[float]) -> tuple[float, float]:
     """The error, and that with its margin."""
     count = len(samples)

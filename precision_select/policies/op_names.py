@@ -1,7 +1,9 @@
 """The names of operations, and which patterns cover them."""
 
 import re
+import sys
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 from typing import NamedTuple, TypeAlias
 
 GRADIENT = "gradient"
@@ -36,11 +38,19 @@ def readings(op: Op) -> list[Op]:
     if isinstance(op, Site):
         forward = op.name.removesuffix(f".{GRADIENT}")
         # Patterns without a colon still see what they would with no site: an empty name.
-        return [op, None] if forward == op.name else [op, GRADIENT, *readings(Site(forward))]
+        others = [None] if forward == op.name else [GRADIENT, *readings(Site(forward))]
+        return [op, *_as_imported(op), *others]
     name = (op or "").removesuffix(".weight")
     forward, _, last = name.rpartition(".")
-    inherited = readings(forward) if forward and last == GRADIENT else []
+    inherited: list[Op] = readings(forward) if forward and last == GRADIENT else []
     return [*dict.fromkeys([name, _WRAPPERS.sub("", name).lstrip("."), *inherited])]
+
+
+def _as_imported(site: Site) -> list[Site]:
+    """A script's sites also have the names that they would in a module, so one policy serves both."""
+    module, _, place = site.name.partition(".")
+    script = getattr(sys.modules.get("__main__"), "__file__", None) if module == "__main__" else None
+    return [Site(".".join([*PurePath(script).with_suffix("").parts, place]))] if script else []
 
 
 def matches(pattern: str, op: Op) -> bool:

@@ -23,7 +23,7 @@ class Chooser:
             request = request._replace(problem=request.problem._replace(along_blocks=False))
         if request.rule and request.rule.value == CLASS:
             request = request._replace(any_shape=True, measured=None)
-        self.request, self._estimates = request, Estimates(request)
+        self.request, self.estimates = request, Estimates(request)
         self._is_named = request.rule is not None and isinstance(request.rule.value, Precision) and not request.fastest
         own = None if request.fastest else operand_floor(request.problem)
         self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
@@ -90,9 +90,9 @@ class Chooser:
         """The call's or the prepared weight's precision, which a miss cannot change."""
         request = self.request
         if request.prepared:
-            return by_preparation(request, request.prepared, self._estimates)
+            return by_preparation(request, request.prepared, self.estimates)
         return (
-            by_call(request, request.precision, self._estimates) if request.precision and not self._overruled else None
+            by_call(request, request.precision, self.estimates) if request.precision and not self._overruled else None
         )
 
     @functools.cached_property
@@ -112,7 +112,7 @@ class Chooser:
         if self._is_named or request.precision or request.gpu is None or request.any_shape:
             return None
         if default not in self._shape_rules:
-            self._shape_rules[default] = ShapeRule(request.problem, default, request.gpu, self._estimates)
+            self._shape_rules[default] = ShapeRule(request.problem, default, request.gpu, self.estimates)
         return self._shape_rules[default].substitute(rows)
 
     def _lift(self, floor: Floor, rows: int) -> Choice:
@@ -130,13 +130,13 @@ class Chooser:
 
     @functools.cached_property
     def _tolerance_rule(self) -> ToleranceRule:
-        return ToleranceRule(self.request, self._floor, self._estimates)
+        return ToleranceRule(self.request, self._floor, self.estimates)
 
     def _by_tolerance(self, current: Choice, rows: int) -> Choice:
         """The fastest precision within the tolerance. One that an override names stays if it is within."""
         request, rule = self.request, self.request.rule
         stays = (self._is_named or request.any_shape) and not request.fastest
-        if stays and self._estimates.within_tolerance(current.precision):
+        if stays and self.estimates.within_tolerance(current.precision):
             return current
         fastest = self._tolerance_rule.first(current.precision, rows)
         because = f"it is the fastest within tolerance={request.tolerance:g}"
@@ -147,7 +147,7 @@ class Chooser:
         return Choice(fastest, "requirement", because)
 
     def _first_decision(self, choice: Choice) -> Decision:
-        request, method = self.request, self._estimates.within_tolerance(choice.precision)
+        request, method = self.request, self.estimates.within_tolerance(choice.precision)
         assert method is not None
         is_held_up = request.tolerance and request.problem.own_precision and not (request.fastest or self.fixed)
         hint = '; precision="fastest" would let the tolerance go under the operands\' own' if is_held_up else ""

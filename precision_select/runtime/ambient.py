@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 
 from .checked_routes import remembered
-from .scopes import Stack
+from .scopes import Stack, stack_variable
 from .settings import restored, snapshot
 
 # The blocks of `accelerate`.
-accelerating: ContextVar[Stack] = ContextVar("precision_select_accelerating", default=Stack(()))  # noqa: B039
+accelerating = stack_variable("precision_select_accelerating")
 
 
 class Ambient:
@@ -25,7 +24,7 @@ class Ambient:
             stack.enter_context(restored(self._settings))
             # Checked products start from what their sites had needed the first time, and so end where they did.
             stack.callback(remembered.reset, remembered.set(dict(self._needed)))
-            stack.callback(accelerating.reset, accelerating.set(Stack(())))
+            stack.callback(accelerating.reset, accelerating.set(Stack(accelerating.name)))
             for block in reversed(self._blocks):
                 stack.enter_context(block)
             yield

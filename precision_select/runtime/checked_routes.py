@@ -3,18 +3,21 @@
 import functools
 import math
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
 from ..errors import BadValueError
 from ..policies.accuracy import narrows_range, proved_error
-from ..policies.measurement import MOST_ROUNDS, Totals, missed_by
+from ..policies.measurement import MOST_ROUNDS, missed_by
+from ..policies.op_names import Op
 from ..policies.order import Chooser
 from ..policies.problem import Decision
 from ..precisions import SKETCHED_ROUNDS, Method
 from .observers import observe
-from .options import Options
+from .recorded_runs import Recordable
+from .recorders import recorders
 from .requests import decide
-from .routes import Operands, Route
+from .routable import Operands, Routable
+from .routes import Route
 from .sites import calling_site
 
 _REMEMBERED_SITES = 2**16
@@ -24,26 +27,6 @@ needed: dict[tuple[Any, ...], Method] = {}
 remembered = ContextVar("precision_select_needed", default=needed)
 
 
-class Routable(Protocol):
-    """A validated call on the host or on a GPU, for any decision. `rows` is its M."""
-
-    chooser: Chooser
-    options: Options
-    device: int | None
-    has_quick_check: bool  # in FP32
-    is_sketched: bool  # measured against what a prepared weight kept of its original
-
-    def route(self, decision: Decision, rows: int, ignores_out: bool = False) -> Route: ...
-
-    def probe(
-        self, rows: int, operands: Operands, slots: list[int], result: Any, careful: bool, round: int
-    ) -> Totals: ...
-
-    def store(self, rows: int, result: Any, out: Any) -> None: ...
-
-    def is_capturing(self) -> bool: ...
-
-
 def needs_check(chooser: Chooser, decision: Decision) -> bool:
     request, problem = chooser.request, chooser.request.problem
     if request.tolerance is None or not request.checked or 0 in (problem.batch, problem.m, problem.n, problem.k):
@@ -51,21 +34,30 @@ def needs_check(chooser: Chooser, decision: Decision) -> bool:
     return proved_error(problem, *decision._method) > request.tolerance
 
 
-class CheckedRoute:
+class CheckedRoute(Recordable):
     def __init__(self, product: Routable, first: Decision, rows: int) -> None:
-        self._product, self._first, self._rows = product, first, rows
+        super().__init__(product, rows, first)
         self._starts: dict[tuple[bool, Method | None], Route] = {}
         problem = product.chooser.request.problem
-        self._kind = product.options, problem.a.type, problem.b.type, problem.n, problem.k
+        self._family = product.options, problem.a.type, problem.b.type, problem.n, problem.k
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
-        product, op, given = self._product, keywords[0], Operands(*operands)
+        if recorders:
+            return self.run_recorded(operands, slots, keywords[0])
+        return self.attempt(operands, slots, keywords[0])[0]
+
+    @functools.cached_property
+    def _without_out(self) -> Recordable:
+        return self
+
+    def attempt(self, operands: tuple[Any, ...], slots: list[int], op: Op) -> tuple[Any, Route]:
+        product, given = self.product, Operands(*operands)
         needed = remembered.get()
-        least = needed.get((op or calling_site(), self._kind)) if needed else None
+        least = needed.get((op or calling_site(), self._family)) if needed else None
         is_capturing = product.is_capturing()
         route = self._starts.get((is_capturing, least)) or self._start(is_capturing, least)
         if is_capturing:
-            return route.run(operands, slots, keywords)
+            return route.attempt(operands, slots, op)
         # `out` is written last: it may be an input that the check must read, and an error must leave it as it was.
         given, out = given if given.out is None else given._replace(out=None), given.out
         result = route.execute(given, slots)
@@ -74,42 +66,42 @@ class CheckedRoute:
             route, result = self._redo(route, error, given, slots)
             if len(needed) >= _REMEMBERED_SITES:
                 needed.clear()
-            needed[op or calling_site(), self._kind] = route.decision._method
+            needed[op or calling_site(), self._family] = route.decision._method
         observe(op, route.decision, route, product.options.prints)
         if out is None:
-            return result
-        product.store(self._rows, result, out)
-        return out
+            return result, route
+        product.store(self.rows, result, out)
+        return out, route
 
     def _redo(self, route: Route, error: float | None, given: Operands, slots: list[int]) -> tuple[Route, Any]:
         """The route that passes after this one has missed, and its result."""
-        chooser = self._product.chooser
+        chooser = self.product.chooser
         while error is not None:
-            better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self._rows)
+            better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self.rows)
             if better is None:
                 raise BadValueError(self._complaint(route.decision, error))
-            route = self._product.route(better, self._rows, ignores_out=True)
+            route = self.product.route(better, self.rows, ignores_out=True)
             result = route.execute(given, slots)
             error = self._error(better, given, slots, result)
         return route, result
 
     def _start(self, is_capturing: bool, least: Method | None) -> Route:
         """The first attempt at a site that has needed `least`. A graph is not checked, so it takes the estimate."""
-        chooser, decision = self._product.chooser, self._first
+        chooser, decision = self.product.chooser, self.decision
         if is_capturing:
-            decision = decide(Chooser(chooser.request._replace(checked=False)), self._rows)
+            decision = decide(Chooser(chooser.request._replace(checked=False)), self.rows)
         if least and not chooser.fixed:
-            decision = chooser.after_earlier_miss(decision, least, self._rows)
-        route = self._starts[is_capturing, least] = self._product.route(decision, self._rows, not is_capturing)
+            decision = chooser.after_earlier_miss(decision, least, self.rows)
+        route = self._starts[is_capturing, least] = self.product.route(decision, self.rows, not is_capturing)
         return route
 
     def _error(self, decision: Decision, given: Operands, slots: list[int], result: Any) -> float | None:
-        product, request = self._product, self._product.chooser.request
-        if decision is not self._first and not needs_check(product.chooser, decision):
+        product, request = self.product, self.product.chooser.request
+        if decision is not self.decision and not needs_check(product.chooser, decision):
             return None
         assert request.tolerance is not None
         return missed_by(
-            functools.partial(product.probe, self._rows, given, slots, result),
+            functools.partial(product.probe, self.rows, given, slots, result),
             request.tolerance,
             rounds=SKETCHED_ROUNDS if product.is_sketched else MOST_ROUNDS,
             has_quick=product.has_quick_check,
@@ -117,7 +109,7 @@ class CheckedRoute:
         )
 
     def _complaint(self, decision: Decision, error: float) -> str:
-        request = self._product.chooser.request
+        request = self.product.chooser.request
         assert request.tolerance is not None
         relation = "over" if error > request.tolerance else "too near to be sure of"
         found = (
@@ -127,6 +119,6 @@ class CheckedRoute:
             found = f"the values are beyond the range in which {decision.precision} can be held to a tolerance"
         if request.prepared:
             return f"{found}; prepare the weight for a more accurate precision, or pass the array itself"
-        if self._product.chooser.fixed:
+        if self.product.chooser.fixed:
             return f"{found}; name a more accurate precision, or none, so that the product can be redone"
         return f"{found}, and no precision is more accurate; a wider result than {decision.out_dtype.name} may reach it"

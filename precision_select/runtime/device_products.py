@@ -25,7 +25,8 @@ from .options import Options
 from .overlaps import NO_OVERLAPS
 from .product_views import Circumstances, product_of
 from .requests import chooser_for
-from .routes import DeviceRoute, Operands
+from .routable import Operands
+from .routes import DeviceRoute
 from .row_counts import with_rows
 from .validation import Arguments, Validated
 
@@ -53,7 +54,8 @@ class DeviceProduct:
         )
         self.has_quick_check = not any(map(is_double, (*validated.problem.dtypes, validated.problem.out_dtype)))
         self.device: int | None = validated.device
-        self.is_sketched = validated.is_sketched
+        self.is_sketched, self.library = validated.is_sketched, validated.library
+        self.is_swapped = validated.swapped
         self._plans: dict[object, ForAnySize[Any]] = {}
         self._programs: dict[object, Program] = {}
 
@@ -63,12 +65,12 @@ class DeviceProduct:
         plan_on = functools.partial(self._plan, decision._method, rows, ignores_out, keeping)
         backend, program = first_accepted(plan_on, decision._method, self.options.backend, self._device)
         replan = functools.partial(plan_on, backend)
-        return DeviceRoute(decision, replan, program, self._validated, self._result(rows), self.options.prints)
+        return DeviceRoute(self, rows, decision, replan, program, self._validated, self._result(rows))
 
     def probe(self, rows: int, operands: Operands, slots: list[int], result: Any, careful: bool, round: int) -> Totals:
         """`slots` are as the product left them."""
         program = self._program(("check", careful, round), lambda rows: self._check(rows, careful, round), rows)
-        library, device = self._validated.library, self._device
+        library, device = self.library, self._device
         if self.is_sketched:
             slots[_SKETCH] = operands.weight(self._validated.swapped)._sketch_address
         with device.made_current():
@@ -78,13 +80,13 @@ class DeviceProduct:
         return Totals.of(_TOTALS_LAYOUT.unpack_from(mailbox))
 
     def store(self, rows: int, result: Any, out: Any) -> None:
-        library = self._validated.library
+        library = self.library
         library.written(out)
         slots = slot_addresses(a=library.address(result), out=library.address(out))
         self._program("store", self._storing, rows).run(library, slots)
 
     def is_capturing(self) -> bool:
-        return self._device.is_capturing(self._validated.library)
+        return self._device.is_capturing(self.library)
 
     def _plan(self, method: Method, rows: int, ignores_out: bool, keeping: Keeping, backend: Backend) -> Any:
         def plan(rows: int) -> Plan | Refusal:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..arrays import require_library
 from ..arrays.base import Described, parse_signature
+from ..arrays.folded import Folded
 from ..cuda.views import Slot
 from ..errors import BadTypeError, must_be
 from ..hardware.devices import current_device
@@ -29,7 +30,7 @@ CACHED_ROUTES = 4096
 verdicts: dict[Any, Any] = {}
 
 _C, _BIAS, _OUT = int(Slot.C), int(Slot.BIAS), int(Slot.OUT)
-_describers: dict[type, Callable[[Any], Described]] = {Weight: Weight._describe}
+_describers: dict[type, Callable[[Any], Described]] = {Weight: Weight._describe, Folded: Folded.describe}
 
 
 def look_up(

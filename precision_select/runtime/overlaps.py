@@ -39,5 +39,6 @@ def _span(fields: tuple[Any, ...]) -> tuple[int, int]:
     dtype = find_dtype(signature.dtype)
     if signature.device is None or encoding_of(signature) or dtype is None or 0 in signature.shape:
         return 0, 0
-    reaches = [(size - 1) * stride for size, stride in zip(signature.shape, signature.strides, strict=True)]
+    axes = signature.detail or (signature.shape, signature.strides)
+    reaches = [(size - 1) * stride for size, stride in zip(*axes, strict=True)]
     return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + dtype.itemsize

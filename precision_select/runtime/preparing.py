@@ -13,6 +13,7 @@ from ..weights.building import prepared, values_dtype
 from ..weights.weight import Weight
 from .observers import observe
 from .options import Keywords, checked_options
+from .recorders import recorders
 from .requests import chooser_for, decide
 from .settings import snapshot
 
@@ -40,4 +41,6 @@ def prepare(array: Any, keywords: Keywords) -> Weight:
     problem = Problem(activations, Operand(dtype), batch=1, m=NOMINAL_SIZE, n=n, k=k, out_dtype=result)
     decision = decide(chooser_for(problem, source.device, options, any_shape=True))
     observe(keywords.op, decision, None, options.prints)
+    for recorder in tuple(recorders):
+        recorder.prepared.add(keywords.op)
     return prepared(array, source, decision._method)

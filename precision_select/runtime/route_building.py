@@ -5,12 +5,13 @@ import functools
 from ..dtypes import is_complex
 from ..errors import BadTypeError
 from ..planning.product import Keeping
-from .checked_routes import CheckedRoute, Routable, needs_check
+from .checked_routes import CheckedRoute, needs_check
 from .device_products import DeviceProduct
 from .host_products import HostProduct
 from .options import Options
 from .product_views import Circumstances
 from .requests import decide
+from .routable import Routable
 from .routes import DeviceRoute, Runner
 from .row_counts import NOMINAL_ROWS, varying_rows, with_rows
 from .validation import Arguments, Validated, validate

@@ -2,42 +2,32 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from ..backends.program import Program
 from ..cuda.views import Slot
 from ..planning.plan import Plan
+from ..policies.op_names import Op
 from ..policies.problem import Decision
 from ..specs import Shape
 from ..weights.device_views import EXPONENT_SLOTS
 from .observers import observe
+from .recorded_runs import Recordable
+from .recorders import recorders
+from .routable import Routable
 from .validation import Validated
 
 _OUT = int(Slot.OUT)
-
-
-class Operands(NamedTuple):
-    """A call's values. The hot path passes them as a plain tuple."""
-
-    a: Any
-    b: Any
-    c: Any
-    bias: Any
-    out: Any
-    alpha: complex
-    beta: complex
-
-    def weight(self, swapped: bool) -> Any:
-        return self.a if swapped else self.b
 
 
 class Runner(Protocol):
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any: ...
 
 
-class Route:
-    def __init__(self, decision: Decision, prints: bool) -> None:
-        self.decision, self._prints = decision, prints
+class Route(Recordable):
+    def __init__(self, product: Routable, rows: int, decision: Decision) -> None:
+        super().__init__(product, rows, decision)
+        self._prints = product.options.prints
 
     @property
     def plan(self) -> Plan | None:
@@ -47,8 +37,14 @@ class Route:
         return f"<{type(self).__name__}: {self.decision.reason} {self.plan or ''}>"
 
     def run(self, operands: tuple[Any, ...], slots: list[int], keywords: tuple[Any, ...]) -> Any:
+        if recorders:
+            return self.run_recorded(operands, slots, keywords[0])
         observe(keywords[0], self.decision, self, self._prints)
         return self.execute(operands, slots)
+
+    def attempt(self, operands: tuple[Any, ...], slots: list[int], op: Op) -> tuple[Any, "Route"]:
+        observe(op, self.decision, self, self._prints)
+        return self.execute(operands, slots), self
 
     def execute(self, operands: tuple[Any, ...], slots: list[int]) -> Any:
         raise NotImplementedError
@@ -57,14 +53,15 @@ class Route:
 class DeviceRoute(Route):
     def __init__(
         self,
+        product: Routable,
+        rows: int,
         decision: Decision,
         replan: Callable[[], Plan],
         program: Program,
         validated: Validated,
         shape: Shape,
-        prints: bool,
     ) -> None:
-        super().__init__(decision, prints)
+        super().__init__(product, rows, decision)
         self._replan, self.kept = replan, program.kept
         self._program, self._device, self._library = program, program.device, validated.library
         self._allocate = self._library.allocator(shape, decision.out_dtype, self._device.index)

@@ -26,7 +26,8 @@ class Entry:
 class Stack:
     """The entries in force, innermost first."""
 
-    def __init__(self, entries: tuple[Entry, ...]) -> None:
+    def __init__(self, variable: str, entries: tuple[Entry, ...] = ()) -> None:
+        self.variable = variable
         self.hold(entries)
         with _stacks_lock:
             _stacks.add(self)
@@ -43,6 +44,16 @@ _stacks: weakref.WeakSet[Stack] = weakref.WeakSet()
 _stacks_lock = threading.RLock()
 
 
+def stack_variable(name: str) -> ContextVar[Stack]:
+    return ContextVar(name, default=Stack(name))  # noqa: B039  (`everywhere` changes it on purpose)
+
+
+def _withdraw(entry: Entry) -> None:
+    with _stacks_lock:
+        for stack in list(_stacks):
+            stack.hold(stack.without(entry))
+
+
 class Block:
     """Puts a value on a variable's stack. It can be entered any number of times, and decorates any kind of function."""
 
@@ -54,7 +65,7 @@ class Block:
         outer = self._variable.get()  # first, as torch.compile stops reading here, and would stumble over the rest
         entry = self._begin()
         self._open.append(entry)
-        entry.token = self._variable.set(Stack((entry, *outer.entries)))
+        entry.token = self._variable.set(Stack(outer.variable, (entry, *outer.entries)))
 
     def __exit__(self, *exception: object) -> None:
         # A generator may leave its block at any time, so only this entry goes, and no earlier state comes back.
@@ -66,11 +77,22 @@ class Block:
             assert token is not None
             self._variable.reset(token)
         except ValueError:  # it was entered in another thread or task, where it must end too
-            with _stacks_lock:
-                for other in list(_stacks):
-                    other.hold(other.without(entry))
-        self._variable.set(Stack(stack.without(entry)))
+            _withdraw(entry)
+        self._variable.set(Stack(stack.variable, stack.without(entry)))
         self._end(entry)
+
+    @contextlib.contextmanager
+    def everywhere(self) -> Iterator[None]:
+        """As the outermost block of every thread and task, those to come included."""
+        entry = self._begin()
+        with _stacks_lock:
+            for stack in [stack for stack in _stacks if stack.variable == self._variable.name]:
+                stack.hold((*stack.entries, entry))
+        try:
+            yield
+        finally:
+            _withdraw(entry)
+            self._end(entry)
 
     def _begin(self) -> Entry:
         for callback in BEFORE_ENTRY:
@@ -133,7 +155,7 @@ class Block:
         def resumed() -> Iterator[None]:
             nonlocal own
             outer, entry = self._variable.get(), self._begin()
-            self._variable.set(Stack((*own, entry, *outer.entries)))
+            self._variable.set(Stack(outer.variable, (*own, entry, *outer.entries)))
             try:
                 yield
             finally:

@@ -16,7 +16,7 @@ from ..hardware.gpu import Gpu
 from ..policies.overrides import Override, parse_override, unquote
 from ..policies.requirements import parse_requirement, parse_tolerance
 from .policy_files import inlined
-from .scopes import Block, Entry, Stack
+from .scopes import Block, Entry, Stack, stack_variable
 
 VARIABLES = ("PRECISION_SELECT", "PRECISION_SELECT_GPU", "PRECISION_SELECT_LOG", "PRECISION_SELECT_CACHE")
 _SWITCH = {
@@ -37,7 +37,7 @@ Environment: TypeAlias = tuple[Any, ...]  # the values of VARIABLES, as text, by
 # Hashable and picklable, so that it can key a cache and travel to another thread or worker.
 Snapshot: TypeAlias = tuple[tuple[Frame, ...], Environment]
 
-_frames: ContextVar[Stack] = ContextVar("precision_select_overrides", default=Stack(()))  # noqa: B039
+_frames = stack_variable("precision_select_overrides")
 # What stands in for this process's variables, as in a backward pass or on a worker.
 _environment: ContextVar[Environment | None] = ContextVar("precision_select_environment", default=None)
 # `os.environ.get` raises and catches for each unset name, which a small product would feel.
@@ -59,7 +59,7 @@ def snapshot() -> Snapshot:
 def restored(saved: Snapshot) -> Iterator[None]:
     """Put a snapshot in force in place of what is."""
     frames, environment = saved
-    tokens = _frames.set(Stack(tuple(map(Entry, frames)))), _environment.set(environment)
+    tokens = _frames.set(Stack(_frames.name, tuple(map(Entry, frames)))), _environment.set(environment)
     try:
         yield
     finally:

@@ -1,20 +1,40 @@
 """Where in the user's program a product was asked for."""
 
 import sys
+from types import CodeType, FrameType
 
 from ..policies.op_names import Site
 
-# These parts of PyTorch stand between the program and us, or between our own frames.
-_OF_PYTORCH = ("torch.autograd.", "torch.overrides", "torch.functional", "torch._ops", "torch._tensor", "torch.utils._")
-BETWEEN = ((__package__ or "").partition(".")[0] + ".", *_OF_PYTORCH)
+# These stand between the program and us, or between our own frames.
+_OF_PYTORCH = ("autograd.", "nn.", "overrides", "functional", "_ops", "_tensor", "utils._")
+_OF_OTHERS = ("cupy.", "cupyx.", "opt_einsum.")
+BETWEEN = ((__package__ or "").partition(".")[0] + ".", *(f"torch.{part}" for part in _OF_PYTORCH), *_OF_OTHERS)
+
+_KEPT_PLACES = 2**14
+# By a code's id and an instruction. Hashing the code would take longer than a tiny product may.
+_places: dict[tuple[int, int], tuple[Site | None, CodeType]] = {}
 
 
-def calling_site() -> Site:
-    frame = sys._getframe(1)
-    while (module := frame.f_globals.get("__name__", "")).startswith(BETWEEN) and frame.f_back:
+def calling_site(depth: int = 1) -> Site:
+    """`depth`: how many of the calling frames are known to be ours."""
+    frame = sys._getframe(depth)
+    while not (site := (_places.get((id(frame.f_code), frame.f_lasti)) or _new_place(frame))[0]) and frame.f_back:
         frame = frame.f_back
-    line = frame.f_lineno
+    return site or _site_of(frame)
+
+
+def _new_place(frame: FrameType) -> tuple[Site | None, CodeType]:
+    if len(_places) >= _KEPT_PLACES:
+        _places.clear()
+    site = None if frame.f_globals.get("__name__", "").startswith(BETWEEN) else _site_of(frame)
+    place = _places[id(frame.f_code), frame.f_lasti] = site, frame.f_code
+    return place
+
+
+def _site_of(frame: FrameType) -> Site:
+    module, line = frame.f_globals.get("__name__", ""), frame.f_lineno
     # Only before Python 3.12 do these have frames, and a site should have one name in every version.
     while frame.f_code.co_name in ("<listcomp>", "<dictcomp>", "<setcomp>") and frame.f_back:
         frame = frame.f_back
-    return Site(f"{module}.{frame.f_code.co_name}:{line}")
+    # A spawned worker runs the script under another name.
+    return Site(f"{'__main__' if module == '__mp_main__' else module}.{frame.f_code.co_name}:{line}")

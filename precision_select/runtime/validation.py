@@ -1,12 +1,13 @@
 """Checking a call's arrays against each other, and describing the product to the policies."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..arrays.base import NUMPY, Library, Signature
 from ..cuda.views import Slot
 from ..dtypes import F32, DType, is_complex, parse_dtype, promote
-from ..errors import BadTypeError, MismatchError, must_be
+from ..errors import BadTypeError, BadValueError, MismatchError, must_be
 from ..formats import Format
 from ..policies.problem import Operand, Problem
 from ..specs import Geometry, Shape, Spec, broadcasts_to, product_geometry, swap_last
@@ -56,11 +57,12 @@ def encoding_of(operand: Signature | Spec) -> Encoding | None:
 
 def validate(arguments: Arguments, requested_dtype: DType | None) -> Validated:
     named = arguments.named
-    library, device = _common_place(named)
+    library, device = common_place(named)
     dtypes = {name: parse_dtype(signature.dtype, f"the dtype of {name}") for name, signature in named.items()}
     geometry = _geometry(arguments)
     a_type, b_type = _operand_type(arguments.a), _operand_type(arguments.b)
-    out_dtype = _result_dtype(arguments, dtypes.get("out"), requested_dtype)
+    dense = [found for found in (a_type, b_type) if not isinstance(found, Format)]
+    out_dtype = result_dtype(dense or [F32], dtypes.get("out"), requested_dtype)
     _check_addends(arguments, geometry, dtypes, out_dtype)
 
     a, b = (Operand(t, math.prod(x.shape[:-2])) for t, x in ((a_type, arguments.a), (b_type, arguments.b)))
@@ -94,7 +96,7 @@ def _operand_type(operand: Signature | Spec) -> DType | Format:
     return encoding.type if encoding else parse_dtype(operand.dtype, "the dtype")
 
 
-def _common_place(named: dict[str, Signature]) -> tuple[Library, int | None]:
+def common_place(named: dict[str, Signature]) -> tuple[Library, int | None]:
     if not named:
         return NUMPY, None
     arrays = {name: signature for name, signature in named.items() if not encoding_of(signature)}
@@ -134,9 +136,8 @@ def _geometry(arguments: Arguments) -> Geometry:
     return product_geometry(a, swap_last(b))
 
 
-def _result_dtype(arguments: Arguments, of_out: DType | None, requested: DType | None) -> DType:
-    dense = [found for found in map(_operand_type, (arguments.a, arguments.b)) if not isinstance(found, Format)]
-    natural = promote(dense[0], dense[-1]) if dense else F32
+def result_dtype(of_operands: list[DType], of_out: DType | None, requested: DType | None) -> DType:
+    natural = functools.reduce(promote, of_operands)
     dtype = natural if of_out is None else of_out
     if requested is not None:
         dtype = requested
@@ -157,13 +158,18 @@ def _check_addends(arguments: Arguments, geometry: Geometry, dtypes: dict[str, D
         raise MismatchError(must_be("the shape of c", f"one that broadcasts to {result}", arguments.c.shape))
     if arguments.bias and arguments.bias.shape != (geometry.n,):
         raise MismatchError(must_be("the shape of bias", str((geometry.n,)), arguments.bias.shape))
-    if arguments.out and arguments.out.shape != result:
-        raise MismatchError(must_be("the shape of out", str(result), arguments.out.shape))
-    if (
-        arguments.out
-        and 0 not in result
-        and any(s == 0 and size > 1 for s, size in zip(arguments.out.strides, result, strict=False))
-    ):
-        raise MismatchError(
-            must_be("out", "an array of its own, not a broadcast view", f"strides {arguments.out.strides}")
-        )
+    if arguments.out:
+        check_out(arguments.out, result)
+
+
+def check_out(out: Signature, result: Shape) -> None:
+    if out.shape != result:
+        raise MismatchError(must_be("the shape of out", str(result), out.shape))
+    if 0 not in result and any(stride == 0 and size > 1 for stride, size in zip(out.strides, result, strict=False)):
+        raise MismatchError(must_be("out", "an array of its own, not a broadcast view", f"strides {out.strides}"))
+
+
+def check_writable(library: Library, out: Any) -> None:
+    """For an array on the host."""
+    if not library.is_writable(out):
+        raise BadValueError("out must be writable; got a read-only or broadcast array")

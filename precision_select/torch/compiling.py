@@ -12,8 +12,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ..dtypes import parse_dtype
 from ..policies.op_names import Site
+from ..runtime.contracting import FORMS
 from ..runtime.options import resolve
-from ..runtime.settings import Snapshot, on_worker
+from ..runtime.settings import Snapshot, on_worker, restored
 from . import guarded, products
 from .calls import card_of, handle_of, plain_card, plain_precision, precision_of, settings_of, weight_of
 from .compiler_internals import traced_site
@@ -22,20 +23,33 @@ from .detours import stored
 
 def multiply(operands: tuple[Any, ...], linear: bool, keywords: tuple[Any, ...]) -> Any:
     a, b, c, bias, out, alpha, beta = operands
-    op, require, tolerance, precision, gpu, out_dtype, check = keywords
     handles = handle_of(a), handle_of(b)
+    tensors = None if handles[0] else a, None if handles[1] else b, c, bias
+    factors = _constant((alpha, beta))
+    return stored(_node(*tensors, handles, factors, linear, _plain(keywords, out), guarded.settings, site()), out)
+
+
+def contract(form: str, arguments: tuple[Any, ...], out: Any, keywords: tuple[Any, ...]) -> Any:
+    return stored(_contraction_node(form, _plain(keywords, out), guarded.settings, site(), *_constant(arguments)), out)
+
+
+def _plain(keywords: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
+    op, require, tolerance, precision, gpu, out_dtype, check = keywords
     if out_dtype is None and out is not None:
         out_dtype = out.dtype
     dtype = None if out_dtype is None else _name_of(out_dtype)
-    plain = _constant((op, require, tolerance, plain_precision(precision), plain_card(gpu), dtype, check))
-    tensors = None if handles[0] else a, None if handles[1] else b, c, bias
-    factors = _constant((alpha, beta))
-    return stored(_node(*tensors, handles, factors, linear, plain, guarded.settings, site()), out)
+    return _constant((op, require, tolerance, plain_precision(precision), plain_card(gpu), dtype, check))
+
+
+def _keywords_of(plain: tuple[Any, ...], settings: Snapshot, place: str) -> tuple[Any, ...]:
+    op, require, tolerance, precision, gpu, out_dtype, check = plain
+    others = require, tolerance, precision_of(precision), card_of(gpu), out_dtype, check
+    return Site(place) if resolve(settings, (op, *others)).needs_site else op, *others
 
 
 def _constant(value: Any) -> Any:
     """The compiler would make variables of numbers that it sees change."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple([_constant(item) for item in value])
     return guard_scalar(value) if isinstance(value, int | float) else value
 
@@ -68,7 +82,11 @@ def _node(
     place: str,
 ) -> Any:
     a, b = (weight_of(handle) if handle else x for x, handle in zip((a, b), handles, strict=True))
-    op, require, tolerance, precision, gpu, out_dtype, check = plain
-    settings, others = settings_in(text), (require, tolerance, precision_of(precision), card_of(gpu), out_dtype, check)
-    op = Site(place) if resolve(settings, (op, *others)).needs_site else op
-    return products.multiply((a, b, c, bias, None, *factors), linear, (op, *others), settings)
+    settings = settings_in(text)
+    return products.multiply((a, b, c, bias, None, *factors), linear, _keywords_of(plain, settings, place), settings)
+
+
+@torch.compiler.allow_in_graph
+def _contraction_node(form: str, plain: tuple[Any, ...], text: str, place: str, *arguments: Any) -> Any:
+    with restored(settings := settings_in(text)):
+        return FORMS[form](arguments, None, _keywords_of(plain, settings, place), products.multiply)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..arrays import torch_internals as internals
-from ..arrays.torch_tensors import TORCH
+from ..arrays.torch_tensors import TORCH, out_refused
 from ..errors import BadValueError, must_be
 from ..runtime.lookup import foresee
 from ..runtime.options import Keywords, checked_options
@@ -20,13 +20,6 @@ from .operator import result_dtype, through_operator
 
 # Whether a decided call, with these keywords, is ours to run.
 Takes: TypeAlias = Callable[[Prospect, tuple[Any, ...]], bool]
-
-
-def out_refused() -> BadValueError:
-    return BadValueError(
-        "out must be left out where gradients are recorded, and cannot be a conjugate view; "
-        "use the returned tensor, or torch.no_grad()"
-    )
 
 
 def with_hidden_values(operands: tuple[Any, ...], call: Call, takes: Takes | None) -> Any:

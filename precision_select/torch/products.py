@@ -7,16 +7,20 @@ import torch
 
 from ..arrays import torch_internals as internals
 from ..arrays.torch_internals import is_intercepted, may_be_checkpointed
+from ..arrays.torch_tensors import TORCH, out_refused
 from ..cuda.views import Slot
 from ..errors import HiddenValuesError
 from ..runtime.lookup import look_up
 from ..runtime.observers import observe
+from ..runtime.options import with_site
+from ..runtime.recorded_runs import kind_of
+from ..runtime.recorders import is_measured, recorders, timed
 from ..runtime.route_building import Prospect
 from ..runtime.routes import Route
 from ..runtime.settings import Snapshot, snapshot
 from ..weights.weight import Weight
 from .calls import Call
-from .detours import Takes, out_refused, seen_by_pytorch, with_hidden_values
+from .detours import Takes, seen_by_pytorch, with_hidden_values
 from .gradients import Recording, recorded, requires_grad
 from .narrowing import gradients_read_bf16, narrowed, reads_bf16
 from .recomputation import notice_checkpoints
@@ -105,6 +109,8 @@ def _run_sharing(
 
 def _record(prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copy: Copy | None) -> Any:
     a, b, c, bias = operands[:4]
+    if recorders:  # the backward pass could not tell where its product came from
+        call = call._replace(keywords=with_site(call.keywords))
     if not gradients_read_bf16(a, b, call, prospect):
         compute = functools.partial(prospect.route.run, operands, slots, call.keywords)
         return recorded(a, b, c, bias, Recording(call, compute, _multiply))
@@ -125,8 +131,9 @@ def _run_on_copies(
     prospect: Prospect, operands: tuple[Any, ...], slots: list[int], call: Call, copies: tuple[Any, Any]
 ) -> Any:
     """If the forward product can use them too. It is reported as it was decided for the originals."""
-    if not reads_bf16(prospect):
+    if not reads_bf16(prospect) or (recorders and is_measured()):
         return prospect.route.run(operands, slots, call.keywords)
+    kind = kind_of(prospect.product, prospect.rows, prospect.decision, operands) if recorders else None
     (a, b, *others), (of_a, of_b) = operands, copies
     operands = a if of_a is None else of_a, b if of_b is None else of_b, *others
     keywords = call.with_result(prospect.decision.out_dtype).keywords
@@ -134,4 +141,6 @@ def _run_on_copies(
     route = narrow.route
     assert isinstance(route, Route) and route.decision.precision is prospect.decision.precision
     observe(keywords[0], prospect.decision, route, prospect.product.options.prints)
+    if kind:
+        return timed(keywords[0], TORCH, kind, functools.partial(route.execute, operands, slots))
     return route.execute(operands, slots)

@@ -5,6 +5,7 @@ from ..cuda.views import Slot, View
 from ..dtypes import parse_dtype, working_dtype
 from ..formats import Format
 from ..planning.weight_plans import packing_of
+from ..specs import Folding
 from .encoding import Encoding
 
 EXPONENT_SLOTS = {Slot.A: Slot.A_EXPONENTS, Slot.B: Slot.B_EXPONENTS}
@@ -19,6 +20,7 @@ def stored_view(slot: Slot, signature: Signature) -> View:
         signature.strides,
         base_misalignment=signature.misalignment,
         format=signature.detail.blocks if isinstance(signature.detail, Encoding) else None,
+        folding=signature.detail if isinstance(signature.detail, Folding) else None,
     )
 
 

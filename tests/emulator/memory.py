@@ -1,6 +1,7 @@
 """Device memory and arrays over it. Fresh memory reads as NaN, and writes outside it are noticed."""
 
 import ctypes
+import functools
 import weakref
 
 import numpy as np
@@ -56,7 +57,33 @@ class Device:
         Device.current = self.before
 
 
-class ndarray:
+def on_values(function):
+    """NumPy's function, for device arrays."""
+
+    def unwrapped(x):
+        return x.values if isinstance(x, Array) else x
+
+    @functools.wraps(function)
+    def wrapped(*args, out=None, **kwargs):
+        result = function(*map(unwrapped, args), **kwargs, **({} if out is None else {"out": out.values}))
+        return asarray(result) if out is None else out
+
+    return wrapped
+
+
+class Array:
+    """As in CuPy, the products are those of a base class."""
+
+    __matmul__ = on_values(np.matmul)
+    __mul__, __sub__, __truediv__, __pow__ = map(on_values, (np.multiply, np.subtract, np.divide, np.power))
+    __eq__, __ne__, __lt__, __and__ = map(on_values, (np.equal, np.not_equal, np.less, np.bitwise_and))
+    __or__, __abs__, sum, max, all = map(on_values, (np.bitwise_or, np.abs, np.sum, np.max, np.all))
+
+    def dot(self, b, out=None):
+        return on_values(np.dot)(self, b, out=out)
+
+
+class ndarray(Array):
     __module__ = "cupy"
     device = Device()
 
@@ -68,12 +95,21 @@ class ndarray:
     def __getattr__(self, name):
         if name in ("shape", "strides", "dtype", "ndim", "size", "nbytes", "flags", "T"):
             return self._wrap(getattr(self.values, name))
-        if name in ("reshape", "swapaxes", "transpose", "copy", "astype"):
+        if name in ("reshape", "swapaxes", "transpose", "diagonal", "copy", "astype"):
             return lambda *args, **kwargs: self._wrap(getattr(self.values, name)(*args, **kwargs))
         raise AttributeError(name)
 
     def __getitem__(self, index):
         return self._wrap(self.values[index.values if isinstance(index, ndarray) else index])
+
+    def __setitem__(self, index, other):
+        self.values[index] = other.values
+
+    def __bool__(self):
+        return bool(self.values)
+
+    def __float__(self):
+        return float(self.values)
 
     def __len__(self):
         return len(self.values)

@@ -1,10 +1,32 @@
 """The fake modules, for `sys.modules`."""
 
+import itertools
+import time
 from types import SimpleNamespace
+
+import numpy as np
 
 from . import blas, kernels, memory
 
 H100 = ("NVIDIA H100 80GB HBM3", 14, (9, 0), "0000:18:00.0")
+
+
+class Events:
+    """Each is done as soon as it is recorded."""
+
+    def __init__(self):
+        self.handles, self.times = itertools.count(1), {}
+
+    def new(self):
+        return SimpleNamespace(ptr=next(self.handles))
+
+    def calls(self):
+        return {
+            "eventRecord": lambda event, stream: self.times.update({event: time.perf_counter()}),
+            "eventQuery": lambda event: 0,
+            "eventSynchronize": lambda event: None,
+            "eventElapsedTime": lambda start, end: 1000 * (self.times[end] - self.times[start]),
+        }
 
 
 def cupy_modules(cards=(H100,)):
@@ -14,7 +36,11 @@ def cupy_modules(cards=(H100,)):
         name, _, (major, minor), _ = cards[index]
         return {"name": name.encode(), "major": major, "minor": minor, "multiProcessorCount": 132}
 
+    events = Events()
     runtime = SimpleNamespace(
+        **events.calls(),
+        CUDARuntimeError=RuntimeError,
+        deviceSynchronize=lambda: None,
         getDevice=lambda: memory.Device.current,
         setDevice=lambda index: setattr(memory.Device, "current", index),
         streamSynchronize=lambda stream: None,
@@ -25,6 +51,7 @@ def cupy_modules(cards=(H100,)):
     cuda = SimpleNamespace(
         runtime=runtime,
         driver=kernels.driver,
+        Event=events.new,
         Device=memory.Device,
         alloc=memory.alloc,
         alloc_pinned_memory=memory.Pinned,
@@ -34,8 +61,11 @@ def cupy_modules(cards=(H100,)):
     def raw_kernel(source, entry, options):
         return SimpleNamespace(kernel=SimpleNamespace(ptr=kernels.compile_kernel(source, entry)))
 
+    products = {name: memory.on_values(getattr(np, name)) for name in ("matmul", "tensordot", "inner", "einsum")}
+    cupy = SimpleNamespace(cuda=cuda, ndarray=memory.ndarray, asarray=memory.asarray, RawKernel=raw_kernel, **products)
+    cupy.linalg, cupy.dot = SimpleNamespace(matmul=cupy.matmul), lambda a, b, out=None: a.dot(b, out)
     return {
-        "cupy": SimpleNamespace(cuda=cuda, ndarray=memory.ndarray, asarray=memory.asarray, RawKernel=raw_kernel),
+        "cupy": cupy,
         "cupy_backends.cuda.libs": SimpleNamespace(cublas=blas.classic),
         "nvmath.bindings": SimpleNamespace(cublasLt=blas.lt),
     }

@@ -13,7 +13,8 @@ typedef Arguments<3, Settings> Args;
 constexpr int THREADS = 256, ROWS = 16 / sizeof(VALUE), WORDS = 8 / ROWS, SHARED_OCTETS = THREADS / WORDS;
 
 // Rows past the end are the last one again, and columns past `end` are zero.
-DEVICE void read_tile(const Args& args, const char* x, i64 first_row, u32 apart, i64 column, i64 end,
+template <class Address>
+DEVICE void read_tile(const Args& args, Address x, i64 first_row, u32 apart, i64 column, i64 end,
                       ELEMENT (&values)[ROWS][8]) {
     const i64 row_step = args.row_step(X), column_step = args.column_step(X);
     auto row = [&](int r) { return min(first_row + r * apart, args.settings.rows - 1); };
@@ -47,7 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(VALUE) == 4 ? 2 : 1
     const i64 top = matrix.row() * across * ROWS, start = block % slices * settings.slice_columns;
     const i64 end = min(start + settings.slice_columns, args.columns());
     matrix.index[RANK] = 0;
-    const char* x = args.at(X, matrix);
+    const auto x = args.source<X>(matrix);
     char* vectors = args.at(VECTORS, matrix);
 
     // First a stretch of the planes, with an octet's words apart so that no two lanes share a bank. Then the sums.

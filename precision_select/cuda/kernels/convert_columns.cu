@@ -34,7 +34,7 @@ struct Band {
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d, row += ROWS_AT_ONCE) {
             const bool present = row < min(end_row, args.settings.source_rows);
-            const char* from = args.at(FROM, matrix) + (present ? row : 0) * args.row_step(FROM);
+            const auto from = args.source<FROM>(matrix) + (present ? row : 0) * args.row_step(FROM);
             raw[d] = SOURCE::fetch(from, column, present ? args.settings.source_columns : 0, args.column_step(FROM));
         }
 #pragma unroll

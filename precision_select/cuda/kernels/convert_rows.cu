@@ -17,7 +17,7 @@ template <class Value> DEVICE void convert(const Args& args) {
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
     const bool in_source = place.exists && place.row() < settings.source_rows;
     if (!in_source) place.index[RANK] = 0;
-    const char* from = args.at(FROM, place);
+    const auto from = args.source<FROM>(place);
     const i64 readable = in_source ? settings.source_columns : 0, writable = place.exists ? args.columns() : 0;
     const i64 step = args.column_step(FROM), stride = 8 * team.size;
     const i64 rest = HELD * stride + 8 * team.lane;

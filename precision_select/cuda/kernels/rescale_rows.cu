@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     char* to = args.at(TO, place);
     const bool in_source = place.exists && place.row() < settings.source_rows;
     if (!in_source) place.index[RANK] = 0;
-    const char* from = args.at(FROM, place);
+    const auto from = args.source<FROM>(place);
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
     Size* sizes = reinterpret_cast<Size*>(args.at(SIZES, place));
     const Shifts shifts = BALANCED ? Shifts(args, A_LEVELS, place) : Shifts();

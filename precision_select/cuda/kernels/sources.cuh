@@ -3,6 +3,7 @@
 //
 // A thread reads in bundles: OCTETS octets, APART values apart, that come from the same bytes, which are then
 // loaded once. An octet's column is the `start` of its bundle plus a constant, `beyond`.
+#include "arguments.cuh"
 #include "formats.cuh"
 
 // VECTORS: the values are adjacent and every row starts on a 16-byte boundary.
@@ -15,22 +16,22 @@ template <class T, bool VECTORS> struct Dense {
     static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
 
     // For a caller that knows that all eight exist.
-    static DEVICE Raw fetch_present(const char* row, size_t start, u32 beyond) {
+    template <class Address> static DEVICE Raw fetch_present(Address row, size_t start, u32 beyond) {
         Raw raw;
-        load_vector(row + bytes_of(start) + bytes_of(beyond), raw.values);
+        load_vector(located<T>(row + bytes_of(start) + bytes_of(beyond)), raw.values);
         return raw;
     }
 
-    static DEVICE Raw fetch(const char* row, i64 column, i64 columns, i64 step, u32 = 0) {
+    template <class Address> static DEVICE Raw fetch(Address row, i64 column, i64 columns, i64 step, u32 = 0) {
         if (VECTORS && column + 8 <= columns) return fetch_present(row, column, 0);
         const int present = int(max(0ll, min(columns - column, 8ll)));
         // A step that the compiler knows saves the registers of eight addresses.
         if (VECTORS) step = sizeof(T);
-        const char* address = row + column * step;
+        auto address = row + column * step;
         Raw raw;
 #pragma unroll
         for (int i = 0; i < 8; ++i, address += step)
-            raw.values[i] = i < present ? *reinterpret_cast<const T*>(address) : T{};
+            raw.values[i] = i < present ? *reinterpret_cast<const T*>(located<T>(address)) : T{};
         return raw;
     }
 
@@ -39,8 +40,8 @@ template <class T, bool VECTORS> struct Dense {
         for (int i = 0; i < 8; ++i) values[i] = cast<Value>(raw.values[i]);
     }
 
-    template <class Value> static DEVICE Value element(const char* row, i64 column, i64 step) {
-        return cast<Value>(*reinterpret_cast<const T*>(row + column * step));
+    template <class Value, class Address> static DEVICE Value element(Address row, i64 column, i64 step) {
+        return cast<Value>(*reinterpret_cast<const T*>(located<T>(row + column * step)));
     }
 };
 

@@ -10,14 +10,15 @@ typedef Arguments<7, Settings> Args;
 
 template <int SIDE, class T, class Value>
 DEVICE void walk(const Args& args, const Args::Place& matrix, i64 k, u32 first, u32 last, int* level_at) {
-    const char* values = args.at(A + SIDE, matrix) + k * args.column_step(A + SIDE);
+    const auto values = args.source<A + SIDE>(matrix) + k * args.column_step(A + SIDE);
     const int* exponents = reinterpret_cast<const int*>(args.at(A_EXPONENTS + SIDE, matrix));
     int best = 0;
     for (u32 start = first; start <= last && best < FULL_LEVEL; start += 8) {
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const u32 line = min(start + i, last);
-            const Value value = cast<Value>(*reinterpret_cast<const T*>(values + line * args.row_step(A + SIDE)));
+            const char* address = located<T>(values + line * args.row_step(A + SIDE));
+            const Value value = cast<Value>(*reinterpret_cast<const T*>(address));
             const int missing = max(FULL_EXPONENT + exponents[line] - exponent_above(value), 0);
             best = max(best, is_zero(value) ? 0 : is_finite(value) ? FULL_LEVEL - missing : FULL_LEVEL);
         }

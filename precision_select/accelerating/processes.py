@@ -1,0 +1,64 @@
+"""`accelerate` for a whole process and its workers: `precision-select run`, and `%load_ext precision_select`."""
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+from ..hardware.gpu import Gpu
+from ..hardware.nvml import read_nvml
+from ..runtime.settings import override
+from ..text import tell
+from .blocks import accelerate
+from .installation import Hooks, Installation
+from .patches import Patches
+
+_SPAWN = "multiprocessing.spawn"
+_held = contextlib.ExitStack()
+
+
+def accelerate_process(gpu: Gpu | None = None) -> contextlib.ExitStack:
+    """In every thread, until the result is closed."""
+    with contextlib.ExitStack() as stack:
+        if gpu:
+            stack.enter_context(override(gpu=gpu).everywhere())
+        stack.enter_context(accelerate().everywhere())
+        workers = Installation({_SPAWN: functools.partial(_carry_to_workers, gpu)})
+        workers.hold()
+        stack.callback(workers.release)
+        return stack.pop_all()
+
+
+def say_if_no_gpu() -> None:
+    """By NVML alone, as a program may still want to set CUDA's variables."""
+    if not (nvml := read_nvml()).cards:
+        tell(f"no GPU is available ({nvml.failure or 'NVML lists none'}), so nothing will be faster")
+
+
+def load_ipython_extension(shell: Any) -> None:
+    say_if_no_gpu()
+    _held.enter_context(accelerate_process())
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    _held.close()
+
+
+def _carry_to_workers(gpu: Gpu | None) -> Hooks:
+    """A forked worker has the hooks already. Any other unpickles this data before it imports the program."""
+    spawn, patches = sys.modules[_SPAWN], Patches()
+    original = spawn.get_preparation_data
+    patches.put(spawn, "get_preparation_data", lambda name: {**original(name), __name__: _Joining(gpu)})
+    return patches.undo
+
+
+class _Joining:
+    def __init__(self, gpu: Gpu | None) -> None:
+        self._gpu = gpu
+
+    def __reduce__(self) -> Any:
+        return _join, (self._gpu,)
+
+
+def _join(gpu: Gpu | None) -> None:
+    _held.enter_context(accelerate_process(gpu))

@@ -1,0 +1,102 @@
+"""`precision-select run`."""
+
+import argparse
+import atexit
+import contextlib
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ..accelerating.processes import accelerate_process, say_if_no_gpu
+from ..diagnostics.record import Recording
+from ..errors import BadValueError, must_be
+from ..files import write_atomically
+from ..hardware.catalogue import parse_gpu
+from ..runtime.settings import parse_settings, snapshot
+from ..text import tell
+from .scripts import as_main
+
+_WITH_VALUES = ("--json", "--gpu", "--scheduler")
+
+
+def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our arguments, and those from the script or `-m` on, which argparse must not see."""
+    is_run, words = False, enumerate(arguments)
+    for place, word in words:
+        if is_run and word == "--":
+            return arguments[:place], arguments[place + 1 :]
+        if is_run and (word.startswith("-m") or not word.startswith("-")):
+            return arguments[:place], arguments[place:]
+        if word in _WITH_VALUES and (is_run or word != "--json"):
+            next(words, None)
+        elif not word.startswith("-") and not (is_run := word == "run"):
+            break
+    return arguments, []
+
+
+def prepare_run(options: argparse.Namespace, program: list[str], is_whole_process: bool) -> Callable[[], None]:
+    """All that can be wrong with the command is raised here, before the program starts."""
+    target, is_module, arguments = _target(program)
+    if options.json is True:
+        raise BadValueError("--json goes after run, with the name of a file")
+    gpu = None if options.gpu is None else parse_gpu(options.gpu, "--gpu")
+    file = None if options.json_file is None else _writable(options.json_file)
+    parse_settings(snapshot())
+    prints = options.report or (options.measure and not file)
+
+    def run() -> None:
+        say_if_no_gpu()
+        with contextlib.ExitStack() as stack:
+            start = stack.enter_context(as_main(target, is_module, arguments))
+            stack.enter_context(accelerate_process(gpu))
+            if prints or file:
+                recording = Recording(options.measure)
+                stack.callback(_hand_over, recording, prints, file, os.getpid())
+                stack.enter_context(recording)
+            if is_whole_process:  # the program's threads and exit handlers are still to run
+                atexit.register(stack.pop_all().close)
+            start()
+
+    return run
+
+
+def _target(program: list[str]) -> tuple[str, bool, list[str]]:
+    is_module = bool(program) and program[0].startswith("-m")
+    words = [*filter(None, [program[0].removeprefix("-m")]), *program[1:]] if is_module else program
+    if not words:
+        raise BadValueError("run needs a script, or -m and a module (see precision-select run --help)")
+    if not is_module:
+        os.stat(words[0])
+    return words[0], is_module, words[1:]
+
+
+def _writable(name: str) -> Path:
+    """Absolute, as the program may change its folder."""
+    path = Path(name).expanduser().absolute()
+    if path.suffix == ".py" or path.is_dir():
+        raise BadValueError(must_be("the file after --json", "one to write, such as report.json", name))
+    if path.exists() and not path.is_file():  # a pipe or a device
+        return path
+    try:
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from error
+    return path.resolve()
+
+
+def _hand_over(recording: Recording, prints: bool, file: Path | None, process: int) -> None:
+    if os.getpid() != process:  # a forked child
+        return
+    if prints and sys.stderr is not None and not sys.stderr.closed:
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # the program's own output comes first
+            sys.stdout.flush()
+        print(recording, file=sys.stderr, flush=True)
+    if file:
+        content = json.dumps(recording._data(), indent=2).encode() + b"\n"
+        try:
+            file.write_bytes(content) if file.exists() and not file.is_file() else write_atomically(file, content)
+        except OSError as error:
+            tell(f"{file} was not written: {error.strerror}")

@@ -1,0 +1,125 @@
+"""`ps.record`: which products ran, how, and for how long."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..errors import BadTypeError, BadValueError, must_be
+from ..hardware.devices import survey
+from ..policies.op_names import Site, matches, readings
+from ..runtime.recorders import Recorder, Tally, recorders
+from ..runtime.settings import snapshot
+from ..text import duration, printable, table
+from .plain import gpu_data
+
+# Of the file that `precision-select run --json` writes.
+FORMAT = 1
+
+
+class Recording:
+    """While it is open, it takes in the products of every thread. Reading it waits for the GPU."""
+
+    def __init__(self, measure: bool) -> None:
+        self._recorder, self._depth = Recorder(measure), 0
+
+    def __enter__(self) -> "Recording":
+        self._recorder.note_patterns(snapshot())
+        if not self._depth:
+            recorders.append(self._recorder)
+        self._depth += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._depth -= 1
+        if not self._depth and self._recorder in recorders:
+            recorders.remove(self._recorder)
+        with contextlib.suppress(BadValueError):  # a bad setting is for a product to report
+            self._recorder.note_patterns(snapshot())
+
+    def _tallies(self) -> list[Tally]:
+        for stopwatch in list(self._recorder.stopwatches):
+            stopwatch.wait()
+        return sorted(self._recorder.tallies.copy().values(), key=lambda tally: -(tally.time_us or 0))
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """One for each op or site, shape and precision, the costliest first."""
+        return [_row(tally) for tally in self._tallies()]
+
+    @property
+    def unmatched(self) -> list[str]:
+        """The overrides' patterns that matched no product."""
+        recorder = self._recorder
+        ops = {name for name, _ in recorder.tallies.copy()} | recorder.prepared
+        names = {name for op in ops for name in readings(op)}
+        return [pattern for pattern in list(recorder.patterns) if not any(matches(pattern, name) for name in names)]
+
+    def _data(self) -> dict[str, Any]:
+        return {"version": FORMAT, "measured": self._recorder.measures, "rows": self.rows, "unmatched": self.unmatched}
+
+    def __repr__(self) -> str:
+        return "\n".join(_lines(self._data()))
+
+
+def record(measure: bool = False) -> Recording:
+    """A block in which products are counted and timed. With `measure` their errors are too, which waits for the GPU."""
+    if not isinstance(measure, bool | np.bool_):
+        raise BadTypeError(must_be("measure", "True or False", measure))
+    return Recording(bool(measure))
+
+
+def _row(tally: Tally) -> dict[str, Any]:
+    kind, decision, is_site = tally.kind, tally.kind.decision, isinstance(tally.name, Site)
+    ran_on = None if kind.device is None else survey().devices[kind.device : kind.device + 1]
+    card = ran_on[0].gpu if ran_on else None
+    return {
+        "op": None if is_site else tally.name,
+        "site": str(tally.name) if is_site else None,
+        "shapes": None if kind.shapes is None else [list(shape) for shape in kind.shapes],
+        "dtypes": list(kind.dtypes),
+        "calls": tally.calls,
+        "time_us": tally.time_us,
+        "precision": decision and decision.precision.value,
+        "source": decision and decision.source,
+        "reason": decision and decision.reason,
+        "passed_on": kind.passed_on,
+        "error": tally.error,
+        "device": kind.device,
+        "ran_on": gpu_data(card),
+        "gpu": gpu_data(decision.gpu if decision else card),
+    }
+
+
+def _lines(data: dict[str, Any]) -> Iterator[str]:
+    rows = data["rows"]
+    if not rows:
+        yield "No product was recorded."
+    for place in dict.fromkeys(map(_place, rows)):
+        own = [row for row in rows if _place(row) == place]
+        calls, time = sum(row["calls"] for row in own), sum(row["time_us"] or 0 for row in own)
+        yield printable(f"{calls} product{'s' * (calls != 1)} on {place}: {duration(time)}")
+        header = ["op or site", "operands", "calls", "time", "precision", *["error"] * data["measured"], "source"]
+        yield from table([header, *(_cells(row, data["measured"]) for row in own)])
+    if data["unmatched"]:
+        yield printable(f"Patterns that matched nothing: {', '.join(data['unmatched'])}")
+
+
+def _place(row: dict[str, Any]) -> str:
+    place = "the host" if row["device"] is None else f"GPU {row['device']}"
+    place += f" ({row['ran_on']['name']})" if row["ran_on"] else ""
+    return place if row["gpu"] in (None, row["ran_on"]) else f"{place}, as if on {row['gpu']['name']}"
+
+
+def _cells(row: dict[str, Any], is_measured: bool) -> list[object]:
+    shapes = "other shapes" if row["shapes"] is None else ", ".join(str(tuple(shape)) for shape in row["shapes"])
+    return [
+        row["op"] or row["site"] or "others",
+        f"{'/'.join(dict.fromkeys(row['dtypes']))} {shapes}",
+        row["calls"],
+        "-" if row["time_us"] is None else duration(row["time_us"]),
+        row["precision"] or "-",
+        *["-" if row["error"] is None else f"{row['error']:.1e}"] * is_measured,
+        f"passed on: {row['passed_on']}" if row["passed_on"] else row["source"],
+    ]
