@@ -41,7 +41,8 @@ def in_turns(work: Callable[[], Any], blocks: dict[str, list[Any]], timer: Any, 
 
 
 def speed(work: Callable[[], Any], timer: Any, rounds: int, rules: str | None = None) -> float:
-    times = in_turns(work, {"theirs": [], "ours": [ps.accelerate(), ps.override(rules)]}, timer, rounds)
+    blocks = [ps.accelerate(), ps.override(rules)] if rules else [ps.accelerate()]
+    times = in_turns(work, {"theirs": [], "ours": blocks}, timer, rounds)
     return times["theirs"] / times["ours"]
 
 
@@ -50,9 +51,9 @@ def summary(name: str, speeds: dict[str, float]) -> list[Any]:
     return [name, len(speeds), f"{min(values):.2f} ({worst})", f"{statistics.median(values):.2f}", f"{max(values):.1f}"]
 
 
-def tiny(rules: str | None) -> dict[str, float]:
+def tiny(rules: str | None, types: tuple[str, ...] = TYPES) -> dict[str, float]:
     found = {}
-    for (name, call), dtype, shape in itertools.product(CALLS.items(), TYPES, ((4,), (4, 4))):
+    for (name, call), dtype, shape in itertools.product(CALLS.items(), types, ((4,), (4, 4))):
         a = cupy.ones(shape, dtype)
         found[f"{name}, {dtype} {shape}"] = speed(partial(call, a, a), host_us, 15, rules)
     return found
@@ -89,7 +90,7 @@ def transposed() -> Iterator[list[Any]]:
 def main() -> None:
     speeds = {
         "tiny": tiny(None),
-        "tiny, under a tuned policy": tiny("f32,solver.step:12=bf16"),
+        "tiny, under a tuned policy": tiny("f32,solver.step:12=bf16", ("int32", "float32", "float64")),
         **{f"the sweeps, {dtype}": swept(dtype) for dtype in ("float32", "float16")},
     }
     header = ["Products", "Cases", "Least", "Median", "Most"]

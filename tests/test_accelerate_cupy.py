@@ -209,7 +209,6 @@ LEFT_ALONE = {
     "out in a tuple": lambda xp, a: xp.matmul(a, a, out=(xp.empty_like(a),)),
     "out by position": lambda xp, a: xp.matmul(a, a, xp.empty_like(a)),
     "axes": lambda xp, a: xp.matmul(a, a, axes=[(1, 0), (0, 1), (0, 1)]),
-    "a keyword of ours": lambda xp, a: xp.matmul(a, a, _is_dot=True),
     "a batch of bfloat16": lambda xp, a: a.astype(BF16)[None] @ a.astype(BF16),
     "tensordot's sizes": lambda xp, a: xp.tensordot(a, a[:1], (0, 0)),
     "tensordot's axes": lambda xp, a: xp.tensordot(a, a, 3),
@@ -270,6 +269,26 @@ def test_it_holds_for_its_thread_and_leaves_cupy_as_it_was(place, monkeypatch):
         assert error(found[0], exact) < 1e-6 < error(aliased, exact) and error(kept(a[0], b[0], 1), exact[0]) < 1e-6
     assert all(vars(x).keys() == old.keys() for x, old in zip((cupy, cupy.ndarray), before, strict=True))
     assert all(vars(cupy)[name] is value for name, value in before[0].items()) and user.matmul is cupy.matmul
+
+
+@on_devices
+def test_having_left_a_product_does_not_hide_a_later_rule(place, monkeypatch):
+    import cupy
+
+    a, b = place.put(*operands())
+
+    def errors():
+        return [error(call(cupy, a, b), call(np, wide(a), wide(b))) for call in CALLS.values()]
+
+    def named():
+        return a @ b
+
+    with ps.accelerate():
+        assert max(errors() + errors()) < 1e-6
+        monkeypatch.setenv("PRECISION_SELECT", "bf16")
+        assert min(errors()) > 1e-4
+        monkeypatch.setenv("PRECISION_SELECT", "named:*=bf16")
+        assert max(errors() + errors()) < 1e-6 < error(named(), wide(a) @ wide(b))
 
 
 def test_small_and_float64_products_are_left_without_a_decision(emulate):

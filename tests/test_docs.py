@@ -24,9 +24,9 @@ EXAMPLES = [
 ]
 # The report on a cluster is tested in test_dask.py, which starts one.
 COMMANDS = [
-    pytest.param(line, marks=[pytest.mark.gpu] * ("calibrate" in line))
+    pytest.param(line, marks=[pytest.mark.gpu] * ("calibrate" in line or "examples/" in line))
     for line in re.findall(r"^precision-select(.*)$", "".join(PAGES.values()), re.MULTILINE)
-    if "--scheduler" not in line
+    if "--scheduler" not in line and "[" not in line
 ]
 
 
@@ -35,6 +35,7 @@ def users_files(tmp_path, monkeypatch):
     from .test_gguf import write
 
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     write("model.gguf")
     np.save("A.npy", normal(16, 64))
     np.save("B.npy", normal(64, 8))

@@ -1,4 +1,9 @@
-"""CuPy's products, replaced. Its `dot`, `cov` and the like are built on these, and `a @= b` is `a = a @ b`."""
+"""CuPy's products, replaced. Its `dot`, `cov` and the like are built on these, and `a @= b` is `a = a @ b`.
+
+A tiny product takes CuPy some 20 microseconds. So each replacement leaves one that it has left before after a single
+look-up, which is written out in each, as one more call would be felt. That finds the sites at which such a product is
+left (None stands for all), each with its row's kind once a recording has seen it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,86 +12,103 @@ from typing import Any
 import cupy
 
 from ..arrays.cupy_arrays import cupy_library
-from ..runtime.recorders import recorders
+from ..runtime.lookup import verdicts
+from ..runtime.options import Keywords, resolve
+from ..runtime.recorders import recorders, timed
+from ..runtime.settings import snapshot
+from ..runtime.sites import calling_site
 from . import cupy_products as products
 from .consents import current_consent
 from .installation import Hooks
-from .leaving import Left, passed_on
+from .leaving import Left, kind_left, remember
 from .patches import Functions, StandIn, accepts
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_HANDLERS: dict[str, Callable[..., Any]] = {
     "cupy:matmul": products.matmul,
     "cupy:linalg.matmul": products.matmul,
     "cupy:tensordot": products.tensordot,
     "cupy:inner": products.inner,
     "cupy:einsum": products.einsum,
 }
-_FLOATS, _NOW = products.FLOATS, Left.NOW
-
-
-def _pass_on(left: Left, original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-    call = functools.partial(original, *arguments, **keywords)
-    arrays = [x for x in arguments[:2] if isinstance(x, cupy.ndarray)]
-    if left is products.SEEN_LATER or not arrays or current_consent() is None:
-        return call()
-    described = tuple([(x.shape, x.dtype) for x in arrays])
-    return passed_on(left, None, cupy_library(), cupy.cuda.runtime.getDevice(), described, call)
-
-
-class _Function(StandIn):
-    def __init__(self, original: Callable[..., Any], handler: Callable[..., Any], place: str) -> None:
-        super().__init__(original, place)
-        self._handler = handler
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if current_consent() is None:
-            return self._original(*arguments, **keywords)
-        if (len(arguments) == 2 and not keywords) or accepts(self._handler, len(arguments), tuple(keywords)):
-            if type(result := self._handler(*arguments, **keywords)) is not Left:
-                return result
-        else:
-            result = products.SEEN_LATER if self._handler is products.einsum else _NOW
-        if recorders:
-            return _pass_on(result, self._original, *arguments, **keywords)
-        return self._original(*arguments, **keywords)
+_ARRAY, _FLOATS, _EINSUM, _TENSORDOT = cupy.ndarray, products.FLOATS, products.einsum, products.tensordot
 
 
 def _operator(original: Callable[..., Any]) -> Callable[..., Any]:
-    matmul = products.matmul
-
     @functools.wraps(original)
     def operator(a: Any, b: Any, /) -> Any:
-        result = matmul(a, b) if a.dtype in _FLOATS and current_consent() else _NOW
-        if type(result) is not Left:
-            return result
         # With any other `b` CuPy declines, or calls its matmul.
-        return _pass_on(result, original, a, b) if recorders and isinstance(b, cupy.ndarray) else original(a, b)
+        if not isinstance(b, _ARRAY) or ((dtype := a.dtype) not in _FLOATS and not recorders):
+            return original(a, b)
+        key = snapshot(), "matmul", a.shape, b.shape, dtype, b.dtype, a.data.device_id
+        if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
+            return original(a, b)
+        return _considered(original, products.matmul, key, (a, b), {})
 
     return operator
 
 
 def _method(original: Callable[..., Any]) -> Callable[..., Any]:
-    dot = products.dot
-
     @functools.wraps(original)
     def method(a: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        result = _NOW
-        if a.dtype in _FLOATS and current_consent():
-            is_known = accepts(dot, 1 + len(arguments), tuple(keywords)) if keywords else 0 < len(arguments) < 3
-            if is_known and type(result := dot(a, *arguments, **keywords)) is not Left:
-                return result
-        return (
-            _pass_on(result, original, a, *arguments, **keywords) if recorders else original(a, *arguments, **keywords)
-        )
+        key = None
+        if (dtype := a.dtype) not in _FLOATS and not recorders:
+            return original(a, *arguments, **keywords)
+        if arguments and type(b := arguments[0]) is _ARRAY:
+            key = snapshot(), "dot", a.shape, b.shape, dtype, b.dtype, a.data.device_id
+            if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
+                return original(a, *arguments, **keywords)
+        return _considered(original, products.dot, key, (a, *arguments), keywords)
 
     return method
 
 
-_functions = Functions("cupy", _FUNCTIONS, _Function)
+class _Function(StandIn):
+    def __init__(self, original: Callable[..., Any], handler: Callable[..., Any], place: str) -> None:
+        super().__init__(original, place)
+        self._handler, self._how = handler, handler.__name__
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        handler, how, pair, key = self._handler, self._how, arguments, None
+        if handler is _EINSUM:
+            is_pair = len(arguments) == 3 and type(arguments[0]) is str
+            how, pair = (f"{how} {arguments[0]}", arguments[1:]) if is_pair else ("", ())
+        elif handler is _TENSORDOT:
+            how = f"{how} {arguments[2] if len(arguments) > 2 else keywords.get('axes')}"
+        if len(pair) > 1 and type(a := pair[0]) is type(b := pair[1]) is _ARRAY:
+            key = snapshot(), how, a.shape, b.shape, a.dtype, b.dtype, a.data.device_id
+            if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
+                return self._original(*arguments, **keywords)
+        return _considered(self._original, handler, key, arguments, keywords)
+
+
+def _considered(
+    original: Callable[..., Any], handler: Any, key: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    call = functools.partial(original, *arguments, **keywords)
+    if current_consent() is None:
+        return call()
+    if recorders and (sites := verdicts.get(key)):
+        site = calling_site(3)
+        if kind := sites.get(None) or sites.get(site):
+            return timed(site, cupy_library(), kind, call)
+    left = handler(*arguments, **keywords) if accepts(handler, len(arguments), tuple(keywords)) else Left.NOW
+    if type(left) is not Left:
+        return left
+    arrays, kind = [x for x in arguments[:2] if isinstance(x, _ARRAY)], None
+    # CuPy's einsum calls its matmul, which is where a recording sees it.
+    if recorders and arrays and handler is not _EINSUM:
+        kind = kind_left(left, cupy.cuda.runtime.getDevice(), tuple([(x.shape, x.dtype) for x in arrays]))
+    if key and left.lasts:
+        site_or_all = calling_site(3) if resolve(key[0], Keywords()).needs_site else None
+        remember(key, {**verdicts.get(key, {}), site_or_all: kind})
+    return timed(None, cupy_library(), kind, call) if kind else call()
+
+
+_functions = Functions("cupy", _HANDLERS, _Function)
 
 
 def install() -> Hooks:
     patches = _functions.replaced()
-    patches.put(cupy.ndarray, "__matmul__", _operator(cupy.ndarray.__matmul__))
-    patches.put(cupy.ndarray, "dot", _method(cupy.ndarray.dot))
+    patches.put(_ARRAY, "__matmul__", _operator(_ARRAY.__matmul__))
+    patches.put(_ARRAY, "dot", _method(_ARRAY.dot))
     return patches.undo

@@ -2,16 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any, ClassVar
 
-from ..arrays.base import Library
 from ..policies.op_names import Op
 from ..policies.problem import Decision
 from ..precisions import Precision
 from ..runtime.lookup import verdicts
 from ..runtime.recorded_runs import basis_of
-from ..runtime.recorders import Basis, Kind, timed
+from ..runtime.recorders import Basis, Kind
 from ..runtime.route_building import Prospect
 from ..specs import Shape
 
@@ -62,13 +60,9 @@ def remember(key: Any, verdict: Any) -> None:
     verdicts[key] = verdict
 
 
-def passed_on(left: Left, op: Op, library: Library, device: int | None, arrays: Any, call: Callable[[], Any]) -> Any:
-    """Make the call, while a recording is open. `arrays` has each operand's shape and dtype."""
-    return timed(left.op or op, library, _kind(left, device, arrays), call)
-
-
 @functools.lru_cache(maxsize=4096)
-def _kind(left: Left, device: int | None, arrays: tuple[tuple[Shape, Any], ...]) -> Kind:
+def kind_left(left: Left, device: int | None, arrays: tuple[tuple[Shape, Any], ...]) -> Kind:
+    """`arrays` has each operand's shape and dtype."""
     dtypes = [str(dtype).removeprefix("torch.") for _, dtype in arrays]
     is_integer = any(name.startswith(("int", "uint", "bool")) for name in dtypes[:2])
     cause = INTEGERS if is_integer and left.cause == _UNUSUAL else left.cause

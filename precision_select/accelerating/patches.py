@@ -26,7 +26,7 @@ def accepts(handler: Callable[..., Any], positional: int, keywords: tuple[str, .
         inspect.signature(handler).bind(*[None] * positional, **dict.fromkeys(keywords))
     except TypeError:
         return False
-    return not any(keyword.startswith("_") for keyword in keywords)
+    return True
 
 
 class StandIn:

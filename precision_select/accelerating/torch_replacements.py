@@ -14,13 +14,13 @@ from ..arrays.torch_tensors import PLAIN_TENSORS, TORCH
 from ..precisions import Precision
 from ..runtime.lookup import verdicts
 from ..runtime.observers import is_observed
-from ..runtime.recorders import recorders
+from ..runtime.recorders import recorders, timed
 from ..runtime.settings import snapshot
 from ..torch.callers import innermost
 from ..torch.recomputation import notice_checkpoints
 from ..torch.sharing import Watched
 from .consents import NOWHERE, Origin, current_consent
-from .leaving import Left, passed_on, remember, run_in
+from .leaving import Left, kind_left, remember, run_in
 from .patches import StandIn, accepts
 from .torch_attention import attention, without_cache
 from .torch_offers import Offer, Repeat
@@ -82,7 +82,8 @@ class Replacement(StandIn):
         device = tensors[0].get_device() if tensors[0].is_cuda else None
         if device is not None and left.decision and left.decision.precision is Precision.F32_F32 and uses_tf32():
             left = left if self._handler is attention else _in_tf32(left)
-        return passed_on(left, origin.op, TORCH, device, tuple([(x.shape, x.dtype) for x in tensors[:3]]), call)
+        kind = kind_left(left, device, tuple([(x.shape, x.dtype) for x in tensors[:3]]))
+        return timed(left.op or origin.op, TORCH, kind, call)
 
     def _decide(self, origin: Origin, arguments: tuple[Any, ...], keywords: dict[str, Any], key: Any) -> Any:
         """The result, or `Left`."""
