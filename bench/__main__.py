@@ -11,6 +11,7 @@ for name in (
     "host_time",
     "weights",
     "tolerance",
+    "float64",
     "checking",
     "cliffs",
     "calibration",

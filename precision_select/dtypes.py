@@ -16,6 +16,10 @@ F32: DType = np.dtype(np.float32)
 F64: DType = np.dtype(np.float64)
 C64: DType = np.dtype(np.complex64)
 C128: DType = np.dtype(np.complex128)
+# These only lie between our own steps.
+I8: DType = np.dtype(np.int8)
+I32: DType = np.dtype(np.int32)
+C32: DType = np.dtype([("re", F16), ("im", F16)])
 
 SHORT_NAMES = {F16: "f16", BF16: "bf16", F32: "f32", F64: "f64", C64: "c64", C128: "c128"}
 ACCEPTED = one_of(dtype.name for dtype in SHORT_NAMES)

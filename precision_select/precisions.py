@@ -17,6 +17,7 @@ class ComputeType(IntEnum):
     CUBLAS_COMPUTE_32F = 68
     CUBLAS_COMPUTE_64F = 70
     CUBLAS_COMPUTE_32F_FAST_TF32 = 77
+    CUBLAS_COMPUTE_32I = 72
 
 
 class Guard(Enum):
@@ -36,11 +37,15 @@ class Precision(StrEnum):
     TF32_F32 = "tf32_f32"
     SPLIT_F32 = "split_f32"
     F32_F32 = "f32_f32"
+    SPLIT_F64 = "split_f64"
     F64_F64 = "f64_f64"
 
     @property
     def input_dtype(self) -> DType:
-        """The type in which cuBLAS reads real operands; for the split, that of its parts."""
+        """The type in which cuBLAS reads real operands; for `split_f32`, that of its parts.
+
+        For `split_f64`, this and the next two describe the FP64 GEMM that it stands in for.
+        """
         return TRAITS[self].input_dtype
 
     @property
@@ -61,7 +66,8 @@ class Method(NamedTuple):
     """What a decision tells those who run it."""
 
     precision: Precision
-    piece: int | None  # the longest run of K in one accumulator; None leaves K whole
+    # The longest run of K in one accumulator, where None leaves K whole. For a modular precision, the number of moduli.
+    piece: int | None
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,7 @@ class Traits:
     reads_unscaled: tuple[DType, ...] = ()  # operands that need no guard
     parts: int = 1  # products that it is made of, side by side along K
     longest_piece: int | None = None  # of K, in one accumulator
-    takes_complex: bool = False
+    is_modular: bool = False  # see moduli.py
 
     min_capability: tuple[int, int] = (0, 0)
     tensor_cores: bool = True  # used where the card has them
@@ -97,7 +103,12 @@ class Traits:
     @property
     def accuracy(self) -> tuple[float, int, bool]:
         """Greater is more accurate: by accumulator, then by input bits, then by range."""
-        return -unit_roundoff(self.accumulate_dtype), self.input_bits, self.guard is Guard.NONE
+        return -unit_roundoff(self.accumulate_dtype), self.input_bits, self.guard is Guard.NONE and not self.is_modular
+
+    @property
+    def embeds_complex(self) -> bool:
+        """Whether cuBLAS has no complex type for it, so that such a product runs as a real one, twice as wide."""
+        return self.input_dtype.itemsize < F32.itemsize
 
     @property
     def rounds_in_gemm(self) -> bool:
@@ -119,7 +130,7 @@ class Traits:
         return Guard.NONE if stored is not None and stored in self.reads_unscaled else self.guard
 
 
-_16F, _32F, _64F, _TF32 = ComputeType
+_16F, _32F, _64F, _TF32, _ = ComputeType
 # Constant data is the worst case, as every step then rounds the same way. `python -m bench.accuracy --fit`
 # finds 1.1e-8 on tensor cores and 1.6e-8 without.
 F32_DRIFT = 2e-8
@@ -175,7 +186,6 @@ TRAITS = {
         round_on_host=rounding.to_tf32,
         input_bits=11,
         drift=F32_DRIFT,
-        takes_complex=True,
         min_capability=(8, 0),
     ),
     Precision.SPLIT_F32: Traits(
@@ -204,11 +214,23 @@ TRAITS = {
         round_on_host=rounding.unchanged,
         input_bits=24,
         drift=F32_DRIFT,
-        takes_complex=True,
         tensor_cores=False,
         fused_rows=8,
         fused_accumulators=32,
         has_tiny_kernel=True,
+    ),
+    Precision.SPLIT_F64: Traits(
+        aliases=(),
+        provides=("f32_accumulate", "f32"),
+        rate="int8",
+        input_dtype=F64,
+        accumulate_dtype=F64,
+        compute_type=_64F,
+        round_on_host=rounding.unchanged,
+        input_bits=53,
+        drift=0,
+        is_modular=True,
+        min_capability=(6, 1),
     ),
     Precision.F64_F64: Traits(
         aliases=("f64", "fp64", "float64"),
@@ -220,7 +242,6 @@ TRAITS = {
         round_on_host=rounding.unchanged,
         input_bits=53,
         drift=2.0**-53,
-        takes_complex=True,
         tensor_cores=False,
     ),
 }

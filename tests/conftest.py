@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import sys
 
@@ -8,7 +9,7 @@ from precision_select import accelerating, arrays
 from precision_select.accelerating.patches import owner_of
 from precision_select.arrays.folded import Folded
 from precision_select.backends.resources import resources_of
-from precision_select.hardware import calibration, cuda_libraries, devices
+from precision_select.hardware import calibration, catalogue, cuda_libraries, devices
 from precision_select.runtime import checked_routes, lookup, observers, requests, settings
 from precision_select.runtime.stopwatches import stopwatch_of
 
@@ -105,6 +106,18 @@ def observed():
     found = []
     with observers.observing(found.append):
         yield found
+
+
+@pytest.fixture
+def slow_card(monkeypatch):
+    """An RTX 4090 but for its clock, so that products which the host can imitate at once are worth lowering."""
+    card = ps.classify("NVIDIA GeForce RTX 4091", 5, (8, 9))
+    rates = dataclasses.asdict(catalogue.typical_rates(card))
+    slow = {
+        name: rate / (1e5 if name != "bandwidth_gb_s" else 1e3) for name, rate in rates.items() if name != "launch_us"
+    }
+    monkeypatch.setitem(catalogue._RATES, card, catalogue.Rates(**slow))
+    return card
 
 
 @pytest.fixture

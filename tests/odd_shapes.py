@@ -59,6 +59,10 @@ def run_all():
     for equation in FOLDED:
         for precision in ("bf16_f32", "f16_f16"):
             check_folded(place, equation, 5, precision, tolerance=1e-2)
+    for m, n, k, dtype in ((13, 33, 259, "d"), (131, 3, 16411, "D")):
+        a, b = mixed_units(m, n, k, dtype=dtype)
+        a[0, 0] = np.inf
+        assert error(ps.matmul(*place.put(a, b), precision="split_f64")[1:], a[1:] @ b) < 1e-14
     check_heads(place, group=3, rows=131, channels=72)
 
 

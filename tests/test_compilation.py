@@ -8,7 +8,15 @@ import pytest
 
 from precision_select.cuda import compiler
 from precision_select.cuda.balancing import Balance, Role, survey_levels
-from precision_select.cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
+from precision_select.cuda.conversions import (
+    PLAINLY,
+    Embedding,
+    Parts,
+    Storing,
+    convert_guarded_columns,
+    convert_guarded_rows,
+    convert_rows,
+)
 from precision_select.cuda.finishing import finish
 from precision_select.cuda.gathering import Picks, take_rows
 from precision_select.cuda.head_scaling import narrow_heads, widen_heads
@@ -18,7 +26,9 @@ from precision_select.cuda.repairing import repair_tf32
 from precision_select.cuda.views import EXPONENT, Slot, View, dense_view
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
 from precision_select.formats import FORMATS
+from precision_select.planning.modular_plans import modular_plan
 from precision_select.planning.plan import PlanBuilder
+from precision_select.planning.product import Product
 from precision_select.precisions import Guard
 from precision_select.specs import Folding
 
@@ -33,6 +43,11 @@ def dense(dtype, *shape):
     return dense_view(Slot.A, dtype, shape)
 
 
+def modular_steps(dtype):
+    plan = modular_plan(Product(*[dense(dtype, 1024, 1024)] * 3), 15)
+    return [step for step in plan.steps if step not in plan.gemms]
+
+
 def sample_kernels():
     """Between them, these take each branch of each file."""
     rows, columns = dense(EXPONENT, 8, 1), dense(EXPONENT, 1, 256)
@@ -42,26 +57,39 @@ def sample_kernels():
     stored = dense(np.dtype("B"), 8, 18)
     heads, factors = dense(F16, 2, 4, 8, 64), dense(F32, 2, 1, 4, 64)
     folded, scattered = (f32._replace(folding=Folding((8, 4, 64), (256, 2048, step))) for step in (4, 8192))
+    split, c64 = Storing(Parts(0, 1, 2)), dense(C64, 8, 256)
+    left, right = (
+        Storing(parts, Embedding(form, 8)) for parts, form in ((None, "LEFT_COLUMNS"), (split.parts, "RIGHT_ROWS"))
+    )
     steps = [
+        *modular_steps(F64),
+        *modular_steps(C128)[:2],
+        *modular_steps(C128)[-3:],
+        convert_rows(c64, dense(BF16, 8, 256), storing=left),
+        convert_rows(c64, f16, Guard.LARGEST, rows, right, first),
+        *convert_guarded_rows(dense(C128, 8, 256), f16, Guard.LARGEST, rows, right, reserve, again),
+        *convert_guarded_columns(c64, f16, Guard.NORM, columns, left, reserve, first),
+        apply_probes(dense(F64, 8, 256), planes, planes),
+        apply_probes(dense(C128, 8, 256), *[dense(C64, PLANES, 256)] * 2),
         convert_rows(dense(F32, 2, 8, 255), dense(BF16, 2, 8, 256)),
         convert_rows(dense(F64, 8, 256), f16, Guard.NORM, rows),
-        convert_rows(dense(BF16, 8, 256), f16, Guard.LARGEST, rows, Parts(0, 1, 2), first),
+        convert_rows(dense(BF16, 8, 256), f16, Guard.LARGEST, rows, split, first),
         convert_rows(dense(C64, 8, 256), dense(C128, 8, 256)),
-        convert_rows(f32, f16, Guard.NORM, rows, None, first),
-        convert_rows(f32, f16, Guard.LARGEST, rows, None, first),
+        convert_rows(f32, f16, Guard.NORM, rows, PLAINLY, first),
+        convert_rows(f32, f16, Guard.LARGEST, rows, PLAINLY, first),
         convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.NORM, rows),
-        convert_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, None, first),
+        convert_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, PLAINLY, first),
         convert_rows(f16, f16, Guard.NORM, rows),
         convert_rows(dense(F32, 2, 8, 255), dense(F16, 2, 8, 256), Guard.NORM, dense(EXPONENT, 2, 8, 1)),
-        convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.LARGEST, rows, Parts(0, 1, 2), first),
-        *convert_guarded_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, None, reserve, first),
-        *convert_guarded_rows(f32, f16, Guard.NORM, rows, None, reserve, again),
-        *convert_guarded_columns(f32, f16, Guard.LARGEST, columns, Parts(0, 1, 2), reserve, again),
+        convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.LARGEST, rows, split, first),
+        *convert_guarded_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, PLAINLY, reserve, first),
+        *convert_guarded_rows(f32, f16, Guard.NORM, rows, PLAINLY, reserve, again),
+        *convert_guarded_columns(f32, f16, Guard.LARGEST, columns, split, reserve, again),
         survey_levels(f32, dense(F64, 8, 256), rows, rows, balance),
         repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
         repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
         repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
-        convert_rows(f32, f16, Guard.NORM, rows, None, first._replace(restores=True)),
+        convert_rows(f32, f16, Guard.NORM, rows, PLAINLY, first._replace(restores=True)),
         *narrow_heads([dense(F32, 2, 4, 8, 64)] * 3, [heads] * 3, factors, dense(F32, 2, 4, 8, 1), reserve),
         widen_heads(heads, dense(BF16, 2, 4, 8, 64), factors),
         seed_probes(planes, 0, planes, 16),
@@ -73,14 +101,14 @@ def sample_kernels():
         compare_probes(*[planes] * 4, *[dense(F64, 1, 13)] * 2),
         take_rows(stored, Picks(rows, wraps=True), stored, rows, rows),
         convert_rows(folded, dense(BF16, 8, 256)),
-        convert_rows(scattered, f16, Guard.NORM, rows, None, first),
-        *convert_guarded_rows(folded, f16, Guard.NORM, rows, None, reserve, again),
-        *convert_guarded_columns(folded, f16, Guard.NORM, columns, None, reserve, first),
+        convert_rows(scattered, f16, Guard.NORM, rows, PLAINLY, first),
+        *convert_guarded_rows(folded, f16, Guard.NORM, rows, PLAINLY, reserve, again),
+        *convert_guarded_columns(folded, f16, Guard.NORM, columns, PLAINLY, reserve, first),
         survey_levels(f32, scattered, rows, rows, balance),
         apply_probes(scattered, planes, planes),
         tiny_products(*[dense(F32, 2, 8, 8)] * 3),
         fused_product(f32, f32.T, dense(F32, 8, 8), None),
-        *convert_guarded_columns(f32, f16, Guard.NORM, columns, None, reserve, first),
+        *convert_guarded_columns(f32, f16, Guard.NORM, columns, PLAINLY, reserve, first),
         finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         finish(dense(C128, 8, 255), [dense(C64, 8, 255)], alpha=True, c=dense(F64, 1, 1), bias=dense(F16, 255)),
     ]

@@ -58,7 +58,7 @@ def random_case(seed, sizes):
         return (k,) if random.random() < 0.08 else (*own, *matrix)
 
     precision = pick(random, list(ps.Precision))
-    is_complex = precision in ("tf32_f32", "f32_f32", "f64_f64") and random.random() < 0.3
+    is_complex = random.random() < 0.3
     types = [C64, C128, F32] if is_complex else [*REAL, *[precision.input_dtype] * 3]
     a, b = (scattered(random, shape(*matrix), pick(random, types)) for matrix in ((m, k), (k, n)))
     result = (wide(a) @ wide(b)).shape
@@ -100,7 +100,7 @@ def test_random_layouts(place, first):
 @pytest.mark.parametrize("precision", ps.Precision)
 def test_random_layouts_against_prepared_weights(place, precision):
     random = np.random.default_rng(list(ps.Precision).index(precision))
-    activations = [F32, F16, BF16, F64, *[C64, C128] * (precision in ("tf32_f32", "f32_f32", "f64_f64"))]
+    activations = [F32, F16, BF16, F64, C64, C128]
     for side, turned, dtype in itertools.product(("left", "right"), (False, True), activations):
         m, n, k = (pick(random, [1, 3, 8, 13, 33, 70]) for _ in range(3))
         dense = scattered(random, (k, n) if turned else (n, k), pick(random, REAL))

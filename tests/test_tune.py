@@ -13,25 +13,11 @@ import pytest
 import precision_select as ps
 from precision_select.diagnostics import outcomes
 from precision_select.diagnostics.ladders import OWN, policy_text
-from precision_select.hardware import catalogue
 from precision_select.policies.op_names import Site
 from precision_select.policies.overrides import parse_override
 from precision_select.precisions import Precision
 
 from .support import ROOT, error, normal, on_gpu, wide
-
-
-@pytest.fixture
-def slow_card(monkeypatch):
-    """An RTX 4090 but for its clock, so that products which the host can imitate at once are worth lowering."""
-    card = ps.classify("NVIDIA GeForce RTX 4091", 5, (8, 9))
-    rates = dataclasses.asdict(catalogue.typical_rates(card))
-    slow = {
-        name: rate / (1e5 if name != "bandwidth_gb_s" else 1e3) for name, rate in rates.items() if name != "launch_us"
-    }
-    monkeypatch.setitem(catalogue._RATES, card, catalogue.Rates(**slow))
-    return card
-
 
 A, B = normal(64, 256), normal(256, 64, seed=1)
 

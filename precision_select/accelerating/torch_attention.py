@@ -182,6 +182,7 @@ def _decided(options: Options, device: int | None, is_decoding: bool) -> tuple[D
         decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
     elif traits.has_narrow_sums:
         decision = instead(Precision.F16_F32, decision.source, f"{because}; fused attention accumulates in FP32")
-    elif traits.rounds_in_gemm or traits.parts > 1:
-        decision = instead(Precision.F32_F32, decision.source, f"{because}, which fused attention does not have")
+    elif traits.rounds_in_gemm or traits.parts > 1 or traits.is_modular:
+        plain = Precision.F64_F64 if traits.is_modular else Precision.F32_F32
+        decision = instead(plain, decision.source, f"{because}, which fused attention does not have")
     return decision, chooser.insists

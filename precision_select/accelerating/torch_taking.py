@@ -72,7 +72,9 @@ class Native(NamedTuple):
 @functools.cache
 def _native_precision(dtype: Any) -> Precision:
     fitting = (p for p, traits in TRAITS.items() if torch_dtype(traits.input_dtype) is dtype.to_real())
-    return next(p for p in fitting if not (TRAITS[p].rounds_in_gemm or TRAITS[p].has_narrow_sums))
+    return next(
+        p for p in fitting if not (TRAITS[p].rounds_in_gemm or TRAITS[p].has_narrow_sums or TRAITS[p].is_modular)
+    )
 
 
 def uses_tf32() -> bool:

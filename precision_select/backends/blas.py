@@ -8,15 +8,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..cuda.enqueue import Enqueue
-from ..dtypes import BF16, C64, C128, F16, F32, F64, SHORT_NAMES, DType, complex_of, is_complex
+from ..dtypes import BF16, C64, C128, F16, F32, F64, I8, I32, SHORT_NAMES, DType, complex_of, is_complex
 from ..planning.plan import Factor, Gemm, GemmShape, Plan, Refusal
 from ..precisions import ComputeType
 
 # cudaDataType_t
-CUDA_TYPES = {F32: 0, F64: 1, F16: 2, C64: 4, C128: 5, BF16: 14}
+CUDA_TYPES = {F32: 0, F64: 1, F16: 2, C64: 4, C128: 5, BF16: 14, I8: 3, I32: 10}
 
-_16F, _32F, _64F, _TF32 = ComputeType
-_SCALE_DTYPES = {_16F: F16, _32F: F32, _TF32: F32, _64F: F64}
+_16F, _32F, _64F, _TF32, _32I = ComputeType
+_SCALE_DTYPES = {_16F: F16, _32F: F32, _TF32: F32, _64F: F64, _32I: I32}
 # Input type, output type and compute type.
 COMBINATIONS = (
     (F16, F16, _16F),
@@ -30,6 +30,7 @@ COMBINATIONS = (
     (C64, C64, _TF32),
     (F64, F64, _64F),
     (C128, C128, _64F),
+    (I8, I32, _32I),
 )
 
 
@@ -61,7 +62,7 @@ class Driver:
 
     @property
     def supports(self) -> str:
-        types = (f"{SHORT_NAMES[i]}->{SHORT_NAMES[o]} in {c.name}" for i, o, c in COMBINATIONS)
+        types = (f"{SHORT_NAMES.get(i, i)}->{SHORT_NAMES.get(o, o)} in {c.name}" for i, o, c in COMBINATIONS)
         return f"cuBLAS {version_text(self.oldest_version)} or later, with {', '.join(types)}"
 
     def refusal(self, plan: Plan) -> Refusal | None:
@@ -90,7 +91,7 @@ def scale_dtype(shape: GemmShape) -> DType:
     return complex_of(real) if is_complex(shape.input_dtype) else real
 
 
-_CONSTANTS = {dtype: np.array([0, 1], dtype) for dtype in (F16, F32, F64, C64, C128)}
+_CONSTANTS = {dtype: np.array([0, 1], dtype) for dtype in (F16, F32, F64, C64, C128, I32)}
 _CONSTANT_ADDRESSES = {dtype: constants.ctypes.data for dtype, constants in _CONSTANTS.items()}
 
 

@@ -7,9 +7,10 @@ from typing import Protocol
 from ..errors import UnavailableError
 from ..planning.direct_plans import direct_plan
 from ..planning.gemm_plans import gemm_plan
+from ..planning.modular_plans import modular_plan
 from ..planning.plan import Plan, Refusal
 from ..planning.product import Product
-from ..precisions import Method
+from ..precisions import TRAITS, Method
 from . import cublas, cublaslt
 from .blas import Driver, RefusedError
 from .program import Program
@@ -39,7 +40,11 @@ class Blas:
     fuses: bool
 
     def plan(self, product: Product, method: Method, capability: tuple[int, int]) -> Plan | Refusal:
-        plan = gemm_plan(product, method, self.fuses)
+        if TRAITS[method.precision].is_modular:
+            assert method.piece is not None
+            plan = modular_plan(product, method.piece)
+        else:
+            plan = gemm_plan(product, method, self.fuses)
         return self.driver.refusal(plan) or plan
 
 

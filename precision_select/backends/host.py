@@ -6,11 +6,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..dtypes import F16, F32, F64, DType, is_double, working_dtype
-from ..precisions import Method
+from ..dtypes import F16, F32, F64, DType, complex_of, is_complex, is_double, working_dtype
+from ..precisions import TRAITS, Method
 from ..rounding import Array
 from ..specs import Shape
 from .host_lines import Lines
+from .host_moduli import multiply_modular
 from .host_scaling import balancing_shifts, round_operand
 
 _Rounded: TypeAlias = tuple[Array, Array | None]  # lines, and the exponents of their scales
@@ -22,6 +23,10 @@ _TILE_ELEMENTS = 2**16  # the accumulator of one tile stays in the processor's c
 
 def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DType) -> Array:
     """a @ b.T, in FP32 or wider, as a new array of this shape."""
+    if TRAITS[method.precision].embeds_complex and (is_complex(a.dtype) or is_complex(b.dtype)):
+        reals = Method(method.precision, method.piece and 2 * method.piece)
+        parts = multiply(a.as_reals(False), b.as_reals(True), reals, (*shape[:-1], 2 * shape[-1]), result_dtype)
+        return np.ascontiguousarray(parts).view(complex_of(parts.dtype))
     shifts, sums = balancing_shifts(a, b, method.precision), None
 
     def rounded(lines: Lines, sign: int) -> Iterator[tuple[slice, _Rounded]]:
@@ -43,6 +48,9 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
 def _multiply_rounded(left: _Rounded, right: _Rounded, method: Method, result_dtype: DType) -> Array:
     (a, row_exponents), (b, column_exponents) = left, (x if x is None else x.mT for x in right)
     assert b is not None
+    if TRAITS[method.precision].is_modular:
+        assert method.piece is not None
+        return multiply_modular(a, b.mT, method.piece)
     product, k = _accumulating_in(method.precision.accumulate_dtype), a.shape[-1]
     piece = method.piece or max(k, 1)
     with np.errstate(all="ignore"):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dtypes import F32, DType
+from ..dtypes import C64, F32, DType, working_dtype
 from ..rounding import Array
 from ..specs import Shape
 
@@ -36,6 +36,20 @@ class Lines(NamedTuple):
             return np.ascontiguousarray(slab, native) if repeats else slab.astype(native, copy=False)
 
         return cls(array.shape, native, read, is_expanded=repeats)
+
+    def as_reals(self, is_right: bool) -> "Lines":
+        """Each value as its two parts. A right line becomes two, which give the result's two parts."""
+        *batch, count, k = self.shape
+        copies, dtype = 1 + is_right, working_dtype(self.dtype, C64)
+
+        def read(start: int, stop: int) -> Array:
+            slab = self.read(start // copies, -(-stop // copies)).astype(dtype, copy=False)
+            parts = [(slab.real, -slab.imag), (slab.imag, slab.real)] if is_right else [(slab.real, slab.imag)]
+            lines = np.stack([np.stack(pair, -1) for pair in parts], -3)
+            return lines.reshape(*batch, copies * slab.shape[-2], 2 * k)
+
+        real = np.finfo(dtype).dtype
+        return self._replace(shape=(*batch, copies * count, 2 * k), dtype=real, read=read, unit=copies * self.unit)
 
     def slabs(self, always: bool = False) -> Iterator[tuple[slice, Array]]:
         """An ordinary array comes whole, unless `always`."""

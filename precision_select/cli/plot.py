@@ -35,6 +35,12 @@ def plot(comparison: dict[str, Any], path: str) -> None:
         is_automatic = row["precision"] == comparison["automatic"]["precision"]
         label = row["precision"] + (" (automatic)" if is_automatic else "") + ("" if row["error"] else " (exact)")
         axes.plot(*point, "*" if is_automatic else "o", markersize=15 if is_automatic else 8, label=label)
+        if row["moduli"] and comparison["ladder"]:
+            rungs = sorted([*comparison["ladder"], row], key=lambda rung: rung["moduli"])
+            points = [(rung["time_us"] if timed else place, rung["error"] or floor) for rung in rungs]
+            axes.plot(*zip(*points, strict=True), ".:", color=axes.lines[-1].get_color())
+            for rung, at in zip(rungs, points, strict=True):
+                axes.annotate(f"{rung['moduli']} moduli", at, (-8, 0), textcoords="offset points", ha="right", size=8)
     axes.set_yscale("log")
     axes.set_ylabel("relative error against FP64")
     if timed:

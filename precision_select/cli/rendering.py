@@ -85,16 +85,21 @@ def comparison(data: Data) -> Iterator[str]:
     automatic = data["automatic"]
     rows = [
         (
-            row["precision"],
+            row["precision"] + (f", {row['moduli']} moduli" if row["moduli"] else ""),
             *(f"{row[name]:.1e}" for name in ("error", "worst_row_error", "expected_error")),
             "-" if row["time_us"] is None else f"{row['time_us']:.1f}",
-            ("<- automatic " if row["precision"] == automatic["precision"] else "")
+            ("<- automatic " if row["precision"] == automatic["precision"] and row not in data["ladder"] else "")
             + (f"{row['non_finite_mismatches']} differ in being finite" if row["non_finite_mismatches"] else ""),
         )
-        for row in data["precisions"]
+        for row in _in_order(data["precisions"], data["ladder"])
     ]
     yield from table([("precision", "error", "worst row", "estimate", "time (us)", ""), *rows])
     yield f"Automatic on {_gpu(automatic['gpu'])}: {automatic['reason']}"
+
+
+def _in_order(rows: list[Data], ladder: list[Data]) -> Iterator[Data]:
+    for row in rows:
+        yield from sorted([*ladder, row], key=lambda rung: rung["moduli"]) if row["moduli"] else [row]
 
 
 def calibration(record: Data) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..dtypes import F32, DType, working_dtype
+from ..dtypes import C64, F32, DType, working_dtype
 from ..precisions import Guard
 from .balancing import Role
 from .launches import THREADS, Extent, Launch, Reserve, launch, merged, source_name, team_size, type_name
@@ -32,23 +32,44 @@ class Parts(NamedTuple):
     low: int = 0
 
 
+class Embedding(NamedTuple):
+    """Complex values stored as reals, so that a real GEMM gives the result's parts side by side.
+
+    Along K, `a` has (re, im) for each value. `b` has (re, -im) for one column of the result and (im, re) for the next.
+    """
+
+    form: str  # as guard.cuh names it, by the operand and by whether K runs along the rows or down the columns
+    twin: int  # bytes to the second of the two rows that one row becomes
+
+
+class Storing(NamedTuple):
+    """What sets a target apart from a plain copy."""
+
+    parts: Parts | None = None
+    embedding: Embedding | None = None
+
+
+PLAINLY = Storing()
+
+
 def convert_rows(
     source: View,
     target: View,
     guard: Guard = Guard.NONE,
     exponents: View | None = None,
-    parts: Parts | None = None,
+    storing: Storing = PLAINLY,
     role: Role | None = None,
 ) -> Launch:
     """Fill `target` from `source` and zeros. Rows of `target` must have room for whole octets."""
     views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, **_balance_views(role, source))
     octets = ceil_div(target.columns, 8)
     if guard is Guard.NONE:
-        held = 4 if source.format else 2
+        held = 4 if source.format else 1 if storing.embedding else 2
         team = team_size(ceil_div(octets, held), THREADS)
         tiles = ceil_div(octets, held * team)
     else:
-        held = 2 if parts and not source.format and octets <= 2 * _LARGEST_GUARDED_TEAM else 4
+        is_light = storing.embedding or (storing.parts and octets <= 2 * _LARGEST_GUARDED_TEAM)
+        held = 2 if is_light and not source.format else 4
         team, tiles = team_size(ceil_div(octets, held), _LARGEST_GUARDED_TEAM), 1
     threads = max(team, THREADS)
     return launch(
@@ -62,14 +83,14 @@ def convert_rows(
             "source_columns": source.columns,
             "team_bits": team.bit_length() - 1,
             "tiles": tiles,
-            **_settings(parts, role),
+            **_settings(storing, role),
         },
         macros={
             "HELD": held,
             "BLOCK": threads,
             "RESTORES": int(bool(role and role.restores)),
             "FITS": int(octets <= held * team * tiles),
-            **_macros(source, target, guard, parts, role),
+            **_macros(source, target, guard, storing, role),
         },
     )
 
@@ -79,14 +100,14 @@ def convert_guarded_rows(
     target: View,
     guard: Guard,
     exponents: View,
-    parts: Parts | None,
+    storing: Storing,
     reserve: Reserve,
     role: Role | None = None,
 ) -> list[Launch]:
     """As `convert_rows`, also where the rows are few and long, or are converted again to balance them."""
     is_cut = target.columns > _LONG_ROW and math.prod(target.shape[:-1]) < _FEW_ROWS
     if not (is_cut or (role and role.redoes)):
-        return [convert_rows(source, target, guard, exponents, parts, role)]
+        return [convert_rows(source, target, guard, exponents, storing, role)]
     tile_columns = round_up(ceil_div(target.columns, _MOST_TILES), _LONG_ROW) if is_cut else target.columns
     tiles, team = ceil_div(target.columns, tile_columns), team_size(ceil_div(tile_columns, 128), THREADS)
     sizes = reserve(_SIZE, (*source.shape[:-1], tiles)) if is_cut else None
@@ -104,12 +125,12 @@ def convert_guarded_rows(
                 "team_bits": team.bit_length() - 1,
                 "tiles": tiles,
                 "tile_columns": tile_columns,
-                **_settings(parts, role),
+                **_settings(storing, role),
             },
             macros={
                 "MEASURES": measures,
                 "CONVERTS": converts,
-                **_macros(source, target, guard, parts, role),
+                **_macros(source, target, guard, storing, role),
             },
         )
         for measures, converts in (((1, 0), (0, 1)) if is_cut else ((1, 1),))
@@ -121,7 +142,7 @@ def convert_guarded_columns(
     target: View,
     guard: Guard,
     exponents: View,
-    parts: Parts | None,
+    storing: Storing,
     reserve: Reserve,
     role: Role | None = None,
 ) -> list[Launch]:
@@ -147,9 +168,9 @@ def convert_guarded_columns(
                 "rows": target.rows,
                 "band_rows": band_rows,
                 "strips": strips,
-                **_settings(parts, role),
+                **_settings(storing, role),
             },
-            macros={"STRIP": strip, **_macros(source, target, guard, parts, role)},
+            macros={"STRIP": strip, **_macros(source, target, guard, storing, role)},
         )
         for entry in ("measure_columns", "convert_columns")
     ]
@@ -165,18 +186,23 @@ def _balance_views(role: Role | None, source: View) -> dict[str, View | None]:
     }
 
 
-def _settings(parts: Parts | None, role: Role | None) -> dict[str, int]:
-    offsets = {f"parts.{name}": offset for name, offset in (parts or Parts())._asdict().items()}
-    return {"side": int(bool(role and role.is_b)), **offsets}
+def _settings(storing: Storing, role: Role | None) -> dict[str, int]:
+    offsets = {f"parts.{name}": offset for name, offset in (storing.parts or Parts())._asdict().items()}
+    return {
+        "side": int(bool(role and role.is_b)),
+        **offsets,
+        "parts.twin": storing.embedding.twin if storing.embedding else 0,
+    }
 
 
-def _macros(source: View, target: View, guard: Guard, parts: Parts | None, role: Role | None) -> dict[str, object]:
+def _macros(source: View, target: View, guard: Guard, storing: Storing, role: Role | None) -> dict[str, object]:
     return {
         "SOURCE": source_name(source),
         "TARGET": type_name(target.dtype),
-        "VALUE": type_name(working_dtype(F32 if source.format else source.dtype)),
+        "VALUE": type_name(working_dtype(F32 if source.format else source.dtype, *[C64] * bool(storing.embedding))),
+        "EMBEDDING": storing.embedding.form if storing.embedding else "AS_THEY_ARE",
         "GUARD": guard.value,
-        "SPLIT": int(parts is not None),
+        "SPLIT": int(storing.parts is not None),
         "BALANCE": "IGNORES" if role is None else "REDOES" if role.redoes else "STARTS_LEVELS",
         "FULL_EXPONENT": role.balance.full_exponent if role else 0,
     }

@@ -2,7 +2,7 @@
 
 import math
 
-from ..dtypes import F64, working_dtype
+from ..dtypes import C64, F32, F64, DType, is_complex, is_double, working_dtype
 from ..precisions import PROBES
 from .launches import THREADS, Extent, Launch, launch, merged, source_name, team_size, type_name
 from .views import VECTOR_BYTES, View, ceil_div, round_up
@@ -56,13 +56,17 @@ def apply_probes(x: View, vectors: View, sums: View | None, masked: bool = False
         },
         macros={
             "SOURCE": source_name(x if x.runs_along_rows else x.T),
-            "ELEMENT": type_name(working_dtype(x.dtype)),
+            "ELEMENT": type_name(working_dtype(x.dtype) if is_double(vectors.dtype) else _narrowed(x.dtype)),
             "VALUE": type_name(vectors.dtype),
             "ALONG_ROWS": int(x.runs_along_rows),
             "MASKED": int(masked),
             "MARKS": int(sums is None),
         },
     )
+
+
+def _narrowed(dtype: DType) -> DType:
+    return C64 if is_complex(dtype) else F32
 
 
 def compare_probes(

@@ -11,7 +11,7 @@ from ..backends.program import Program
 from ..backends.resources import DeviceResources, resources_of
 from ..cuda.finishing import finish
 from ..cuda.views import Slot, dense_view, slot_addresses
-from ..dtypes import F32
+from ..dtypes import F32, I8, I32
 from ..hardware.calibration import card_key, store
 from ..hardware.catalogue import typical_rates
 from ..hardware.devices import require_gpu
@@ -19,7 +19,7 @@ from ..hardware.rates import Rates
 from ..planning.gemms import gemm_steps
 from ..planning.plan import Plan, Refusal
 from ..policies.defaults import lack
-from ..precisions import TRAITS, Method, Precision
+from ..precisions import TRAITS, ComputeType, Method, Precision
 from ..runtime.lookup import forget_decisions
 from ..runtime.settings import parse_settings, snapshot
 from .plain import gpu_data
@@ -33,7 +33,7 @@ _COPY_SHAPE = (8192, 4096)
 _PRODUCT_US = 3000
 _SIDES = (4096, 2048, 1024)
 # The others run at the rate of one of these.
-_TIMED = [precision for precision in Precision if TRAITS[precision].rate == precision]
+_TIMED = [p for p, traits in TRAITS.items() if traits.rate == p or traits.is_modular]
 
 
 def calibrate() -> dict[str, Any]:
@@ -63,7 +63,7 @@ def calibrate() -> dict[str, Any]:
         tiny = _copy(values[:1], target[:1], resources)
         launch_us = min(burst_us(tiny, 200) for _ in range(_ROUNDS))
 
-    tflops = {p.value: 2e-6 * sides[p] ** 3 / times[p] if p in sides else 0 for p in _TIMED}
+    tflops = {TRAITS[p].rate: 2e-6 * sides[p] ** 3 / times[p] if p in sides else 0 for p in _TIMED}
     figures = {**tflops, "bandwidth_gb_s": 2e-3 * values.nbytes / times["copy"], "launch_us": launch_us}
     rates = Rates(**{name: float(f"{value:.4g}") for name, value in figures.items()})
     details = {
@@ -94,10 +94,14 @@ def _bare_gemm(
     values: Any, target: Any, precision: Precision, side: int, backend: str, device: DeviceResources
 ) -> Callable[[], object]:
     """cuBLAS alone, with no conversion and no guard."""
-    operands = values.reshape(-1)[: 2 * side * side].astype(precision.input_dtype, copy=False)
-    both = dense_view(Slot.A, precision.input_dtype, (2 * side, side))
-    result = dense_view(Slot.OUT, precision.accumulate_dtype, (side, side))
-    steps = gemm_steps(both.cut(0, 0, side), both.cut(0, side, 2 * side).T, result, precision.cublas_compute_type)
+    traits, operands = TRAITS[precision], values.reshape(-1)[: 2 * side * side]
+    inputs, sums, compute_type = traits.input_dtype, traits.accumulate_dtype, traits.compute_type
+    if traits.is_modular:
+        inputs, sums, compute_type = I8, I32, ComputeType.CUBLAS_COMPUTE_32I
+        operands = operands.view(I32)  # whose low bytes are as random as residues
+    operands = operands.astype(inputs, copy=False)
+    both, result = dense_view(Slot.A, inputs, (2 * side, side)), dense_view(Slot.OUT, sums, (side, side))
+    steps = gemm_steps(both.cut(0, 0, side), both.cut(0, side, 2 * side).T, result, compute_type)
     plan = Plan(tuple(steps))
     _, program = first_accepted(
         lambda asked: plan if asked.driver else Refusal("it is a GEMM"), Method(precision, None), backend, device

@@ -1,5 +1,6 @@
 """Each precision on the user's data: its error against FP64, and its time on a GPU."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,17 +10,18 @@ from .. import api
 from ..arrays import require_library
 from ..arrays.base import NUMPY
 from ..arrays.cupy_arrays import cupy_library, cupy_stream
-from ..dtypes import F64, complex_of, is_complex
+from ..dtypes import F64, complex_of, is_complex, is_double
 from ..errors import BadValueError
 from ..hardware.devices import survey
 from ..hardware.gpu import Gpu
 from ..policies.problem import Decision
-from ..precisions import Precision
+from ..precisions import TRAITS, Precision
 from ..weights.weight import Weight
 from .plain import decision_data, gpu_data
 from .timing import interleaved_us
 
 _BUILT_IN_SIZES = {"gpu": (4096, 4096, 4096), "host": (256, 256, 4096)}
+_RUNGS = (5, 7, 9, 11, 13)  # of moduli
 
 
 def compare(
@@ -48,9 +50,10 @@ def compare(
         decision = _if_possible(choose, tolerance=tolerance) or _if_possible(choose)
         if decision and decision.precision is precision:  # an override's floor may have lifted it
             decisions[precision] = decision
+    rungs = _with_fewer_moduli(a, b, list(decisions.values()), gpu) if is_double(automatic.out_dtype) else []
     work = {
-        precision: functools.partial(api.matmul, a, b, precision=decision, out_dtype=automatic.out_dtype)
-        for precision, decision in decisions.items()
+        decision: functools.partial(api.matmul, a, b, precision=decision, out_dtype=automatic.out_dtype)
+        for decision in (*decisions.values(), *rungs)
     }
 
     wide = complex_of(F64) if is_complex(automatic.out_dtype) else F64
@@ -59,13 +62,23 @@ def compare(
     library = require_library(exact, "the result")
     device = library.signature(exact).device
     exact = library.download(exact)
-    errors = {precision: errors_against(library.download(run()), exact) for precision, run in work.items()}
+    errors = {decision: errors_against(library.download(run()), exact) for decision, run in work.items()}
     times = {}
     if device is not None:
         import cupy
 
         with cupy.cuda.Device(device), cupy_stream(library.stream(device)):
             times = interleaved_us(work)
+
+    def row(decision: Decision) -> dict[str, Any]:
+        return {
+            "precision": decision.precision.value,
+            "moduli": decision._piece if TRAITS[decision.precision].is_modular else None,
+            **errors[decision],
+            "expected_error": decision.expected_error,
+            "time_us": times.get(decision),
+        }
+
     return {
         "a": _operand_data(a),
         "b": _operand_data(b),
@@ -73,16 +86,19 @@ def compare(
         "imitated": device is None,
         "tolerance": tolerance,
         "automatic": decision_data(automatic),
-        "precisions": [
-            {
-                "precision": precision.value,
-                **errors[precision],
-                "expected_error": decision.expected_error,
-                "time_us": times.get(precision),
-            }
-            for precision, decision in decisions.items()
-        ],
+        "precisions": list(map(row, decisions.values())),
+        "ladder": list(map(row, rungs)),
     }
+
+
+def _with_fewer_moduli(a: Any, b: Any, decisions: list[Decision], gpu: Gpu | str | None) -> list[Decision]:
+    """What `fastest` has between FP32 and FP64."""
+    return [
+        api.select(a, b, precision=dataclasses.replace(decision, _piece=count), gpu=gpu, out_dtype=decision.out_dtype)
+        for decision in decisions
+        for count in _RUNGS
+        if TRAITS[decision.precision].is_modular and count != decision._piece
+    ]
 
 
 def built_in_matrices() -> tuple[Any, Any]:

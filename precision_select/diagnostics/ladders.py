@@ -47,7 +47,9 @@ def ladder(tallies: Sequence[Tally]) -> list[Precision | float]:
     own, bases = own_value(tallies), [basis for tally in tallies if (basis := tally.kind.basis)]
     if not all(tally.kind.decision and tally.kind.decision.gpu for tally in tallies):
         return [own]
-    values: Sequence[Precision | float] = [p for p, traits in TRAITS.items() if traits.tensor_cores]
+    values: Sequence[Precision | float] = [
+        p for p, traits in TRAITS.items() if traits.tensor_cores and not traits.is_modular
+    ]
     if any(basis.problem.own_precision for basis in bases):
         values = _TOLERANCES
     elif any(basis.is_attention for basis in bases):

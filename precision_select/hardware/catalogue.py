@@ -18,32 +18,34 @@ class _Model(NamedTuple):
 
 # Only ratios matter. The H100's rates are our measurements. Of the others, these are published measurements:
 #   RTX 3090: FP32, BF16    RTX 4090: all    RTX 5090: FP32, TF32, BF16    RTX PRO 6000: FP32, BF16
-#   DGX Spark: BF16, FP64, memory
+#   DGX Spark: BF16, FP64, INT8, memory
 # The rest are estimates from published peaks, cut to the shares that those cards reach: from Ampere on 65% in FP32
-# (the A100 aside), 80% in a GeForce's FP16 accumulation and 90% in memory, and for the B200 the H100's 74%.
+# (the A100 aside), 80% in INT8 and a GeForce's FP16 accumulation, 90% in memory, and for the B200 the H100's 74%.
 # Where a card has several nearest kin here, the first stands for it.
 _MODELS = (
-    _Model("GTX 1660", "NVIDIA GeForce GTX 1660", 5, (7, 5), Rates(1.5, 0, 1.5, 0, 5, 0.16, 192)),
-    _Model("RTX 2080 Ti", "NVIDIA GeForce RTX 2080 Ti", 5, (7, 5), Rates(108, 0, 54, 0, 13.4, 0.42, 616)),
-    _Model("RTX 3090", "NVIDIA GeForce RTX 3090", 5, (8, 6), Rates(122, 76, 76, 38, 24.5, 0.56, 842)),
-    _Model("RTX 3060", "NVIDIA GeForce RTX 3060", 5, (8, 6), Rates(41, 25.5, 25.5, 12.7, 8.3, 0.2, 324)),
-    _Model("RTX 4090", "NVIDIA GeForce RTX 4090", 5, (8, 9), Rates(264, 165, 165, 86, 54, 1.26, 917)),
-    _Model("RTX 4070 Ti", "NVIDIA GeForce RTX 4070 Ti", 5, (8, 9), Rates(128, 80, 80, 40, 26, 0.63, 454)),
-    _Model("RTX 5090", "NVIDIA GeForce RTX 5090", 5, (12, 0), Rates(368, 230, 230, 122, 67, 1.6, 1613)),
-    _Model("RTX 5080", "NVIDIA GeForce RTX 5080", 5, (12, 0), Rates(180, 113, 113, 56, 37, 0.84, 864)),
-    _Model("V100", "Tesla V100-SXM2-16GB", 2, (7, 0), Rates(125, 0, 125, 0, 15.7, 7.8, 900)),
-    _Model("T4", "Tesla T4", 14, (7, 5), Rates(65, 0, 65, 0, 8.1, 0.25, 320)),
-    _Model("TITAN RTX", "NVIDIA TITAN RTX", 6, (7, 5), Rates(130, 0, 130, 0, 16.3, 0.51, 672)),
-    _Model("A100", "NVIDIA A100-SXM4-80GB", 14, (8, 0), Rates(312, 312, 312, 156, 19.5, 19.5, 1835)),
-    _Model("RTX A6000", "NVIDIA RTX A6000", 13, (8, 6), Rates(155, 155, 155, 77, 25, 0.6, 691)),
-    _Model("A10G", "NVIDIA A10G", 14, (8, 6), Rates(70, 70, 70, 35, 23, 0.5, 540)),
-    _Model("L40S", "NVIDIA L40S", 14, (8, 9), Rates(362, 362, 362, 183, 60, 1.4, 778)),
-    _Model("L4", "NVIDIA L4", 14, (8, 9), Rates(121, 121, 121, 60, 20, 0.47, 270)),
-    _Model("H100", "NVIDIA H100 80GB HBM3", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 2916)),
-    _Model("H200", "NVIDIA H200", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 4320)),
-    _Model("B200", "NVIDIA B200", 14, (10, 0), Rates(1665, 1665, 1665, 830, 49, 37, 6930)),
-    _Model("RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 13, (12, 0), Rates(414, 414, 414, 207, 77, 2, 1613)),
-    _Model("DGX Spark", "NVIDIA GB10", 13, (12, 1), Rates(85, 85, 85, 42, 20, 0.41, 232)),
+    _Model("GTX 1660", "NVIDIA GeForce GTX 1660", 5, (7, 5), Rates(1.5, 0, 1.5, 0, 5, 0.16, 192, int8=16)),
+    _Model("RTX 2080 Ti", "NVIDIA GeForce RTX 2080 Ti", 5, (7, 5), Rates(108, 0, 54, 0, 13.4, 0.42, 616, int8=170)),
+    _Model("RTX 3090", "NVIDIA GeForce RTX 3090", 5, (8, 6), Rates(122, 76, 76, 38, 24.5, 0.56, 842, int8=230)),
+    _Model("RTX 3060", "NVIDIA GeForce RTX 3060", 5, (8, 6), Rates(41, 25.5, 25.5, 12.7, 8.3, 0.2, 324, int8=82)),
+    _Model("RTX 4090", "NVIDIA GeForce RTX 4090", 5, (8, 9), Rates(264, 165, 165, 86, 54, 1.26, 917, int8=590)),
+    _Model("RTX 4070 Ti", "NVIDIA GeForce RTX 4070 Ti", 5, (8, 9), Rates(128, 80, 80, 40, 26, 0.63, 454, int8=280)),
+    _Model("RTX 5090", "NVIDIA GeForce RTX 5090", 5, (12, 0), Rates(368, 230, 230, 122, 67, 1.6, 1613, int8=670)),
+    _Model("RTX 5080", "NVIDIA GeForce RTX 5080", 5, (12, 0), Rates(180, 113, 113, 56, 37, 0.84, 864, int8=360)),
+    _Model("V100", "Tesla V100-SXM2-16GB", 2, (7, 0), Rates(125, 0, 125, 0, 15.7, 7.8, 900, int8=50)),
+    _Model("T4", "Tesla T4", 14, (7, 5), Rates(65, 0, 65, 0, 8.1, 0.25, 320, int8=104)),
+    _Model("TITAN RTX", "NVIDIA TITAN RTX", 6, (7, 5), Rates(130, 0, 130, 0, 16.3, 0.51, 672, int8=210)),
+    _Model("A100", "NVIDIA A100-SXM4-80GB", 14, (8, 0), Rates(312, 312, 312, 156, 19.5, 19.5, 1835, int8=500)),
+    _Model("RTX A6000", "NVIDIA RTX A6000", 13, (8, 6), Rates(155, 155, 155, 77, 25, 0.6, 691, int8=250)),
+    _Model("A10G", "NVIDIA A10G", 14, (8, 6), Rates(70, 70, 70, 35, 23, 0.5, 540, int8=112)),
+    _Model("L40S", "NVIDIA L40S", 14, (8, 9), Rates(362, 362, 362, 183, 60, 1.4, 778, int8=590)),
+    _Model("L4", "NVIDIA L4", 14, (8, 9), Rates(121, 121, 121, 60, 20, 0.47, 270, int8=195)),
+    _Model("H100", "NVIDIA H100 80GB HBM3", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 2916, int8=1450)),
+    _Model("H200", "NVIDIA H200", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 4320, int8=1450)),
+    _Model("B200", "NVIDIA B200", 14, (10, 0), Rates(1665, 1665, 1665, 830, 49, 37, 6930, int8=3330)),
+    _Model(
+        "RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 13, (12, 0), Rates(414, 414, 414, 207, 77, 2, 1613, int8=800)
+    ),
+    _Model("DGX Spark", "NVIDIA GB10", 13, (12, 1), Rates(85, 85, 85, 42, 20, 0.41, 232, int8=110)),
 )
 
 CATALOGUE = {model.short_name: classify(model.name, model.brand, model.capability) for model in _MODELS}

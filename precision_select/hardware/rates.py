@@ -23,6 +23,7 @@ class Rates:
     f64_f64: float
     bandwidth_gb_s: float
     launch_us: float = 7.5  # the host sets it; ours took from 6 to 9
+    int8: float = 0
 
     def tflops(self, precision: Precision) -> float:
         """The rate of the GEMMs that this precision is made of."""

@@ -3,7 +3,7 @@
 from ..cuda.finishing import finish
 from ..cuda.probing import PLANES, apply_probes, compare_probes, seed_probes
 from ..cuda.views import Slot, View, dense_view, round_up, runs
-from ..dtypes import F64, DType, working_dtype
+from ..dtypes import F32, F64, DType, complex_of, is_complex
 from ..precisions import PROBES, SKETCHED_ROUNDS
 from ..specs import Shape
 from . import unpacking
@@ -16,10 +16,13 @@ TOTALS = dense_view(Slot.TOTALS, F64, (1, PROBES + 4))
 def check_plan(product: Product, sketch: View | None, careful: bool, round: int) -> Plan:
     """It fills TOTALS. A careful check works in FP64 and leaves out the columns that inputs make non-finite.
 
+    The other works in FP32, also on FP64 values. Those beyond its range leave it without a verdict.
+
     `sketch` is the original of a prepared `b` times each round's vectors.
     """
     plan, (a, b, out, c, bias) = PlanBuilder(), product[:5]
-    dtype = working_dtype(*(view.dtype for view in (a, b, out, c, bias) if view), *[F64] * careful)
+    dtype = F64 if careful else F32
+    dtype = complex_of(dtype) if is_complex(out.dtype) else dtype
     batch = out.shape[:-2]
     own_vectors = _reserve_planes(plan, dtype, batch if careful else (1,) * len(batch), round_up(out.columns, 8))
     vectors = own_vectors.broadcast((*batch, *own_vectors.shape[-2:]))

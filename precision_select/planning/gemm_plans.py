@@ -6,11 +6,11 @@ import math
 from ..cuda.finishing import finish
 from ..cuda.repairing import repair_tf32
 from ..cuda.views import Slot, View, ceil_div, round_up, runs
-from ..dtypes import F32, DType, complex_of, is_complex, working_dtype
-from ..precisions import TRAITS, Guard, Method
+from ..dtypes import C32, C64, F32, DType, complex_of, is_complex, working_dtype
+from ..precisions import TRAITS, Guard, Method, Precision
 from . import staging, unpacking
 from .gemms import gemm_steps
-from .plan import Factor, Kept, Plan, PlanBuilder
+from .plan import Factor, Kept, Plan, PlanBuilder, padded_pitch
 from .product import Keeping, Product
 from .staging import Side, Staged, add_finish, without_hazards
 
@@ -26,7 +26,11 @@ _HELD_PIECES = 3
 def gemm_plan(product: Product, method: Method, driver_fuses: bool) -> Plan:
     """For a product with no empty dimension. `driver_fuses`: cuBLAS takes a bias, and a `c` that is not `out`."""
     planner = _Planner(product, method, driver_fuses)
-    planner.add(product)
+    if planner.is_embedded and product.a.columns > MAX_EXTENT // 2:  # no pitch could part its lines
+        return gemm_plan(product, method._replace(precision=Precision.F32_F32), driver_fuses)
+    # The parts of an embedded result lie side by side in its rows.
+    is_turned = planner.is_embedded and not (product.out.runs_along_rows or product.b_is_encoded)
+    planner.add(product.transposed() if is_turned else product)
     return planner.plan.build()
 
 
@@ -37,11 +41,15 @@ class _Planner:
         complex_operands = is_complex(product.a.dtype) or is_complex(product.b.dtype)
         dtypes = (self.traits.input_dtype, self.traits.accumulate_dtype)
         self.input_dtype, self.sum_dtype = map(complex_of, dtypes) if complex_operands else dtypes
+        self.is_embedded = complex_operands and self.traits.embeds_complex
+        self.reals = 2 if self.is_embedded else 1  # in the GEMM, for each value
+        if self.is_embedded and self.traits.has_narrow_sums:
+            self.sum_dtype = C32
 
     def add(self, product: Product) -> None:
         m, n, k = product.out.rows, product.out.columns, product.a.columns
         product = without_hazards(self.plan, product, "c", "bias")
-        rows = columns = MAX_EXTENT if k <= MAX_EXTENT else 1
+        rows = columns = MAX_EXTENT // self.reals if k <= MAX_EXTENT else 1
         room = unpacking.MAX_DEQUANTIZED_BYTES // (2 if product.a_is_encoded else 1)
         if product.a_is_encoded and self._needs_staging(product, product.a, n):
             rows = min(rows, self._columns_at_once(product.a.T, room))
@@ -72,7 +80,8 @@ class _Planner:
 
     def _needs_staging(self, product: Product, operand: View, reuse: int) -> bool:
         return (
-            operand.dtype != self.input_dtype
+            self.is_embedded
+            or operand.dtype != self.input_dtype
             or not operand.is_addressable
             or operand.slot in product.overlapped
             or staging.guard_of(operand, self.precision) is not Guard.NONE
@@ -86,7 +95,7 @@ class _Planner:
         stages_b = not band.b_is_prepared and self._needs_staging(band, band.b, m)
         b_can_grow = stages_b or band.b_is_prepared
         # Before Hopper, cuBLAS's fast kernels need the extents aligned too, not only the pitches.
-        grows = self.input_dtype.itemsize == 2 and self._pays_to_pad(band, PADDING_REUSE)
+        grows = self.traits.input_dtype.itemsize == 2 and self._pays_to_pad(band, PADDING_REUSE)
         if self.traits.parts > 1 or (grows and stages_a and b_can_grow):
             k = round_up(k, 8)
         in_out = self._sums_fit_in_out(band, k, stages_a, b_can_grow)
@@ -124,7 +133,7 @@ class _Planner:
 
     def _pieces(self, length: int) -> list[tuple[int, int]]:
         """Nearly equal runs of K. The split's cross terms are too small to need cutting."""
-        longest = min(self.piece or MAX_EXTENT, MAX_EXTENT)
+        longest = min(self.reals * (self.piece or MAX_EXTENT), MAX_EXTENT)
         cross = length - length // self.traits.parts
         count = ceil_div(length - cross, longest)
         step = min(round_up(ceil_div(length - cross, count), 64), longest)
@@ -141,6 +150,8 @@ class _Planner:
     def _gemm_does_it_all(self, product: Product) -> bool:
         """Whether cuBLAS can apply alpha, c and the bias as it writes `out`."""
         out, c, bias = product.out, product.c, product.bias
+        if self.is_embedded and (product.has_alpha or c or bias):
+            return False
         fuses_c = c and self.driver_fuses and (c.dtype, c.strides) == (out.dtype, out.strides) and c.is_addressable
         fuses_bias = (
             bias
@@ -164,6 +175,8 @@ class _Planner:
         out = product.out
         if self.traits.has_narrow_sums or not out.is_addressable:
             return False
+        if self.is_embedded and out.row_pitch is None:
+            return False
         if self.traits.rounds_in_gemm and product.c_is_out:  # a repair would need c as it was
             return False
         inputs_aligned = (a_is_padded or product.a.is_aligned) and (b_is_padded or product.b.is_aligned)
@@ -184,7 +197,7 @@ class _Planner:
         for start, stop in self._pieces(a.values.columns):
             left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
             compute_type = self.precision.cublas_compute_type
-            self.plan.steps += gemm_steps(left, right, sums, compute_type, alpha, beta, c, bias)
+            self.plan.steps += gemm_steps(left, right, self._for_gemm(sums), compute_type, alpha, beta, c, bias)
             beta, c, bias = Factor.ONE, None, None
         if self.traits.rounds_in_gemm:
             self.plan.steps.append(
@@ -196,17 +209,17 @@ class _Planner:
     def _add_narrow_sums(self, product: Product, a: Staged, b: Staged) -> None:
         """Each piece of K gets a buffer of its own, and the buffers are added in FP32."""
         pieces, out = self._pieces(a.values.columns), product.out
-        held, carry = min(len(pieces), _HELD_PIECES), None
-        if len(pieces) > held and out.dtype == F32 and not product.c_is_out:
+        held, carry, carried = min(len(pieces), _HELD_PIECES), None, C64 if self.is_embedded else F32
+        if len(pieces) > held and out.dtype == carried and not product.c_is_out:
             carry = out
         elif len(pieces) > held:
-            held, carry = 1, self.plan.reserve_like(out, F32, out.rows, out.columns, pad=False)
+            held, carry = 1, self.plan.reserve_like(out, carried, out.rows, out.columns, pad=False)
         buffers = [self._reserve_sums(product, a, b, self.sum_dtype) for _ in range(held)]
         for first in range(0, len(pieces), held):
             written = []
             for buffer, (start, stop) in zip(buffers, pieces[first : first + held], strict=False):
                 left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
-                self.plan.steps += gemm_steps(left, right, buffer, self.precision.cublas_compute_type)
+                self.plan.steps += gemm_steps(left, right, self._for_gemm(buffer), self.precision.cublas_compute_type)
                 written.append(buffer.resized(out.rows, out.columns))
             so_far = carry if first else None
             if carry and first + held < len(pieces):
@@ -216,4 +229,16 @@ class _Planner:
 
     def _reserve_sums(self, product: Product, a: Staged, b: Staged, dtype: DType) -> View:
         pad = self._pays_to_pad(product, a.values.columns)
+        if self.is_embedded:
+            columns = b.values.rows // 2
+            shape = (*product.out.shape[:-2], a.values.rows, columns)
+            return self.plan.reserve(dtype, shape, padded_pitch(columns) if pad else None)
         return self.plan.reserve_like(product.out, dtype, a.values.rows, b.values.rows, pad)
+
+    def _for_gemm(self, sums: View) -> View:
+        if not self.is_embedded:
+            return sums
+        real = self.traits.accumulate_dtype
+        return sums.resized(sums.rows, 2 * sums.columns)._replace(
+            dtype=real, strides=(*sums.strides[:-1], real.itemsize)
+        )

@@ -50,6 +50,9 @@ class Product(NamedTuple):
 
         return self.with_results(cut)._replace(b=cut(self.b), b_exponents=self.b_exponents and cut(self.b_exponents))
 
+    def matrices(self, axis: int, start: int, stop: int) -> "Product":
+        return self._with_views([view.cut(axis, start, stop) for view in self._views()])
+
     def simplified(self) -> "Product":
         """With batch dimensions merged, and one that shares a matrix folded into a larger product."""
         merged = self._with_views(merge_batches(self._views()))

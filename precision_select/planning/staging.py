@@ -3,10 +3,10 @@
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..cuda.balancing import Balance, Role, survey_levels
-from ..cuda.conversions import Parts, convert_guarded_columns, convert_guarded_rows, convert_rows
+from ..cuda.conversions import Embedding, Parts, Storing, convert_guarded_columns, convert_guarded_rows, convert_rows
 from ..cuda.finishing import finish
 from ..cuda.views import EXPONENT, View, round_up
-from ..dtypes import DType
+from ..dtypes import DType, is_complex
 from ..precisions import TRAITS, Guard, Precision
 from ..specs import Shape
 from .plan import PlanBuilder
@@ -27,29 +27,38 @@ class Conversion(NamedTuple):
     exponents: View | None
     precision: Precision
     side: Side
+    is_embedded: bool = False  # `values` has reals for complex numbers
 
     def add(self, plan: PlanBuilder, role: Role | None = None) -> None:
         if self.source.runs_along_rows:
             return self.add_along_rows(plan, role)
-        source, (target, parts), guard = self.source.T, self._first_part(), guard_of(self.source, self.precision)
+        source, (target, storing), guard = self.source.T, self._target(), guard_of(self.source, self.precision)
         if self.exponents is None:
-            plan.steps.append(convert_rows(source, target.T))
+            plan.steps.append(convert_rows(source, target.T, storing=storing))
         else:
-            plan.steps += convert_guarded_columns(source, target.T, guard, self.exponents.T, parts, plan.reserve, role)
+            plan.steps += convert_guarded_columns(
+                source, target.T, guard, self.exponents.T, storing, plan.reserve, role
+            )
 
     def add_along_rows(self, plan: PlanBuilder, role: Role | None = None) -> None:
-        source, (target, parts), guard = self.source, self._first_part(), guard_of(self.source, self.precision)
+        source, (target, storing), guard = self.source, self._target(), guard_of(self.source, self.precision)
         if self.exponents is None:
-            plan.steps.append(convert_rows(source, target))
+            plan.steps.append(convert_rows(source, target, storing=storing))
         else:
-            plan.steps += convert_guarded_rows(source, target, guard, self.exponents, parts, plan.reserve, role)
+            plan.steps += convert_guarded_rows(source, target, guard, self.exponents, storing, plan.reserve, role)
 
-    def _first_part(self) -> tuple[View, Parts | None]:
-        parts = TRAITS[self.precision].parts
-        if parts == 1:
-            return self.values, None
-        first = self.values.resized(self.values.rows, self.values.columns // parts)
-        return first, part_offsets(first.columns * first.strides[-1], self.side)
+    def _target(self) -> tuple[View, Storing]:
+        """The first part, with a row and a column for each of the source's."""
+        count = TRAITS[self.precision].parts
+        first = self.values.resized(self.values.rows, self.values.columns // count)
+        parts = part_offsets(first.columns * first.strides[-1], self.side) if count > 1 else None
+        if not self.is_embedded:
+            return first, Storing(parts)
+        (*batch, row_step, k_step), rows_each = first.strides, 2 if self.side == "right" else 1
+        form, twin = ("ROWS", row_step) if self.source.runs_along_rows else ("COLUMNS", k_step)
+        first = first.resized(first.rows // rows_each, first.columns // 2)
+        first = first._replace(strides=(*batch, rows_each * row_step, 2 * k_step))
+        return first, Storing(parts, Embedding(f"{self.side.upper()}_{form}", twin))
 
 
 class Staged(NamedTuple):
@@ -71,13 +80,24 @@ def guard_of(view: View, precision: Precision) -> Guard:
 def stage(
     memory: PlanBuilder, source: View, batch: Shape, precision: Precision, dtype: DType, rows: int, k: int, side: Side
 ) -> Staged:
-    """Room for a copy of an operand, padded with zeros to `rows` by `k`. It keeps its orientation."""
-    length = k * TRAITS[precision].parts
-    values = memory.reserve_like(source, dtype, rows, length, pad=True)
+    """Room for a copy of an operand, padded with zeros to `rows` by `k`. It keeps its orientation.
+
+    With a complex `dtype` that cuBLAS lacks in this precision, the copy is the real matrix that stands for it.
+    """
+    traits = TRAITS[precision]
+    length, is_embedded = k * traits.parts, is_complex(dtype) and traits.embeds_complex
+    if is_embedded:
+        rows_each = 2 if side == "right" else 1
+        values = memory.reserve_like(
+            source, traits.input_dtype, rows_each * round_up(rows, 8), 2 * round_up(length, 8), True
+        )
+        values = values.resized(rows := rows_each * rows, length := 2 * length)
+    else:
+        values = memory.reserve_like(source, dtype, rows, length, pad=True)
     exponents = None
     if guard_of(source, precision) is not Guard.NONE:
         exponents = memory.reserve(EXPONENT, (*source.shape[:-1], 1))
-    conversion = Conversion(source, values, exponents, precision, side)
+    conversion = Conversion(source, values, exponents, precision, side, is_embedded)
     exponents = exponents and exponents.broadcast((*batch, source.rows, 1))
     return Staged(values.broadcast((*batch, rows, length)), exponents, conversion)
 

@@ -1,18 +1,24 @@
 """The error and cost models, applied to one request and remembered."""
 
+import dataclasses
 import functools
+from collections.abc import Iterable
 
 from ..hardware.catalogue import typical_rates
 from ..hardware.rates import Rates
-from ..precisions import Method, Precision
-from .accuracy import expected_error, piece_lengths, typical_error
+from ..moduli import COUNTS
+from ..precisions import TRAITS, Method, Precision
+from .accuracy import default_piece, expected_error, piece_lengths, typical_error
 from .cost import Curve, cost_curve
 from .request import Request
+from .requirements import strongest
 
 # The rows and columns assumed where the choice must not depend on them.
 NOMINAL_SIZE = 8192
 # Room above the typical error, for its spread and the margin of the check.
 _HEADROOM = 1.3
+# With fewer, integers have fewer bits than FP32 values, and would not meet a floor of `f32`.
+_MODULI_FOR_FP32 = 8
 
 
 class Estimates:
@@ -23,7 +29,10 @@ class Estimates:
     @functools.cached_property
     def rates(self) -> Rates:
         assert self._request.gpu is not None
-        return self._request.measured or typical_rates(self._request.gpu)
+        measured, typical = self._request.measured, typical_rates(self._request.gpu)
+        if measured and not measured.int8:  # an older calibration
+            return dataclasses.replace(measured, int8=typical.int8 * measured.f16_f32 / typical.f16_f32)
+        return measured or typical
 
     def time_us(self, precision: Precision, piece: int | None, rows: int) -> float:
         curve, request = self._curves.get((precision, piece)), self._request
@@ -37,15 +46,27 @@ class Estimates:
 
     def within_tolerance(self, precision: Precision) -> Method | None:
         """The fastest way to run this precision that is within the tolerance, if there is one."""
-        problem, tolerance = self._request.problem, self._request.tolerance
-        for piece in piece_lengths(problem, precision, self._request.piece):
-            if tolerance is None or self._error(precision, piece) <= tolerance:
-                return Method(precision, piece)
-        return None
+        tolerance, first = self._request.tolerance, self._given_piece(precision)
+        if tolerance is None:
+            return Method(precision, first or default_piece(self._request.problem, precision))
+        within = (piece for piece in self.pieces(precision) if self._error(precision, piece) <= tolerance)
+        return next((Method(precision, piece) for piece in within), None)
 
     def least_error(self, precision: Precision) -> float:
-        pieces = piece_lengths(self._request.problem, precision, self._request.piece)
-        return min(self._error(precision, piece) for piece in pieces)
+        return min(self._error(precision, piece) for piece in self.pieces(precision))
+
+    def pieces(self, precision: Precision) -> Iterable[int | None]:
+        """The ways to run it, fastest first."""
+        request, first = self._request, self._given_piece(precision)
+        if not TRAITS[precision].is_modular:
+            return piece_lengths(request.problem, precision, first)
+        floor = strongest(request.require, request.imposed, request.unforced_built_in)
+        least = _MODULI_FOR_FP32 if floor and not TRAITS[floor.least].tensor_cores else 0
+        return [count for count in COUNTS if count >= max(first or 0, least)]
+
+    def _given_piece(self, precision: Precision) -> int | None:
+        request = self._request
+        return request.piece if precision in (request.precision, request.prepared) else None
 
     def _error(self, precision: Precision, piece: int | None) -> float:
         request = self._request

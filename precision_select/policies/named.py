@@ -1,7 +1,7 @@
 """A precision that the call names, or that a weight was prepared for. It is used, or the call is an error."""
 
 from ..errors import BadValueError, must_be, one_of
-from ..precisions import TRAITS, Precision
+from ..precisions import Precision
 from .estimates import Estimates
 from .problem import Choice
 from .request import Request
@@ -42,6 +42,3 @@ def _check_runnable(request: Request, precision: Precision, argument: str) -> No
     if missing := request.lack(precision):
         offered = one_of(p for p in Precision if not request.lack(p))
         raise BadValueError(f"{must_be(argument, offered, str(precision))}: {missing}")
-    if request.problem.is_complex and not TRAITS[precision].takes_complex:
-        offered = one_of(p for p in Precision if TRAITS[p].takes_complex)
-        raise BadValueError(must_be(f"with complex operands, {argument}", offered, str(precision)))

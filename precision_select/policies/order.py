@@ -25,7 +25,9 @@ class Chooser:
             request = request._replace(any_shape=True, measured=None)
         self.request, self.estimates = request, Estimates(request)
         self._is_named = request.rule is not None and isinstance(request.rule.value, Precision) and not request.fastest
-        own = None if request.fastest else operand_floor(request.problem)
+        # Naming the precision that has FP64's error is not lowering.
+        is_modular = bool(self._is_named and request.rule and TRAITS[Precision(str(request.rule.value))].is_modular)
+        own = None if request.fastest or is_modular else operand_floor(request.problem)
         self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
         self._shape_rules: dict[Precision, ShapeRule] = {}
         self._decisions: dict[Choice, Decision] = {}
@@ -149,14 +151,20 @@ class Chooser:
     def _first_decision(self, choice: Choice) -> Decision:
         request, method = self.request, self.estimates.within_tolerance(choice.precision)
         assert method is not None
-        is_held_up = request.tolerance and request.problem.own_precision and not (request.fastest or self.fixed)
+        is_held_up = (
+            request.tolerance
+            and request.problem.own_precision is choice.precision
+            and not (request.fastest or self.fixed)
+        )
         hint = '; precision="fastest" would let the tolerance go under the operands\' own' if is_held_up else ""
         return self._decision(method, choice.source, choice.because + hint)
 
     def _decision(self, method: Method, source: Source, because: str) -> Decision:
         problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
         reason = f"{precision} because {because}"
-        if problem.is_fused_in(precision) and method.piece is None:
+        if traits.is_modular:
+            reason += f"; it uses {method.piece} moduli"
+        elif problem.is_fused_in(precision) and method.piece is None:
             reason += "; a fused kernel reads the quantized blocks and accumulates in FP32"
         elif method.piece != traits.longest_piece:
             reason += f"; K is summed in pieces of {method.piece}"

@@ -93,7 +93,7 @@ class Decision:
     needs_guard: bool
     source: Source
     reason: str
-    # The longest run of K in one accumulator. It travels here so that a reused decision keeps its error.
+    # As in `Method`. It travels here so that a reused decision keeps its error.
     _piece: int | None = field(default=None, repr=False)
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from ..errors import OutOfReachError
 from ..precisions import BY_ACCURACY, TRAITS, Method, Precision
-from .accuracy import piece_lengths, working_error
+from .accuracy import working_error
 from .estimates import Estimates
 from .request import Request
 from .requirements import Floor
@@ -24,7 +24,7 @@ class ToleranceRule:
             if not request.lack(precision)
             and (floor is None or floor.admits(precision))
             and (request.gpu is not None or not TRAITS[precision].tensor_cores)
-            and (TRAITS[precision].takes_complex or not request.problem.is_complex)
+            and (not TRAITS[precision].is_modular or (request.fastest and not request.problem.is_quantized))
         ]
 
     def first(self, current: Precision, rows: int) -> Precision:
@@ -49,7 +49,7 @@ class ToleranceRule:
 
     def _methods(self, is_enough: Callable[..., bool]) -> list[Method]:
         found = (
-            next((Method(p, piece) for piece in piece_lengths(self._request.problem, p) if is_enough(p, piece)), None)
+            next((Method(p, piece) for piece in self._estimates.pieces(p) if is_enough(p, piece)), None)
             for p in self._allowed
         )
         return [method for method in found if method]

@@ -11,7 +11,7 @@ from ..policies.measurement import MOST_ROUNDS, missed_by
 from ..policies.op_names import Op
 from ..policies.order import Chooser
 from ..policies.problem import Decision
-from ..precisions import SKETCHED_ROUNDS, Method
+from ..precisions import SKETCHED_ROUNDS, TRAITS, Method
 from .observers import observe
 from .recorded_runs import Recordable
 from .recorders import recorders
@@ -100,12 +100,14 @@ class CheckedRoute(Recordable):
         if decision is not self.decision and not needs_check(product.chooser, decision):
             return None
         assert request.tolerance is not None
+        # Where the values are too large or small to measure, more moduli lead to a proved bound.
+        has_few_moduli = TRAITS[decision.precision].is_modular and not product.chooser.fixed
         return missed_by(
             functools.partial(product.probe, self.rows, given, slots, result),
             request.tolerance,
             rounds=SKETCHED_ROUNDS if product.is_sketched else MOST_ROUNDS,
             has_quick=product.has_quick_check,
-            narrows_range=narrows_range(request.problem, decision.precision),
+            narrows_range=narrows_range(request.problem, decision.precision) or has_few_moduli,
         )
 
     def _complaint(self, decision: Decision, error: float) -> str:

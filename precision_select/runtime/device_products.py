@@ -10,7 +10,6 @@ from ..backends.program import Program
 from ..backends.resources import resources_of
 from ..cuda.finishing import finish
 from ..cuda.views import Slot, dense_view, slot_addresses
-from ..dtypes import is_double
 from ..hardware.devices import require_gpu
 from ..planning.check_plans import TOTALS, check_plan, sketch_view
 from ..planning.plan import Plan, Refusal
@@ -41,6 +40,8 @@ class DeviceProduct:
     They share their validation, and all but the arithmetic of deciding and planning.
     """
 
+    has_quick_check = True
+
     def __init__(
         self, arguments: Arguments, validated: Validated, circumstances: Circumstances, options: Options, any_rows: bool
     ) -> None:
@@ -52,7 +53,6 @@ class DeviceProduct:
             options,
             chooser_for(validated.problem, validated.device, options, validated.encoding),
         )
-        self.has_quick_check = not any(map(is_double, (*validated.problem.dtypes, validated.problem.out_dtype)))
         self.device: int | None = validated.device
         self.is_sketched, self.library = validated.is_sketched, validated.library
         self.is_swapped = validated.swapped

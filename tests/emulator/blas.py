@@ -9,13 +9,23 @@ import numpy as np
 
 from . import memory
 
-TYPES = {0: "float32", 1: "float64", 2: "float16", 4: "complex64", 5: "complex128", 14: ml_dtypes.bfloat16}
+TYPES = {
+    0: "float32",
+    1: "float64",
+    2: "float16",
+    4: "complex64",
+    5: "complex128",
+    3: "int8",
+    10: "int32",
+    14: ml_dtypes.bfloat16,
+}
 # By compute type: the input and output types that cuBLAS documents.
 ALLOWED = {
     64: {(2, 2)},
     68: {(2, 2), (2, 0), (14, 14), (14, 0), (0, 0), (4, 4)},
     77: {(0, 0), (4, 4)},
     70: {(1, 1), (5, 5)},
+    72: {(3, 10)},
 }
 
 
@@ -26,7 +36,7 @@ def matrices(address, cuda_type, rows, columns, ld, stride, batch):
 
 
 def scalar(address, compute_type, is_complex):
-    dtype = np.dtype({64: "float16", 70: "float64"}.get(compute_type, "float32"))
+    dtype = np.dtype({64: "float16", 70: "float64", 72: "int32"}.get(compute_type, "float32"))
     parts = np.frombuffer(ctypes.string_at(address, dtype.itemsize * (1 + is_complex)), dtype).tolist()
     return complex(*parts) if is_complex else parts[0]
 
@@ -49,6 +59,9 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
         result = alpha * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
         if compute_type == 64:  # an FP16 accumulator overflows on the way, not only at the end
             result[np.isfinite(result) & (np.abs(a.astype(wide)) @ np.abs(b.astype(wide)) > 65504)] = np.inf
+        if compute_type == 72:  # K along both operands' lines, all in whole words, and no overflow
+            assert a.strides[2] == b.strides[1] == 1 and np.abs(result).max() < 2**31
+            assert not any(x % 4 for x in (*a.shape[1:], b.shape[2], a.strides[1], b.strides[2]))
         if beta:
             result += beta * c.astype(wide)
         d[...] = result if bias is None else result + bias
@@ -117,7 +130,7 @@ class Lt:
         return 130100
 
     def matmul_desc_create(self, compute_type, scale_type):
-        assert scale_type in {64: (2,), 70: (1, 5)}.get(compute_type, (0, 4))
+        assert scale_type in {64: (2,), 70: (1, 5), 72: (10,)}.get(compute_type, (0, 4))
         return self.new(compute_type=compute_type)
 
     def matrix_layout_create(self, cuda_type, rows, columns, ld):

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, sizeof(VALUE) == 4 ? 2 : 1
 #pragma unroll
                     for (int e = 0; e < ROWS * ROWS; ++e) {
                         VALUE& sum = sums[plane][e % ROWS];
-                        sum = multiply_add(wide[e % ROWS][e / ROWS], v[e / ROWS], sum);
+                        sum = add_product(wide[e % ROWS][e / ROWS], v[e / ROWS], sum);
                     }
                 }
             }

@@ -10,7 +10,8 @@ enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
 struct Settings { i64 source_rows, source_columns, rows, band_rows, strips, side; Parts parts; };
 typedef Arguments<7, Settings> Args;
 
-constexpr int THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8), DEPTH = BALANCED ? 2 : 4;
+constexpr int THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8);
+constexpr int DEPTH = (BALANCED ? 2 : 4) / (is_complex<VALUE> ? 2 : 1);
 
 struct Band {
     Args::Place matrix;
@@ -113,7 +114,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) convert_columns(const Args
     __syncthreads();
     start_missing(args, MISSING);
     if (band.column >= args.columns()) return;
-    char* to = args.at(TO, band.matrix) + band.column * sizeof(TARGET);
+    char* to = args.at(TO, band.matrix) + band.column * STORED_BYTES;
     for (i64 row = band.first_row; row < band.end_row; row += DEPTH * ROWS_AT_ONCE) {
         VALUE values[DEPTH][8];
         band.read(args, row, values);

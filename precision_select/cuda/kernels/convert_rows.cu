@@ -37,7 +37,7 @@ template <class Value> DEVICE void convert(const Args& args) {
 #pragma unroll
     for (int h = 0; h < HELD; ++h) SOURCE::unpack(raw[h], held[h]);
 
-    if constexpr (GUARD != 0 && !is_complex<Value>) {
+    if constexpr (GUARD != 0) {
         Size size = Size::of_nothing();
 #pragma unroll
         for (int h = 0; h < HELD; ++h) size.absorb(held[h]);
@@ -53,13 +53,13 @@ template <class Value> DEVICE void convert(const Args& args) {
             SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
             apply_scale(values, exponent);
             if (starts_levels) start_levels(levels() + column, values);
-            store_inputs(to + column * sizeof(TARGET), values, settings.parts);
+            store_inputs(to + column * STORED_BYTES, values, settings.parts);
         }
     }
 #pragma unroll
     for (int h = 0; h < HELD; ++h)
         if (start(h) < writable)
-            store_inputs(to + (start(h) + beyond(h)) * sizeof(TARGET), held[h], settings.parts);
+            store_inputs(to + (start(h) + beyond(h)) * STORED_BYTES, held[h], settings.parts);
     if constexpr (BALANCE == STARTS_LEVELS) {
         start_missing(args, MISSING);
 #pragma unroll

@@ -42,6 +42,12 @@ struct Size {
         merge(added);
     }
 
+    template <class Real, int N> DEVICE void absorb(const Complex<Real> (&values)[N]) {
+        Real parts[2 * N];
+        memcpy(parts, values, sizeof(parts));
+        absorb(parts);
+    }
+
     // The e for which values / 2^e have their largest just below 2^15, or their norm just below 2^7.
     DEVICE int scale_exponent() const {
         if (GUARD == 1) return exponent - 15;
@@ -87,16 +93,27 @@ template <class Real, int N> DEVICE void apply_scale(Real (&values)[N], int expo
     for (int i = 0; i < N; ++i) values[i] = scale.times(values[i]);
 }
 
+template <class Real, int N> DEVICE void apply_scale(Complex<Real> (&values)[N], int exponent) {
+    Real parts[2 * N];
+    memcpy(parts, values, sizeof(parts));
+    apply_scale(parts, exponent);
+    memcpy(values, parts, sizeof(parts));
+}
+
 // Multiply one value by 2^exponent.
 template <class Real> DEVICE Real shifted(Real value, int exponent) {
     if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) value = short_of_overflow<11>(value);
     return scaled(value, exponent);
 }
 
-// Where the split's parts go, in bytes from the start of the row.
-struct Parts { i64 high, finite_high, low; };
+template <class Real> DEVICE Complex<Real> shifted(Complex<Real> value, int exponent) {
+    return {shifted(value.re, exponent), shifted(value.im, exponent)};
+}
 
-template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8], const Parts& parts) {
+// Where the split's parts go, and the second row of an embedded one, in bytes from the start of the row.
+struct Parts { i64 high, finite_high, low, twin; };
+
+template <class Value> DEVICE void store_octet(char* address, Value (&values)[8], const Parts& parts) {
     if constexpr (SPLIT) {
         // The cross terms get a copy of the high part without infinities, or inf * 0 would be NaN.
         f32 high[8], finite_high[8], low[8];
@@ -122,4 +139,31 @@ template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8
         }
         store_vector<bf16>(address, narrow);
     } else store_vector<TARGET>(address, values);
+}
+
+// How a row of complex values is stored as reals. See `Embedding` in conversions.py.
+enum { AS_THEY_ARE, LEFT_ROWS, LEFT_COLUMNS, RIGHT_ROWS, RIGHT_COLUMNS };
+constexpr int STORED_BYTES = sizeof(TARGET) * (EMBEDDING == AS_THEY_ARE || EMBEDDING == LEFT_COLUMNS ? 1 : 2);
+
+template <class Value> DEVICE void store_inputs(char* address, Value (&values)[8], const Parts& parts) {
+    if constexpr (EMBEDDING == AS_THEY_ARE) store_octet(address, values, parts);
+    else if constexpr (EMBEDDING == LEFT_COLUMNS) {
+        decltype(Value::re) re[8], im[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) re[i] = values[i].re, im[i] = values[i].im;
+        store_octet(address, re, parts), store_octet(address + parts.twin, im, parts);
+    } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half, address += 8 * sizeof(TARGET)) {
+            decltype(Value::re) first[8], second[8];
+#pragma unroll
+            for (int i = 0; i < 4; ++i) {
+                const Value value = values[4 * half + i];
+                first[2 * i] = value.re, first[2 * i + 1] = EMBEDDING == RIGHT_ROWS ? -value.im : value.im;
+                second[2 * i] = EMBEDDING == RIGHT_ROWS ? value.im : -value.im, second[2 * i + 1] = value.re;
+            }
+            store_octet(address, first, parts);
+            if (EMBEDDING != LEFT_ROWS) store_octet(address + parts.twin, second, parts);
+        }
+    }
 }

@@ -8,7 +8,7 @@ enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
 struct Settings { i64 source_rows, source_columns, team_bits, tiles, tile_columns, side; Parts parts; };
 typedef Arguments<7, Settings> Args;
 
-constexpr int DEPTH = BALANCED ? 2 : 4;
+constexpr int DEPTH = (BALANCED ? 2 : 4) / (is_complex<VALUE> ? 2 : 1);
 
 extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) {
     if (BALANCED && !needs_balancing(args, MISSING)) return;
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     const int exponent = agreed_exponent(size, team);
     if (in_source && team.lane == 0 && team.tile == 0) *exponent_at = exponent;
     walk(writable, true, exponent,
-         [&](i64 column, VALUE (&values)[8]) { store_inputs(to + column * sizeof(TARGET), values, settings.parts); });
+         [&](i64 column, VALUE (&values)[8]) { store_inputs(to + column * STORED_BYTES, values, settings.parts); });
     start_missing(args, MISSING);
     // The last row's blocks start first, so their extra pass holds nothing up.
     if (BALANCE == STARTS_LEVELS && in_source && place.row() == settings.source_rows - 1) {

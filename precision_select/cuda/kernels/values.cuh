@@ -17,7 +17,8 @@ typedef Complex<f64> c128;
 
 template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
-template <class T> constexpr bool is_complex = same<T, c64> || same<T, c128>;
+template <class T> constexpr bool is_complex = false;
+template <class Real> constexpr bool is_complex<Complex<Real>> = true;
 
 DEVICE bool is_finite(f32 value) { return fabsf(value) <= 3.402823466e38f; }
 DEVICE bool is_finite(f64 value) { return fabs(value) <= 1.7976931348623157e308; }
@@ -31,6 +32,9 @@ template <class Real> DEVICE bool is_zero(Complex<Real> value) { return is_zero(
 // The least e with |value| < 2^e, taking subnormals as the smallest normal number.
 DEVICE int exponent_above(f32 value) { return max(int(__float_as_uint(value) >> 23 & 0xFF), 1) - 126; }
 DEVICE int exponent_above(f64 value) { return max(int(__double_as_longlong(value) >> 52 & 0x7FF), 1) - 1022; }
+template <class Real> DEVICE int exponent_above(Complex<Real> value) {
+    return max(exponent_above(value.re), exponent_above(value.im));
+}
 
 DEVICE f64 add(f64 a, f64 b) { return a + b; }
 DEVICE f64 multiply(f64 a, f64 b) { return a * b; }
@@ -48,6 +52,13 @@ template <class Real> DEVICE Complex<Real> multiply(Complex<Real> a, Complex<Rea
 
 template <class Real> DEVICE Complex<Real> multiply_add(Complex<Real> a, Complex<Real> b, Complex<Real> c) {
     return add(multiply(a, b), c);
+}
+
+// As a GEMM does it, with no care for a real factor.
+template <class Real> DEVICE Real add_product(Real a, Real b, Real sum) { return multiply_add(a, b, sum); }
+template <class Real> DEVICE Complex<Real> add_product(Complex<Real> a, Complex<Real> b, Complex<Real> sum) {
+    return {multiply_add(a.re, b.re, multiply_add(-a.im, b.im, sum.re)),
+            multiply_add(a.re, b.im, multiply_add(a.im, b.re, sum.im))};
 }
 
 DEVICE u32 pack_bfloats(f32 low, f32 high) {
