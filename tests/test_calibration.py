@@ -125,15 +125,21 @@ def test_a_file_of_format_1_opens_and_the_report_shows_it(emulate, monkeypatch, 
     assert main([]) == 0 and "132 multiprocessors, cuBLAS 130100" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("int8", "expected"), [(0, "split_f64"), (500, "split_f64"), (5, "f64_f64")])
+def test_a_measured_int8_rate_decides_and_a_missing_one_is_guessed(emulate, int8, expected):
+    emulate(GEFORCE)
+    store(dataclasses.replace(WITH_PENALTY, int8=int8, f64_f64=1))
+    square = ps.Spec((4096, 4096), "f64")
+    assert ps.select(square, square, precision="fastest", tolerance=1e-13).precision == expected
+
+
 @pytest.mark.parametrize("absent", ["launch_us", "int8"])
-def test_a_file_from_before_a_rate_was_added_opens(emulate, monkeypatch, capsys, absent):
+def test_a_file_from_before_a_rate_was_added_opens(emulate, capsys, absent):
     emulate(L40)
     path = store(WITH_PENALTY)
     record = json.loads(path.read_text())
     record["rates"].pop(absent, None)
     path.write_text(json.dumps(record))
-    later = dataclasses.make_dataclass("Rates", [("int8", float, 1.0)], bases=(Rates,), frozen=True)
-    monkeypatch.setattr(calibration, "Rates", later)
     with warnings.catch_warnings(action="error"):
         assert outcome() == "f16_f16 calibration"
     assert main([]) == 0 and "1000 GB/s" in capsys.readouterr().out

@@ -46,7 +46,7 @@ def test_diagnostics_under_a_floor_and_a_tolerance(no_gpu, run, monkeypatch):
     operations = [entry["operation"] for entry in run("--json")["as_if"][0]["operations"]]
     assert len(operations) == 7 and not any("float16" in name for name in operations)
     assert "got 1e-06 from PRECISION_SELECT" in run("explain 4 4 4 --dtype f16 --gpu h100", status=2)
-    assert [row["precision"] for row in run("compare --json")["precisions"]] == ["f32_f32", "f64_f64"]
+    assert [row["precision"] for row in run("compare --json")["precisions"]] == ["f32_f32", "split_f64", "f64_f64"]
 
 
 def test_report_with_a_driver_but_no_cupy(fake_modules, run):
@@ -108,8 +108,10 @@ def test_compare(no_gpu, run):
     np.save("b.npy", normal(2048, 32))
     data = run("compare a.npy b.npy --json --gpu T4 --tolerance 1e-5")
     assert data == json.loads(json.dumps(ps.compare(np.load("a.npy"), np.load("b.npy"), gpu="T4", tolerance=1e-5)))
-    assert [row["precision"] for row in data["precisions"]] == ["f16_f16", "f16_f32", "split_f32", "f32_f32", "f64_f64"]
-    assert all(0 < row["error"] < limit(row["precision"]) and row["time_us"] is None for row in data["precisions"])
+    offered = [name for name in ps.Precision if name not in ("bf16_f32", "tf32_f32")]
+    assert [row["precision"] for row in data["precisions"]] == offered and data["ladder"] == []
+    limits = {name: limit(name) for name in offered} | {"split_f64": 1e-5}  # it takes only the moduli that it needs
+    assert all(0 < row["error"] < limits[row["precision"]] and row["time_us"] is None for row in data["precisions"])
     assert "imitated rounding" in run("compare")
 
 

@@ -20,7 +20,7 @@ from .test_policies import outcome, select
     [
         ("5e-3", {}, {}, "f16_f16 env"),
         ("Tolerance = 1e-3", {}, {}, "f16_f32 env"),
-        ("1e-6,solver.*=1e-12", {}, {"a": "f64", "op": "solver.step"}, "f64_f64 env"),
+        ("1e-6,solver.*=1e-12", {}, {"a": "f64", "op": "solver.step"}, "split_f64 env"),
         ("f32", {"tolerance": 5e-3}, {"a": "f64"}, "f16_f16 context"),
         ("", {"precision": 5e-3}, {"tolerance": 0.5}, "f16_f16 context"),
         ("5e-3", {}, {"tolerance": 1e-3}, "f16_f32 requirement"),

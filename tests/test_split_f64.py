@@ -117,7 +117,7 @@ def test_a_product_in_bands_tiles_and_pieces(place, m, n, k, dtype):
     with allocations(cupy) as sizes:
         result = ps.matmul(a, b, precision="split_f64")
     assert sum(sizes) - result.nbytes <= 2**31
-    assert float(abs(result - a @ b).max()) < 1e-13 * k**0.5
+    assert float(abs(result - a @ b).max()) < 1e-14 * k  # native FP64's own error
     left, right = a[-4:].get(), b[:, -4:].get()
     assert measure(result[-4:, -4:], left, right, exact_product(left, right)) < 1e-15
 

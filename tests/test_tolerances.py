@@ -269,8 +269,8 @@ def test_a_check_serves_any_m(place, observed):
         ({"gpu": "RTX 4090", "require": "f32_accumulate"}, "bf16_f32"),
         ({"gpu": "RTX 4090", "op": "router"}, "f32_f32"),
         ({"gpu": "RTX 4090", "dtype": F64}, "f16_f16"),
-        ({"gpu": "RTX 4090", "dtype": F64, "tolerance": 1e-9}, "f64_f64"),
-        ({"gpu": "H100", "dtype": C64}, "tf32_f32"),
+        ({"gpu": "RTX 4090", "dtype": F64, "tolerance": 1e-9}, "split_f64"),
+        ({"gpu": "H100", "dtype": C64}, "bf16_f32"),
         ({"gpu": "H100", "dtype": BF16}, "bf16_f32"),
     ],
 )

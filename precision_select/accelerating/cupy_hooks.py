@@ -1,8 +1,8 @@
 """CuPy's products, replaced. Its `dot`, `cov` and the like are built on these, and `a @= b` is `a = a @ b`.
 
-A tiny product takes CuPy some 20 microseconds. So each replacement leaves one that it has left before after a single
-look-up, which is written out in each, as one more call would be felt. That finds the sites at which such a product is
-left (None stands for all), each with its row's kind once a recording has seen it.
+A tiny product takes CuPy some 20 microseconds, so one that was left before is left again after a single look-up. Both
+kinds of replacement write that out, as one more call would be felt. It finds the sites at which such a product is left
+(None stands for all), each with its row's kind once a recording has seen it.
 """
 
 import functools
@@ -15,7 +15,7 @@ from ..arrays.cupy_arrays import cupy_library
 from ..runtime.lookup import verdicts
 from ..runtime.options import Keywords, resolve
 from ..runtime.recorders import recorders, timed
-from ..runtime.settings import snapshot
+from ..runtime.settings import snapshot, snapshot_if_set
 from ..runtime.sites import calling_site
 from . import cupy_products as products
 from .consents import current_consent
@@ -30,7 +30,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "cupy:inner": products.inner,
     "cupy:einsum": products.einsum,
 }
-_ARRAY, _FLOATS, _EINSUM, _TENSORDOT = cupy.ndarray, products.FLOATS, products.einsum, products.tensordot
+_ARRAY, _FLOATS, _EINSUM = cupy.ndarray, products.FLOATS, products.einsum
 
 
 def _operator(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -39,7 +39,7 @@ def _operator(original: Callable[..., Any]) -> Callable[..., Any]:
         # With any other `b` CuPy declines, or calls its matmul.
         if not isinstance(b, _ARRAY) or ((dtype := a.dtype) not in _FLOATS and not recorders):
             return original(a, b)
-        key = snapshot(), "matmul", a.shape, b.shape, dtype, b.dtype, a.data.device_id
+        key = snapshot_if_set(), a.shape, b.shape, dtype, b.dtype, a.data.device_id
         if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
             return original(a, b)
         return _considered(original, products.matmul, key, (a, b), {})
@@ -47,38 +47,30 @@ def _operator(original: Callable[..., Any]) -> Callable[..., Any]:
     return operator
 
 
-def _method(original: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def method(a: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        key = None
-        if (dtype := a.dtype) not in _FLOATS and not recorders:
-            return original(a, *arguments, **keywords)
-        if arguments and type(b := arguments[0]) is _ARRAY:
-            key = snapshot(), "dot", a.shape, b.shape, dtype, b.dtype, a.data.device_id
+def _replacement(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    name, first, has_axes = handler.__name__, int(handler is _EINSUM), handler is products.tensordot
+
+    def replacement(*arguments: Any, **keywords: Any) -> Any:
+        key, how = None, None
+        if len(arguments) > first + 1 and type(a := arguments[first]) is type(b := arguments[first + 1]) is _ARRAY:
+            if (dtype := a.dtype) not in _FLOATS and not recorders:
+                return original(*arguments, **keywords)
+            if has_axes:
+                how = arguments[2] if len(arguments) > 2 else keywords.get("axes")
+                how = how if type(how) is int else repr(how)
+            elif first:
+                how = arguments[0] if len(arguments) == 3 and type(arguments[0]) is str else False
+            key = snapshot_if_set(), name, how, a.shape, b.shape, dtype, b.dtype, a.data.device_id
             if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
-                return original(a, *arguments, **keywords)
-        return _considered(original, products.dot, key, (a, *arguments), keywords)
+                return original(*arguments, **keywords)
+        return _considered(original, handler, None if how is False else key, arguments, keywords)
 
-    return method
+    return functools.update_wrapper(replacement, original, updated=())
 
 
-class _Function(StandIn):
-    def __init__(self, original: Callable[..., Any], handler: Callable[..., Any], place: str) -> None:
-        super().__init__(original, place)
-        self._handler, self._how = handler, handler.__name__
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        handler, how, pair, key = self._handler, self._how, arguments, None
-        if handler is _EINSUM:
-            is_pair = len(arguments) == 3 and type(arguments[0]) is str
-            how, pair = (f"{how} {arguments[0]}", arguments[1:]) if is_pair else ("", ())
-        elif handler is _TENSORDOT:
-            how = f"{how} {arguments[2] if len(arguments) > 2 else keywords.get('axes')}"
-        if len(pair) > 1 and type(a := pair[0]) is type(b := pair[1]) is _ARRAY:
-            key = snapshot(), how, a.shape, b.shape, a.dtype, b.dtype, a.data.device_id
-            if (sites := verdicts.get(key)) and not recorders and (None in sites or calling_site(2) in sites):
-                return self._original(*arguments, **keywords)
-        return _considered(self._original, handler, key, arguments, keywords)
+def _stand_in(original: Callable[..., Any], handler: Callable[..., Any], place: str) -> StandIn:
+    """Of a class of its own, whose `__call__` then has no attribute to look up."""
+    return type("Function", (StandIn,), {"__call__": staticmethod(_replacement(original, handler))})(original, place)
 
 
 def _considered(
@@ -99,16 +91,16 @@ def _considered(
     if recorders and arrays and handler is not _EINSUM:
         kind = kind_left(left, cupy.cuda.runtime.getDevice(), tuple([(x.shape, x.dtype) for x in arrays]))
     if key and left.lasts:
-        site_or_all = calling_site(3) if resolve(key[0], Keywords()).needs_site else None
+        site_or_all = calling_site(3) if resolve(snapshot(), Keywords()).needs_site else None
         remember(key, {**verdicts.get(key, {}), site_or_all: kind})
     return timed(None, cupy_library(), kind, call) if kind else call()
 
 
-_functions = Functions("cupy", _HANDLERS, _Function)
+_functions = Functions("cupy", _HANDLERS, _stand_in)
 
 
 def install() -> Hooks:
     patches = _functions.replaced()
     patches.put(_ARRAY, "__matmul__", _operator(_ARRAY.__matmul__))
-    patches.put(_ARRAY, "dot", _method(_ARRAY.dot))
+    patches.put(_ARRAY, "dot", _replacement(_ARRAY.dot, products.dot))
     return patches.undo

@@ -36,7 +36,8 @@ def plot(comparison: dict[str, Any], path: str) -> None:
         label = row["precision"] + (" (automatic)" if is_automatic else "") + ("" if row["error"] else " (exact)")
         axes.plot(*point, "*" if is_automatic else "o", markersize=15 if is_automatic else 8, label=label)
         if row["moduli"] and comparison["ladder"]:
-            rungs = sorted([*comparison["ladder"], row], key=lambda rung: rung["moduli"])
+            rungs = [rung for rung in (*comparison["ladder"], row) if rung["time_us"] or not timed]
+            rungs.sort(key=lambda rung: rung["moduli"])
             points = [(rung["time_us"] if timed else place, rung["error"] or floor) for rung in rungs]
             axes.plot(*zip(*points, strict=True), ".:", color=axes.lines[-1].get_color())
             for rung, at in zip(rungs, points, strict=True):

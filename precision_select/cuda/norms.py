@@ -14,6 +14,8 @@ from .views import EXPONENT, View, ceil_div
 _NORM: DType = np.dtype(np.int64)
 _LINE: DType = np.dtype("V16")
 _STRIP_COLUMNS, _BAND_ROWS = 256, 128
+# Below this many values, shorter bands make enough blocks to keep a card evenly busy.
+_SMALL_OPERAND, _SHORT_BAND_ROWS = 2**25, 64
 _MERGING_THREADS, _BALANCING_THREADS = 128, 1024
 
 
@@ -22,6 +24,7 @@ class Surveyed(NamedTuple):
 
     values: View
     sign: int  # of its shifts
+    band_rows: int
     line_slabs: View
     k_slabs: View
     lines: View
@@ -29,23 +32,25 @@ class Surveyed(NamedTuple):
 
     @property
     def slab_length(self) -> int:
-        return _STRIP_COLUMNS if self.values.runs_along_rows else _BAND_ROWS
+        return _STRIP_COLUMNS if self.values.runs_along_rows else self.band_rows
 
     def cut(self, start: int, stop: int) -> "Surveyed":
         return self._replace(values=self.values.cut(-2, start, stop), lines=self.lines.cut(-1, start, stop))
 
 
 def survey_bytes(k: int) -> tuple[int, int]:
-    """At most, for each line of an operand, and once for a matrix."""
+    """At most, for each line of a large operand, and once for a matrix."""
     return k // 10 + 32, 32 * k + 2048
 
 
 def reserve_survey(values: View, sign: int, reserve: Reserve) -> Surveyed:
     *batch, lines, k = values.shape
-    along_k, along_lines = (_STRIP_COLUMNS, _BAND_ROWS) if values.runs_along_rows else (_BAND_ROWS, _STRIP_COLUMNS)
+    band_rows = _SHORT_BAND_ROWS if math.prod(values.shape) < _SMALL_OPERAND else _BAND_ROWS
+    along_k, along_lines = (_STRIP_COLUMNS, band_rows) if values.runs_along_rows else (band_rows, _STRIP_COLUMNS)
     return Surveyed(
         values,
         sign,
+        band_rows,
         line_slabs=reserve(_NORM, (*batch, ceil_div(k, along_k), lines)),
         k_slabs=reserve(_NORM, (*batch, ceil_div(lines, along_lines), k)),
         lines=reserve(_LINE, (*batch, 1, lines)),
@@ -80,13 +85,12 @@ def _survey(operand: Surveyed, shifts: View, value: DType, is_balanced: bool) ->
         block=Extent(THREADS),
         shape=(*batch, bands, source.columns),
         views=views,
-        settings={"rows": source.rows, "strips": strips, "sign": operand.sign},
+        settings={"rows": source.rows, "band_rows": operand.band_rows, "strips": strips, "sign": operand.sign},
         macros={
             "SOURCE": source_name(source),
             "VALUE": type_name(value),
             "ALONG_ROWS": int(along_rows),
             "BALANCED": int(is_balanced),
-            "BAND_ROWS": _BAND_ROWS,
         },
     )
 

@@ -11,6 +11,7 @@ from ..hardware.devices import survey
 from ..policies.op_names import Site, matches, readings
 from ..runtime.recorders import Recorder, Tally, recorders
 from ..runtime.settings import snapshot
+from ..runtime.stopwatches import stopwatch_of
 from ..text import duration, printable, table
 from .plain import gpu_data
 
@@ -39,9 +40,11 @@ class Recording:
             self._recorder.note_patterns(snapshot())
 
     def _tallies(self) -> list[Tally]:
-        for stopwatch in list(self._recorder.stopwatches):
-            stopwatch.wait()
-        return sorted(self._recorder.tallies.copy().values(), key=lambda tally: -(tally.time_us or 0))
+        tallies = self._recorder.tallies.copy().values()
+        for device in {tally.kind.device for tally in tallies}:
+            if device is not None and (stopwatch := stopwatch_of(device)):
+                stopwatch.wait()
+        return sorted(tallies, key=lambda tally: -(tally.time_us or 0))
 
     @property
     def rows(self) -> list[dict[str, Any]]:

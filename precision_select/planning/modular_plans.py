@@ -22,8 +22,10 @@ MOST_BYTES = 2000 * _MIB
 _LEFT_BYTES, _RESULT_BYTES, _SURVEY_BYTES, _UNPACKED_BYTES = 1000 * _MIB, 256 * _MIB, 64 * _MIB, 64 * _MIB
 # A band has few enough rows that a tile of this width fits in what is left.
 _TILE, _TILE_BYTES = 256, 384 * _MIB
-# INT8 kernels need their extents aligned.
-_LINES = 16
+# INT8 kernels need their extents aligned, and neighbouring row counts can then share an algorithm.
+_LINES = 32
+# One batch of all moduli saves host time, but cuBLAS runs large products 10 to 30% faster one by one.
+_LONE_GEMM_WORK = 2**34
 
 
 def modular_plan(product: Product, count: int) -> Plan:
@@ -114,7 +116,10 @@ class _Planner:
             right = plan.reserve(I8, (self.count, *batch, lines, length))
             sums = plan.reserve(I32, (self.count, *batch, rows, lines))
             plan.steps.append(take_residues(tile, shifts, right, self.value))
-            plan.steps += gemm_steps(left, right.T, sums, ComputeType.CUBLAS_COMPUTE_32I)
+            at_once = 1 if math.prod(batch) * rows * lines * length >= _LONE_GEMM_WORK else self.count
+            for planes in runs(self.count, at_once):
+                factors = left.cut(0, *planes), right.cut(0, *planes).T
+                plan.steps += gemm_steps(*factors, sums.cut(0, *planes), ComputeType.CUBLAS_COMPUTE_32I)
             plan.steps += rebuild_sums(sums, target, a, tile, adds), mend_lines(target, a, tile, adds)
 
 

@@ -1,23 +1,23 @@
 """Counting and timing products for `ps.record`."""
 
+import operator
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..arrays.base import Library
-from ..hardware.devices import survey
 from ..policies.op_names import Op
 from ..policies.problem import Decision, Problem
 from ..specs import Shape
 from .options import Options
-from .settings import Snapshot, parse_settings, snapshot
+from .settings import Snapshot, parse_settings, snapshot_if_set
 from .sites import calling_site
 from .stopwatches import Stopwatch, stopwatch_of
 
 # Past this many rows new shapes share one, and past twice as many so do new names.
 _EXACT_ROWS = 10_000
+_MEASURES = operator.attrgetter("measures")
 
 
 class Basis(NamedTuple):
@@ -80,16 +80,13 @@ class Recorder:
         self.tallies: dict[tuple[Op, str], Tally] = {}
         self.patterns: dict[str, None] = {}  # of the overrides that were in force, in order
         self.prepared: set[Op] = set()  # the ops that weights were prepared for
-        self.stopwatches: set[Stopwatch] = set()
         self._settings: Snapshot | None = None
-        self._lock = threading.Lock()
 
-    def count(self, name: Op, kind: Kind, settings: Snapshot) -> Tally:
-        if settings != self._settings:
+    def count(self, name: Op, kind: Kind, settings: Snapshot | None) -> Tally:
+        if settings and settings != self._settings:
             self.note_patterns(settings)
-        with self._lock:
-            tally = self.tallies.get((name, kind.key)) or self._new_tally(name, kind)
-            tally.calls += 1
+        tally = self.tallies.get((name, kind.key)) or self._new_tally(name, kind)
+        tally.calls += 1
         return tally
 
     def note_patterns(self, settings: Snapshot) -> None:
@@ -116,30 +113,21 @@ Started: TypeAlias = tuple[Stopwatch | None, Any, int]
 
 
 def start(library: Library, device: int | None) -> Started:
-    if device is None:
-        return None, time.perf_counter(), 0
-    if not survey().can_run:  # PyTorch's own product, on a machine without CuPy
-        return None, None, 0
-    stopwatch, stream = stopwatch_of(device), library.stream(device)
-    return stopwatch, stopwatch.start(stream), stream
+    if device is None or (stopwatch := stopwatch_of(device)) is None:
+        return None, device is None and time.perf_counter(), 0
+    return stopwatch, stopwatch.start(stream := library.stream(device)), stream
 
 
 def stop(started: Started, name: Op, kind: Kind) -> list[Tally]:
     stopwatch, lap, stream = started
-    settings, tallies = snapshot(), []
-    for recorder in tuple(recorders):
+    settings, tallies = snapshot_if_set(), []
+    for recorder in recorders[:]:
         tallies.append(recorder.count(name, kind, settings))
-        if stopwatch:
-            recorder.stopwatches.add(stopwatch)
-
-    def tell(microseconds: float) -> None:
-        for tally in tallies:
-            tally.add_time(microseconds)
-
     if stopwatch and lap:
-        stopwatch.stop(lap, stream, tell)
+        stopwatch.stop(lap, stream, tallies)
     elif lap:
-        tell(1e6 * (time.perf_counter() - lap))
+        for tally in tallies:
+            tally.add_time(1e6 * (time.perf_counter() - lap))
     return tallies
 
 
@@ -151,4 +139,4 @@ def timed(op: Op, library: Library, kind: Kind, work: Callable[[], Any]) -> Any:
 
 
 def is_measured() -> bool:
-    return any(recorder.measures for recorder in recorders)
+    return any(map(_MEASURES, recorders))

@@ -55,6 +55,16 @@ def snapshot() -> Snapshot:
     return frames, environment
 
 
+def snapshot_if_set() -> Snapshot | None:
+    """None where nothing could steer a product or ask about it. That is the cheaper key."""
+    try:
+        names = os.environ._data  # type: ignore[attr-defined]
+    except AttributeError:
+        return snapshot()
+    is_set = _RULES in names or _GPU in names or _LOG in names or _frames.get().values or _environment.get()
+    return snapshot() if is_set else None
+
+
 @contextlib.contextmanager
 def restored(saved: Snapshot) -> Iterator[None]:
     """Put a snapshot in force in place of what is."""

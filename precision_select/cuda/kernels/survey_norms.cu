@@ -6,7 +6,7 @@
 #include "sources.cuh"
 
 enum { FROM, OF_ROWS, OF_COLUMNS, SHIFTS };
-struct Settings { i64 rows, strips, sign; };
+struct Settings { i64 rows, band_rows, strips, sign; };
 typedef Arguments<4, Settings> Args;
 
 constexpr int WARPS = 8, DEPTH = is_complex<VALUE> ? 1 : 2;
@@ -36,7 +36,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) survey_norms(const Args
 #pragma unroll
     for (int i = 0; i < 8; ++i)
         column_shifts[i] = BALANCED && ALONG_ROWS && column + i < args.columns() ? shifts.at(column + i) : 0;
-    for (i64 top = band * BAND_ROWS; top < min((band + 1) * BAND_ROWS, rows); top += WARPS * DEPTH) {
+    const i64 first_row = band * args.settings.band_rows, end_row = min(first_row + args.settings.band_rows, rows);
+    for (i64 top = first_row; top < end_row; top += WARPS * DEPTH) {
         SOURCE::Raw raw[DEPTH];
 #pragma unroll
         for (int d = 0; d < DEPTH; ++d) {
