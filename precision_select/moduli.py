@@ -24,7 +24,7 @@ def piece_length(columns: int) -> int:
 
 def norm_limit(count: int, terms: int) -> float:
     """With rows and columns up to this norm, and then rounded, no sum passes half the moduli's product."""
-    return _NORM_MARGIN * math.sqrt(math.prod(MODULI[:count]) / 2) - math.sqrt(terms) / 2
+    return _NORM_MARGIN * math.sqrt(math.prod(MODULI[:count]) / 2) - math.sqrt(terms)
 
 
 def allowed_spread(k: int) -> float:
@@ -34,7 +34,7 @@ def allowed_spread(k: int) -> float:
 
 def typical_error(count: int, terms: int) -> float:
     """Of rounding both operands, if each scale falls short of the limit by nearly the whole factor of 2."""
-    return 2 * math.sqrt(max(terms, _LEAST_SPREAD) / 6) / norm_limit(count, terms)
+    return 2 * math.sqrt(max(terms, _LEAST_SPREAD) / 3) / norm_limit(count, terms)
 
 
 def count_for_fp64(terms: int) -> int:

@@ -68,6 +68,10 @@ def split(place, a, b, **keywords):
     return to_host(ps.matmul(*place.put(a, b), precision="split_f64", **keywords))
 
 
+def standardised(rows):
+    return (rows - rows.mean(1, keepdims=True)) / 1.7
+
+
 def operands(kind, m, n, k, dtype="d"):
     a, b = normal(m, k, dtype=dtype), normal(k, n, dtype=dtype, seed=1)
     units = 2.0 ** np.random.default_rng(0).integers(-30, 31, k)
@@ -77,12 +81,13 @@ def operands(kind, m, n, k, dtype="d"):
         "spread": lambda: (a * np.exp(4 * normal(m, k, seed=2)), b * np.exp(4 * normal(k, n, seed=3))),
         "mixed units": lambda: (a * units, b / units[:, None]),
         "repeated": lambda: (np.full_like(a, 0.1), np.full_like(b, 1 / 3)),
+        "two values": lambda: (standardised(np.where(a.real > 0.8, 3.7, -1).astype(dtype)), b + 100),
         "a large mean": lambda: (a - a.mean(1, keepdims=True), b + 1e6),
         "diagonal": lambda: (np.eye(m, k, dtype=dtype) * units, b),
     }[kind]()
 
 
-KINDS = ["normal", "positive", "spread", "mixed units", "repeated", "a large mean", "diagonal"]
+KINDS = ["normal", "positive", "spread", "mixed units", "repeated", "two values", "a large mean", "diagonal"]
 
 
 @on_host_and_devices
@@ -97,7 +102,7 @@ def test_it_has_fp64s_error(place, kind, k, dtype):
 
 
 @on(HOST, GPU)
-@pytest.mark.parametrize("kind", KINDS[:5])
+@pytest.mark.parametrize("kind", KINDS[:6])
 def test_a_long_k(place, kind):
     a, b = operands(kind, 3, 2, 300_000)
     assert measure(split(place, a, b), a, b, exact_product(a, b)) < 1e-15

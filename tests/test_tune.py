@@ -58,6 +58,17 @@ def test_float64_sites_get_numbers(slow_card):
     assert all(1e-12 < error(*pair) < 1e-4 for pair in zip(lowered, work(), strict=True))
 
 
+def test_a_long_ladder_is_halved(slow_card):
+    runs, a = itertools.count(1), wide(A)
+
+    def work():
+        next(runs)
+        return ps.matmul(a / 3, a.T / 7)
+
+    tuning = ps.tune(work, tolerance=1e-12, gpu=slow_card)
+    assert precisions_under(tuning.policy, work, slow_card) == ["split_f64"] and next(runs) <= 11
+
+
 def test_accept_judges_copies_and_a_failure_is_a_miss(slow_card):
     out, seen = np.empty((64, 64), np.float32), []
 

@@ -63,4 +63,12 @@ def _shifts(a: Array, b: Array) -> Array:
 def _integers(values: Array, shifts: Array, limit: float) -> tuple[Array, Array]:
     norms = _log_norms(values, shifts, -1)
     scales = np.where(np.isfinite(norms), np.floor(np.log2(limit) - norms), 0).astype(np.int32)
-    return np.rint(_scaled(values, shifts + scales)), scales
+    scaled = _scaled(values, shifts + scales)
+    return _rounded(scaled.real) + 1j * _rounded(scaled.imag) if is_complex(values.dtype) else _rounded(scaled), scales
+
+
+def _rounded(values: Array) -> Array:
+    """As in kernels/take_residues.cu."""
+    dither = (np.arange(values.shape[-1], dtype=np.uint32) * np.uint32(0x9E3779B9) >> 21) / 2**11
+    fraction, whole = np.modf(abs(values))
+    return np.copysign(whole + (fraction + dither >= 1), values)

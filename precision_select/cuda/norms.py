@@ -65,7 +65,7 @@ def reserve_shifts(values: View, reserve: Reserve) -> View:
 def find_scales(a: Surveyed, b: Surveyed, shifts: View, limit: float, value: DType) -> list[Launch]:
     """They fill `shifts`, and both operands' `lines`. `limit` is on a line's scaled norm."""
     return [
-        *(_survey(x, shifts, value, is_balanced=False) for x in (a, b)),
+        *(_survey(x, shifts, value, is_balanced=False) for x in (b, a)),
         _merge(a.k_slabs, b.k_slabs, a.across, b.across, limit),
         _balance(a.across, b.across, shifts),
         *(_survey(x, shifts, value, is_balanced=True) for x in (a, b)),

@@ -24,6 +24,8 @@ _DEFAULT_TOLERANCE = 1e-3
 _LEAST_RUNS = 3
 # Where there are too many sites to try one by one, they go in groups, each of which gets about this many runs.
 _RUNS_FOR_EACH = 3
+# Up to this many rungs are tried from the fastest on. Float64 can have a dozen, which are halved first.
+_SHORT_LADDER = 4
 # With a pattern for sites, compiled code names its products too.
 _SURVEY = f"{OWN},*:*={OWN}"
 
@@ -141,14 +143,18 @@ class _Search:
         groups, latest = deque(self._groups()), self._before
         while groups:
             group, current = groups.popleft(), self._passed[-1][0]
-            for rung in range(max(current[site] for site in group)):
+            lowest, highest = 0, max(current[site] for site in group)
+            while lowest < highest:
                 if self._runs + 1 >= self._max_runs:
                     return False
+                rung = lowest if highest - lowest <= _SHORT_LADDER else (lowest + highest) // 2
                 changed = [site for site in group if current[site] > rung]
                 trial = self._passing(rungs := {**current, **dict.fromkeys(changed, rung)}, measure=True)
                 if trial and trial.time_us(changed) < latest.time_us(changed):
                     self._passed.append((rungs, latest := trial))
-                    break
+                    highest = rung
+                else:
+                    lowest, highest = (lowest, rung) if trial and rung > lowest else (rung + 1, highest)
             # Some of a group may go further than all of it could.
             rest = [site for site in group if self._passed[-1][0][site]]
             if len(group) > 1:
@@ -158,7 +164,7 @@ class _Search:
     def _groups(self) -> Iterator[list[Op]]:
         sites = [site for site in self._before.sites if len(self._ladders.get(site, ())) > 1]
         runs = self._max_runs - self._runs - 1
-        is_enough = sum(len(self._ladders[site]) - 1 for site in sites) <= runs
+        is_enough = sum(min(len(self._ladders[site]) - 1, _SHORT_LADDER + 2) for site in sites) <= runs
         # Half of the runs are left for splitting the groups.
         size = 1 if is_enough else math.ceil(len(sites) / max(runs // (2 * _RUNS_FOR_EACH), 1))
         return (sites[start : start + size] for start in range(0, len(sites), size))

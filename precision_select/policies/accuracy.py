@@ -92,7 +92,7 @@ def _modular_bound(problem: Problem, count: int | None) -> float:
     """With every value rounded the worst way. A sum of a line's values is at most sqrt(K) times its norm."""
     terms, pieces = _modular_runs(problem)
     rounding = math.sqrt(terms) / moduli.norm_limit(count or moduli.count_for_fp64(terms), terms)
-    of_norms = (2.01 * rounding * (1 + rounding) + _REBUILDING) * (math.sqrt(2) if problem.is_complex else 1)
+    of_norms = (4.02 * rounding * (1 + rounding) + _REBUILDING) * (math.sqrt(2) if problem.is_complex else 1)
     return of_norms * moduli.allowed_spread(terms) * math.sqrt(pieces)
 
 

@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) balance_norms(const Args a
         __syncthreads();
     }
     if (threadIdx.x == 0) {
-        const f32 allowed = f32(args.settings.spread_squared) * totals[2].squares_at(totals[0].exponent + totals[1].exponent);
-        *flag = totals[0].squares * totals[1].squares > allowed;
+        const f32 size = totals[2].squares_at(totals[0].exponent + totals[1].exponent);
+        *flag = totals[0].squares * totals[1].squares > f32(args.settings.spread_squared) * size;
     }
 }

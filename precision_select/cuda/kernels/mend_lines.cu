@@ -11,6 +11,10 @@ constexpr int TILE = 256;
 DEVICE bool is_nan(f64 value) { return value != value; }
 DEVICE bool is_nan(c128 value) { return is_nan(value.re) && is_nan(value.im); }
 
+template <class T, class Address> DEVICE VALUE value_at(Address address) {
+    return cast<VALUE>(*reinterpret_cast<const T*>(located<T>(address)));
+}
+
 extern "C" __global__ void __launch_bounds__(TILE) mend_lines(const Args args) {
     const Settings& settings = args.settings;
     Args::Place matrix = args.place(blockIdx.x / u32(settings.tiles));
@@ -29,13 +33,14 @@ extern "C" __global__ void __launch_bounds__(TILE) mend_lines(const Args args) {
         VALUE sum = {};
         auto add_terms = [&](const Line& line, i64 slab) {
             for (i64 k = line.first * slab; k < min(line.end * slab, settings.k) && !is_nan(sum); ++k) {
-                const VALUE x = cast<VALUE>(*reinterpret_cast<const A_TYPE*>(located<A_TYPE>(a + k * args.column_step(A))));
-                const VALUE y = cast<VALUE>(*reinterpret_cast<const B_TYPE*>(located<B_TYPE>(b + k * args.column_step(B))));
+                const VALUE x = value_at<A_TYPE>(a + k * args.column_step(A));
+                const VALUE y = value_at<B_TYPE>(b + k * args.column_step(B));
                 if (!(is_finite(x) && is_finite(y))) sum = add_product(x, y, sum);
             }
         };
         add_terms(of_a, settings.a_slab), add_terms(of_b, settings.b_slab);
-        VALUE* out = reinterpret_cast<VALUE*>(args.at(OUT, matrix) + row * args.row_step(OUT) + column * args.column_step(OUT));
+        char* to = args.at(OUT, matrix) + row * args.row_step(OUT) + column * args.column_step(OUT);
+        VALUE* out = reinterpret_cast<VALUE*>(to);
         *out = ADDS ? add(*out, sum) : sum;
     }
 }

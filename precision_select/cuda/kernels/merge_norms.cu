@@ -6,6 +6,8 @@ enum { A_SLABS, B_SLABS, A_LINES, B_LINES };
 struct Settings { i64 a_slabs, b_slabs, a_lines, b_lines, limit_squares, limit_exponent; };
 typedef Arguments<4, Settings> Args;
 
+constexpr u32 DEPTH = 16;
+
 template <int SIDE> DEVICE void merge(const Args& args, u32 slabs, i64 lines) {
     Args::Place matrix = args.place(i64(blockIdx.x) * blockDim.x + threadIdx.x);
     const i64 index = matrix.row();
@@ -13,11 +15,16 @@ template <int SIDE> DEVICE void merge(const Args& args, u32 slabs, i64 lines) {
     matrix.index[RANK] = 0;
     const char* from = args.at(A_SLABS + SIDE, matrix) + index * sizeof(Norm);
     Line line = {};
-#pragma unroll 8
-    for (u32 slab = 0; slab < slabs; ++slab) {
-        const Norm norm = *reinterpret_cast<const Norm*>(from + slab * args.row_step(A_SLABS + SIDE));
-        if (is_finite(norm.squares)) line.norm.merge(norm);
-        else line.first = line.end ? line.first : slab, line.end = slab + 1;
+    for (u32 first = 0; first < slabs; first += DEPTH) {
+        Norm norms[DEPTH];
+#pragma unroll
+        for (u32 d = 0; d < DEPTH; ++d)
+            norms[d] = *reinterpret_cast<const Norm*>(from + min(first + d, slabs - 1) * args.row_step(A_SLABS + SIDE));
+#pragma unroll
+        for (u32 d = 0; d < DEPTH && first + d < slabs; ++d) {
+            if (is_finite(norms[d].squares)) line.norm.merge(norms[d]);
+            else line.first = line.end ? line.first : first + d, line.end = first + d + 1;
+        }
     }
     if (line.norm.squares > 0) {
         const int room = exponent_above(f32(args.settings.limit_squares) * 0x1p-23f / line.norm.squares) - 1;

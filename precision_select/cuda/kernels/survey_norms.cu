@@ -21,7 +21,8 @@ DEVICE Norm norm_of(VALUE value, int shift, bool& is_finite) {
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) survey_norms(const Args args) {
-    const u32 strips = args.settings.strips, strip = blockIdx.x % strips, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const u32 strips = args.settings.strips, strip = blockIdx.x % strips;
+    const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     Args::Place matrix = args.place(blockIdx.x / strips);
     const i64 band = matrix.row(), column = strip * 256ll + 8 * lane, rows = args.settings.rows;
     matrix.index[RANK] = 0;
@@ -85,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) survey_norms(const Args
     __syncthreads();
     Norm norm;
 #pragma unroll
-    for (int other = 0; other < WARPS; ++other) norm.merge({exponents[other][threadIdx.x], squares[other][threadIdx.x]});
+    for (int other = 0; other < WARPS; ++other)
+        norm.merge({exponents[other][threadIdx.x], squares[other][threadIdx.x]});
     Norm* of_columns = reinterpret_cast<Norm*>(args.at(OF_COLUMNS, matrix) + band * args.row_step(OF_COLUMNS));
     if (strip * 256ll + threadIdx.x < args.columns()) of_columns[strip * 256ll + threadIdx.x] = norm;
 }

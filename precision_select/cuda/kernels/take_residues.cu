@@ -12,11 +12,13 @@ typedef Arguments<4, Settings> Args;
 
 constexpr int PARTS = is_complex<VALUE> ? 2 : 1;
 
-// Rounded to the nearest, and offset by 2^63 so that its bytes have no sign.
-DEVICE u64 integer_of(f64 value, int scale) {
+// The threshold for rounding up goes round with k, or repeated values would round alike and their errors add up.
+// The result is offset by 2^63, so that its bytes have no sign.
+DEVICE u64 integer_of(f64 value, int scale, u32 k) {
     const Parted parted(value);
-    const int dropped = 62 - parted.exponent - scale;
-    const u64 size = dropped > 63 || !parted.mantissa ? 0 : ((parted.mantissa << 11 >> max(dropped, 0)) + 1) >> 1;
+    const int fraction_bits = max(63 - parted.exponent - scale, 1), kept = min(fraction_bits, 11);
+    const u32 dither = k * 0x9E3779B9u >> 32 - kept;
+    const u64 size = fraction_bits > 74 ? 0 : (parted.mantissa << 11 >> fraction_bits - kept) + dither >> kept;
     return (parted.is_negative ? 0 - size : size) ^ 1ull << 63;
 }
 
@@ -38,12 +40,15 @@ template <u32 MODULUS> struct Modulo {
     static DEVICE uint2 residues(const u64 (&integers)[8]) {
         u32 pairs[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) pairs[i] = __byte_perm(residue(integers[2 * i]), residue(integers[2 * i + 1]), 0x40);
-        return {__byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080u, __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080u};
+        for (int i = 0; i < 4; ++i)
+            pairs[i] = __byte_perm(residue(integers[2 * i]), residue(integers[2 * i + 1]), 0x40);
+        return {__byte_perm(pairs[0], pairs[1], 0x5410) ^ 0x80808080u,
+                __byte_perm(pairs[2], pairs[3], 0x5410) ^ 0x80808080u};
     }
 };
 
-template <u32 MODULUS, u32... OTHERS> DEVICE void store_planes(const Args& args, char* to, const u64 (&integers)[3][8]) {
+template <u32 MODULUS, u32... OTHERS>
+DEVICE void store_planes(const Args& args, char* to, const u64 (&integers)[3][8]) {
     const uint2 re = Modulo<MODULUS>::residues(integers[0]);
     if constexpr (PARTS == 1) *reinterpret_cast<uint2*>(to) = re;
     else {
@@ -58,7 +63,8 @@ template <u32 MODULUS, u32... OTHERS> DEVICE void store_planes(const Args& args,
 extern "C" __global__ void __launch_bounds__(256) take_residues(const Args args) {
     const Settings& settings = args.settings;
     const u32 thread = threadIdx.x;
-    Team team(blockIdx.x, settings.team_bits, settings.tiles);
+    // Backwards, to start with what the survey left in the cache.
+    Team team(gridDim.x - 1 - blockIdx.x, settings.team_bits, settings.tiles);
     if (!ALONG_ROWS) {  // a warp takes 4 of the block's 16 lines, so that both its loads and its stores fill sectors
         team.row += i64(thread % 4 + thread / 32 % 4 * 4) - thread / 16;
         team.lane = thread / 4 % 8 + thread / 128 * 8;
@@ -79,8 +85,8 @@ extern "C" __global__ void __launch_bounds__(256) take_residues(const Args args)
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const int exponent = scale + (is_shifted && column + i < readable ? shifts.at(column + i) : 0);
-        integers[0][i] = integer_of(part_of<0>(values[i]), exponent);
-        integers[1][i] = integer_of(part_of<1>(values[i]), exponent);
+        integers[0][i] = integer_of(part_of<0>(values[i]), exponent, column + i);
+        integers[1][i] = integer_of(part_of<1>(values[i]), exponent, column + i);
         integers[2][i] = 0 - integers[1][i];
     }
     const i64 lines_each = IS_RIGHT ? PARTS : 1;
