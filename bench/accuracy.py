@@ -36,6 +36,9 @@ KINDS: dict[str, Callable[[Any, int], Any]] = {
     "rows of different scale": lambda random, k: _normal(random, k) * 10 ** (3 * _normal(random, 1)),
 }
 
+# The reference is FP64, which cannot judge `split_f64`.
+PRECISIONS = [precision for precision in ps.Precision if precision != "split_f64"]
+
 
 class Measurement(NamedTuple):
     precision: str
@@ -65,7 +68,7 @@ def measurements(kind: str, k: int) -> Iterator[Measurement]:
     a *= 2.0 ** -int(cupy.log2(abs(a @ b).max() / 1000))
     exact, size = reference(a, b)
     seen = set()
-    for precision in ps.Precision:
+    for precision in PRECISIONS:
         for dtype in ("f16", "bf16", "f32", "f64"):
             for tolerance in TOLERANCES:
                 try:
@@ -80,7 +83,7 @@ def measurements(kind: str, k: int) -> Iterator[Measurement]:
 
 def held_out() -> Iterator[list[Any]]:
     found = {(kind, k): list(measurements(kind, k)) for kind in KINDS for k in TEST_K}
-    for precision in ps.Precision:
+    for precision in PRECISIONS:
         own = [(kind, k, m) for (kind, k), ms in found.items() for m in ms if m.precision == precision]
         kind, k, worst = max(own, key=lambda entry: entry[2].measured / entry[2].expected)
         plain = {k: m for kind, k, m in own if kind == "normal" and m.out_dtype == "f32" and m.tolerance is None}

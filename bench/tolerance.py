@@ -61,7 +61,7 @@ def speed() -> Iterator[list[Any]]:
 
 def allowed_times(a: Any, b: Any, tolerance: float) -> dict[str, float]:
     contestants = {}
-    for precision in ps.Precision:
+    for precision in (p for p in ps.Precision if p != "split_f64"):  # which a bare tolerance never takes
         try:
             decision = ps.select(a, b, precision=precision, tolerance=tolerance)
         except ValueError:

@@ -82,10 +82,12 @@ def test_mismatched_cublas_files_are_a_problem(emulate, run, monkeypatch):
 @on_gpu
 def test_report_and_compare_on_a_gpu(place, run):
     data = run("--json")
-    assert data["verdict"] == "ok" and len(data["gpus"][0]["self_test"]["checks"]) == 14
+    assert data["verdict"] == "ok" and len(data["gpus"][0]["self_test"]["checks"]) == 2 * len(ps.Precision)
     assert {library["name"] for library in data["libraries"] if library["version"]} == {"cublas", "cublasLt"}
     rows = run("compare --json --plot plot.png")["precisions"]
-    assert len(rows) == 7 and all(row["time_us"] and 0 < row["error"] < limit(row["precision"]) for row in rows)
+    assert len(rows) == len(ps.Precision) and all(
+        row["time_us"] and 0 < row["error"] < limit(row["precision"]) for row in rows
+    )
 
 
 @pytest.mark.parametrize(

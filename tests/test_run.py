@@ -173,6 +173,14 @@ def test_so_does_a_bad_policy_file(python):
     assert (done.returncode, done.stdout) == (2, "") and "line 3 of policy.txt" in done.stderr
 
 
+def test_a_hidden_gpu_is_none(emulate, tmp_path, monkeypatch, capsys):
+    emulate()
+    (script := tmp_path / "script.py").touch()
+    for visible, is_told in (("0", False), ("", True)):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        assert main(["run", str(script)]) == 0 and ("no GPU" in capsys.readouterr().err) is is_told
+
+
 def test_called_as_a_function_it_leaves_the_process_as_it_was(tmp_path, capsys):
     (tmp_path / "script.py").write_text("print('started')")
     before = sys.argv[:], sys.path[:], sys.meta_path[:], sys.modules["__main__"]

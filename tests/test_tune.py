@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -219,6 +220,14 @@ def test_plain_cupy_on_a_gpu(place):
     with ps.accelerate(), ps.override(tuning.policy):
         result = work()
     assert 1e-5 < outcomes.distance(result, work()) < 1e-3
+
+
+def test_a_notebook_gets_the_progress_bar(monkeypatch, capsys):
+    ps.tune(two_sites)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    ps.tune(two_sites)
+    assert "tuning" in capsys.readouterr().err
 
 
 def test_the_demo(capsys):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from typing import Any
 
@@ -31,8 +32,10 @@ def accelerate_process(gpu: Gpu | None = None) -> contextlib.ExitStack:
 
 def say_if_no_gpu() -> None:
     """By NVML alone, as a program may still want to set CUDA's variables."""
-    if not (nvml := read_nvml()).cards:
-        tell(f"no GPU is available ({nvml.failure or 'NVML lists none'}), so nothing will be faster")
+    nvml, is_hidden = read_nvml(), os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not nvml.cards:
+        cause = "CUDA_VISIBLE_DEVICES hides all" if nvml.cards else nvml.failure or "NVML lists none"
+        tell(f"no GPU is available ({cause}), so nothing will be faster")
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -57,7 +57,9 @@ def tune(
     if tolerance is not None or accept is None:
         tolerance = parse_tolerance(_DEFAULT_TOLERANCE if tolerance is None else tolerance)
     card = None if gpu is None else parse_gpu(gpu, "gpu")
-    with tqdm(total=max_runs, desc="tuning", unit="run", file=sys.stderr, disable=None, leave=False) as bar:
+    # The bar shows on a terminal, and in a notebook, whose stream is none.
+    hides = False if "ipykernel" in sys.modules else None
+    with tqdm(total=max_runs, desc="tuning", unit="run", file=sys.stderr, disable=hides, leave=False) as bar:
         return _Search(work, tolerance, accept, int(max_runs), card, bar.update).finish()
 
 
