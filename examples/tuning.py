@@ -24,7 +24,7 @@ def features() -> Any:
 
 
 def squared_distances() -> Any:
-    """These are small differences of large numbers, so they need more digits."""
+    """These are small differences of large numbers, so their error is far above the product's."""
     squares = (points**2).sum(axis=1)
     return squares[:, None] + squares - 2 * ps.matmul(points, points.T)
 

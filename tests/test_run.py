@@ -99,6 +99,12 @@ def test_tracebacks_and_exit_status_are_pythons(python, name, command):
     assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)
 
 
+def test_a_recording_adds_no_frame_to_a_traceback(python):
+    pytest.importorskip("torch")
+    python.write("script.py", ENDINGS["an error in PyTorch"])
+    assert python(*RUN, "--report", "script.py").stderr == python("script.py").stderr + "No product was recorded.\n"
+
+
 def test_the_report_comes_last_also_after_an_exception(python, tmp_path):
     python.write(
         "script.py",

@@ -14,6 +14,7 @@ from types import ModuleType, TracebackType
 from ..errors import PrecisionSelectError
 
 _OURS = (__package__ or "").partition(".")[0] + "."
+_PASSING_ON = f"{_OURS}accelerating.", f"{_OURS}runtime.recorders"
 
 
 @contextlib.contextmanager
@@ -81,7 +82,7 @@ def _hide_our_frames(error: BaseException) -> None:
 
 def _programs_frames(error: BaseException) -> TracebackType | None:
     """Without ours that started it, and without our hooks where they only passed a call on."""
-    hidden = (__name__,) if isinstance(error, PrecisionSelectError) else (__name__, f"{_OURS}accelerating.")
+    hidden = (__name__,) if isinstance(error, PrecisionSelectError) else (__name__, *_PASSING_ON)
     entries, entry = [], error.__traceback__
     while entry:
         if not entry.tb_frame.f_globals.get("__name__", "").startswith(hidden):

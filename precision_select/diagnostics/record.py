@@ -105,6 +105,8 @@ def _lines(data: dict[str, Any]) -> Iterator[str]:
         yield printable(f"{calls} product{'s' * (calls != 1)} on {place}: {duration(time)}")
         header = ["op or site", "operands", "calls", "time", "precision", *["error"] * data["measured"], "source"]
         yield from table([header, *(_cells(row, data["measured"]) for row in own)])
+    if any(row["calls"] == 1 and row["device"] is not None for row in rows):
+        yield "The time of a single call may include compiling or loading its kernels."
     if data["unmatched"]:
         yield printable(f"Patterns that matched nothing: {', '.join(data['unmatched'])}")
 
