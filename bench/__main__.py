@@ -16,6 +16,8 @@ for name in (
     "cliffs",
     "calibration",
     "models",
+    "gguf_model",
+    "gguf_opening",
     "accuracy",
     "split_parts",
 ):

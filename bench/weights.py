@@ -1,32 +1,41 @@
 """Quantized and prepared 14336 x 4096 weights, with FP32 activations and results."""
 
 import itertools
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import cupy
 import torch
 
 import precision_select as ps
-from precision_select.formats import FORMATS
 
+from .gguf_writing import random_blocks, write_gguf
 from .harness import error, normal, print_table, race
 
 N, K = 14336, 4096
-TOKENS = (1, 4, 16, 128, 512, 2048, 4096)
-# Where each format keeps its FP16 scales, in bytes from the start of a block.
-SCALE_OFFSETS = {"q4_0": [0], "q4_k": [0, 2], "q6_k": [208], "q8_0": [0]}
+FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0")
+FEW_TOKENS, MANY_TOKENS = (1, 4, 8, 16, 32, 64, 128), (256, 512, 2048, 4096)
 # Calls take turns among this many copies, so that, as in a model, no weight is found in the 50 MB cache.
-COPIES = 4
+COPIES = 6
+CALLS_IN_A_GRAPH = 4 * COPIES
 
 
-def random_blocks(name: str) -> Any:
-    entry, random = FORMATS[name], cupy.random.default_rng(1)
-    blocks = random.integers(0, 256, (N * K // entry.block_values, entry.block_bytes), dtype=cupy.uint8)
-    for offset in SCALE_OFFSETS[name]:
-        scales = (random.random((len(blocks), 1), dtype=cupy.float32) + 0.5) * 1e-3
-        blocks[:, offset : offset + 2] = scales.astype(cupy.float16).view(cupy.uint8)
-    return blocks
+def loaded_weights() -> dict[str, list[Any]]:
+    blocks = {name: (random_blocks(name, N, K), name) for name in FORMATS}
+    with tempfile.TemporaryDirectory() as folder:
+        path = write_gguf(Path(folder, "weights.gguf"), "none", {}, blocks.items())
+        return {name: [ps.load_gguf(path)[name] for _ in range(COPIES)] for name in FORMATS}
+
+
+def replayed(work: Callable[[], object]) -> Callable[[], None]:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS_IN_A_GRAPH):
+            work()
+    return graph.replay
 
 
 def in_turn(work: Callable[[Any], object], weights: list[Any]) -> Callable[[], object]:
@@ -40,48 +49,64 @@ def torch_dequantize(blocks: Any, name: str) -> Any:
     return (scales * levels).view(N, K)
 
 
-def measure(tokens: int, blocks: dict[str, list[Any]], dense: Any) -> tuple[dict[str, float], float]:
-    """The times of all contestants, and the largest error of the quantized ones."""
-    x = normal(tokens, K)
-    tx = torch.from_dlpack(x)
-    narrow, bare = tx.bfloat16(), [torch.from_dlpack(dense).bfloat16() for _ in range(COPIES)]
-    contestants = {
-        "bare": in_turn(lambda w: torch.mm(narrow, w.T, out_dtype=torch.float32), bare),
-        "prepared": in_turn(lambda w: ps.linear(x, w), [ps.prepare(dense) for _ in range(COPIES)]),
-    }
-    errors = []
-    for name, copies in blocks.items():
-        weights = [ps.quantized(copy, name, shape=(N, K)) for copy in copies]
-        contestants[name] = in_turn(lambda w: ps.linear(x, w), weights)
-        errors.append(error(ps.linear(x, weights[0]), x.astype("d") @ weights[0].dequantize().astype("d").T))
-        if name in ("q4_0", "q8_0"):
-            tensors = [torch.from_dlpack(copy) for copy in copies]
-            values = cupy.from_dlpack(torch_dequantize(tensors[0], name).float())
-            assert error(values, weights[0].dequantize().astype("d")) < 1e-2
-            contestants[f"torch {name}"] = in_turn(
-                lambda w, name=name: torch.mm(tx.bfloat16(), torch_dequantize(w, name).T, out_dtype=torch.float32),
-                tensors,
+def ours(x: Any, weights: list[Any], precision: str | None = None) -> Callable[[], Any]:
+    return in_turn(lambda w: ps.linear(x, w, precision=precision), weights)
+
+
+def bare(x: Any, dense: list[Any]) -> Callable[[], Any]:
+    narrow = x.bfloat16()
+    return in_turn(lambda w: torch.mm(narrow, w.T, out_dtype=torch.float32), dense)
+
+
+def error_of(result: Any, x: Any, values: Any) -> float:
+    return error(cupy.from_dlpack(result), cupy.from_dlpack(x).astype("d") @ values.astype("d").T)
+
+
+def worst_error(x: Any, weights: dict[str, list[Any]], precision: str | None = None) -> str:
+    firsts = (copies[0] for copies in weights.values())
+    return f"{max(error_of(ps.linear(x, w, precision=precision), x, w.dequantize()) for w in firsts):.1e}"
+
+
+def few_tokens(weights: dict[str, list[Any]], values: Any, dense: list[Any]) -> Iterator[list[Any]]:
+    for tokens in FEW_TOKENS:
+        x = torch.from_dlpack(normal(tokens, K))
+        for precision in (None, "f16_f32") if tokens > 8 else (None, "bf16_f32") if tokens > 1 else (None,):
+            works = {**{name: ours(x, weights[name], precision) for name in FORMATS}, "bare": bare(x, dense)}
+            graphs = {name: replayed(work) for name, work in works.items()}
+            *times, of_bare = (f"{time / CALLS_IN_A_GRAPH:.1f}" for time in race(graphs, 7).values())
+            chosen = ps.select(x, weights[FORMATS[0]][0].T, precision=precision).precision
+            of_bare += f" ({error_of(works['bare'](), x, values):.1e})"
+            label = f"`{chosen}`{', named' * bool(precision)}"
+            yield [tokens, label, *times, worst_error(x, weights, precision), of_bare]
+
+
+def many_tokens(weights: dict[str, list[Any]], values: Any, dense: list[Any]) -> Iterator[list[Any]]:
+    prepared, tensors = [ps.prepare(values) for _ in range(COPIES)], {}
+    for name in ("q4_0", "q8_0"):
+        blocks = torch.from_numpy(random_blocks(name, N, K).reshape(N * K // 32, -1))
+        tensors[name] = [blocks.cuda() for _ in range(COPIES)]
+        found = cupy.from_dlpack(torch_dequantize(tensors[name][0], name).float())
+        assert error(found, weights[name][0].dequantize().astype("d")) < 1e-2
+    for tokens in MANY_TOKENS:
+        x = torch.from_dlpack(normal(tokens, K))
+        works = {**{name: ours(x, weights[name]) for name in FORMATS}, "bare": bare(x, dense)}
+        for name, copies in tensors.items():
+            works[f"torch {name}"] = in_turn(
+                lambda w, name=name, x=x: torch.mm(x.bfloat16(), torch_dequantize(w, name).T, out_dtype=torch.float32),
+                copies,
             )
-    return race(contestants), max(errors)
-
-
-def rows() -> Iterator[list[Any]]:
-    blocks, dense = {name: [random_blocks(name) for _ in range(COPIES)] for name in SCALE_OFFSETS}, normal(N, K)
-    for tokens in TOKENS:
-        times, worst = measure(tokens, blocks, dense)
-        yield [
-            tokens,
-            *(f"{times[name]:.0f}" for name in SCALE_OFFSETS),
-            f"{worst:.1e}",
-            f"{times['bare']:.0f}",
-            f"{times['torch q4_0']:.0f}, {times['torch q8_0']:.0f}",
-            f"{times['prepared']:.0f}",
-        ]
+        times = {name: f"{time:.0f}" for name, time in race({**works, "prepared": ours(x, prepared)}).items()}
+        peers = times["bare"], f"{times['torch q4_0']}, {times['torch q8_0']}"
+        yield [tokens, *(times[name] for name in FORMATS), worst_error(x, weights), *peers, times["prepared"]]
 
 
 def main() -> None:
-    header = ["M", *map(str.upper, SCALE_OFFSETS), "Error", "Bare BF16 GEMM", "PyTorch ops, Q4_0 and Q8_0"]
-    print_table("Weights, in µs", [*header, "Prepared"], rows())
+    weights, values, formats = loaded_weights(), normal(N, K), [name.upper() for name in FORMATS]
+    dense = [torch.from_dlpack(values).bfloat16() for _ in range(COPIES)]
+    header = ["M", "Precision", *formats, "Error", "Bare BF16 GEMM"]
+    print_table("Few tokens, replayed from a graph, in µs", header, few_tokens(weights, values, dense))
+    header = ["M", *formats, "Error", "Bare BF16 GEMM", "PyTorch ops, Q4_0 and Q8_0", "Prepared"]
+    print_table("Many tokens, in µs", header, many_tokens(weights, values, dense))
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ class Traits:
     tensor_cores: bool = True  # used where the card has them
     needs_tensor_cores: bool = False
     fused_rows: int = 0  # up to this many rows, a kernel of ours reads a quantized weight's blocks directly
-    fused_accumulators: int = 1  # among which that kernel shares K
+    fused_accumulators: int = 1  # among which that kernel shares K, at least
     has_tiny_kernel: bool = False  # see `is_tiny_batch`
 
     @property
@@ -161,7 +161,7 @@ TRAITS = {
         input_bits=8,
         drift=F32_DRIFT,
         min_capability=(8, 0),
-        fused_rows=64,
+        fused_rows=128,
     ),
     Precision.F16_F32: Traits(
         aliases=(),
@@ -175,6 +175,7 @@ TRAITS = {
         drift=F32_DRIFT,
         guard=Guard.LARGEST,
         reads_unscaled=(F16,),
+        fused_rows=128,
     ),
     Precision.TF32_F32: Traits(
         aliases=("tf32",),
@@ -216,7 +217,7 @@ TRAITS = {
         drift=F32_DRIFT,
         tensor_cores=False,
         fused_rows=8,
-        fused_accumulators=32,
+        fused_accumulators=16,
         has_tiny_kernel=True,
     ),
     Precision.SPLIT_F64: Traits(
@@ -254,8 +255,11 @@ ACCEPTED = [
 ]
 # Random vectors in one round of a check, and the rounds whose products with its original a prepared weight keeps.
 PROBES, SKETCHED_ROUNDS = 8, 2
-# Past this many rows, no kernel of ours takes a product from cuBLAS.
-FEW_ROWS = max(traits.fused_rows for traits in TRAITS.values())
+# Up to this many rows a product is bound by memory, and each count gets a plan and an algorithm of its own.
+FEW_ROWS = 64
+# Past this many, no kernel of ours takes a quantized weight's product from cuBLAS.
+MOST_FUSED_ROWS = max(traits.fused_rows for traits in TRAITS.values())
+FUSED_TENSOR_CAPABILITY = (7, 5)  # the oldest whose tensor cores those kernels can use
 
 
 def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:

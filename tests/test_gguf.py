@@ -13,7 +13,10 @@ from precision_select.dtypes import BF16
 from .support import error, gguf_values, limit, normal, on_host_and_devices, random_blocks, to_host, wide
 
 gguf = pytest.importorskip("gguf")
+from bench.gguf_writing import finish, write_gguf  # noqa: E402
+
 UP = "blk.0.ffn_up.weight"
+HUGE = struct.pack("<Q", 2**60)
 BLOCKS = {
     UP: ("q4_k", (24, 512)),
     "blk.0.ffn_up_exps.weight": ("q8_0", (3, 8, 64)),
@@ -37,10 +40,7 @@ def write(path, blocks=BLOCKS, dense=DENSE):
             writer.add_tensor(name, values.view(np.uint8), raw_dtype=kinds.BF16)
         else:
             writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
@@ -103,8 +103,13 @@ def patched(content, offset, format, value):
         (lambda content: patched(content, 4, "<Q", 500), f"K of tensor '{UP}' must be a multiple .* 256; got 500"),
         (lambda content: patched(content, 12, "<Q", 25), f"tensor '{UP}' has the wrong block count"),
         (lambda content: patched(content, 12, "<Q", 23), f"tensor '{UP}' has the wrong block count"),
-        (lambda content: patched(content, 20, "<I", 999), f"tensor '{UP}' has the unknown type 999"),
-        (lambda content: patched(content, 20, "<I", 15), f"tensor '{UP}' has the type Q8_K, which cannot be"),
+        (lambda content: content[:4] + b"\0\0\0\3" + content[8:], "its byte order is not this machine's"),
+        (lambda content: content[:8] + HUGE + content[16:], f"counts {2**60} tensors"),
+        (lambda content: content[:16] + HUGE + content[24:], f"counts {2**60} keys"),
+        (
+            lambda content: content.replace(b"\x08\0\0\0\2" + bytes(7), b"\x08\0\0\0" + HUGE, 1),
+            f"counts {2**60} items in metadata 'tokenizer.ggml.tokens'",
+        ),
     ],
 )
 def test_damaged_files(model, capsys, damage, message):
@@ -113,6 +118,75 @@ def test_damaged_files(model, capsys, damage, message):
         ps.load_gguf(model, device="cpu")
     assert main(["explain", str(model)]) == 2
     assert capsys.readouterr().err == f"precision-select: {raised.value}\n"
+
+
+@pytest.mark.parametrize(("code", "message"), [(999, "the unknown type 999"), (15, "the type Q8_K, which cannot be")])
+def test_a_type_that_cannot_be_decoded_hides_no_other_tensor(model, capsys, code, message):
+    model.write_bytes(patched(model.read_bytes(), 20, "<I", code))
+    weights = ps.load_gguf(model, device="cpu")
+    assert list(weights) == [*BLOCKS, *DENSE] and weights["output.weight"].shape == (8192, 512)
+    with pytest.raises(ValueError, match=f"model.gguf: tensor '{UP}' has {message}"):
+        weights[UP]
+    assert main(["explain", str(model), "--gpu", "geforce"]) == 0
+    printed = capsys.readouterr()
+    assert "5 weights" in printed.out and f"tensor '{UP}' has {message}" in printed.err
+
+
+def test_text_that_is_not_utf8_hides_nothing_else(model):
+    content = model.read_bytes().replace("é".encode(), b"\xff\xfe", 1).replace(b"attn_q", b"attn_\xff")
+    model.write_bytes(content)
+    weights = ps.load_gguf(model, device="cpu")
+    tokens = weights.metadata["tokenizer.ggml.tokens"]
+    assert (weights.metadata["general.architecture"], len(tokens), tokens[0], tokens[:1]) == ("llama", 2, "a", ["a"])
+    for ask in (lambda: tokens[-1], lambda: tokens[:], lambda: list(tokens)):
+        with pytest.raises(ValueError, match=r"model.gguf: metadata 'tokenizer.ggml.tokens'\[1\] is not UTF-8: b'.xff"):
+            ask()
+    assert weights[UP].shape == (24, 512)
+    with pytest.raises(ValueError, match=r"the name of tensor .* is not UTF-8"):
+        weights[r"blk.0.attn_\xff.weight"]
+
+    model.write_bytes(content.replace(b"llama", b"ll\xe4ma", 1))
+    metadata = ps.load_gguf(model, device="cpu").metadata
+    assert metadata["tokenizer.ggml.tokens"][0] == "a" and "general.architecture" in metadata
+    with pytest.raises(ValueError, match=r"'general\.architecture' is not UTF-8"):
+        metadata.get("general.architecture")
+
+
+def test_metadata_of_every_type_is_what_the_gguf_package_reads(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    writer.add_custom_alignment(256)
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.ARRAY}:
+        value = {"S": "Ġé\0", "B": True, "F": -0.1, "I": -100, "U": 200}[kind.name[0]]
+        writer.add_key_value(f"one.{kind.name}", value, kind)
+        writer.add_key_value(f"many.{kind.name}", [value] * 3, gguf.GGUFValueType.ARRAY, kind)
+    writer.add_array("nested", [[1, 2], [3]])
+    writer.add_tensor("w", normal(3, 5))
+    finish(writer)
+    weights, fields = ps.load_gguf(path, device="cpu"), gguf.GGUFReader(path).fields
+    theirs = {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}
+    assert json.dumps(weights.metadata) == json.dumps({**theirs, "nested": [[1, 2], [3]]})
+    np.testing.assert_array_equal(weights["w"].dequantize(), normal(3, 5))
+
+
+def test_a_vocabulary_is_not_decoded_until_it_is_asked_for(tmp_path):
+    tokens = [f"Ġ{index}" for index in range(50_000)]
+    path = write_gguf(tmp_path / "m.gguf", "llama", {"tokenizer.ggml.tokens": tokens}, [])
+    tracemalloc.start()
+    weights = ps.load_gguf(path, device="cpu")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(tokens) and weights.metadata["tokenizer.ggml.tokens"] == tokens
+
+
+@on_host_and_devices
+def test_an_opened_file_can_be_pickled(place, model, monkeypatch):
+    monkeypatch.chdir(model.parent)
+    weights = ps.load_gguf(model.name, device="cpu" if place.is_host else 0)
+    values, stored = to_host(weights[UP].dequantize()), pickle.dumps(weights)
+    monkeypatch.chdir("/")
+    copy = pickle.loads(stored)
+    assert len(stored) < 1000 and copy.metadata == weights.metadata and repr(copy[UP]) == repr(weights[UP])
+    np.testing.assert_array_equal(to_host(copy[UP].dequantize()), values)
 
 
 def test_any_damage_to_the_header_is_a_clear_error_or_harmless(tmp_path):

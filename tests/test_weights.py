@@ -15,6 +15,7 @@ from precision_select.planning import gemm_plans, unpacking
 from .support import (
     EMULATED,
     HOST,
+    Place,
     error,
     everywhere,
     gemms_of,
@@ -61,31 +62,6 @@ def test_inputs_are_ggufs_values_rounded_to_the_target_type(place, name, precisi
     normal_range = np.abs(values) > top
     np.testing.assert_array_equal(seen[normal_range], (wide((values / top).astype(dtype)) * top)[normal_range])
     assert np.all(np.abs(seen - values)[~normal_range] <= np.broadcast_to(top, values.shape)[~normal_range] * 2**-8)
-
-
-@on_devices
-@pytest.mark.parametrize("name", DECODED)
-@pytest.mark.parametrize("tokens", [1, 8])
-def test_decoding_is_fused(place, observed, name, tokens):
-    k = 1280 + FORMATS[name].block_values
-    weight, values = random_weight(place, name, 23, k)
-    x, bias = normal(tokens, k), normal(23)
-    decision = ps.select(place.put(x), weight.T)
-    assert (decision.precision, decision.source) == ("f32_f32", "shape") and "fused" in decision.reason
-    assert error(ps.linear(place.put(x), weight, place.put(bias)), wide(x) @ values.T + bias, -1) < 1e-6
-    assert not gemms_of(observed)
-
-
-@on_devices
-@pytest.mark.parametrize(("name", "tokens"), list(zip(DECODED, itertools.cycle([9, 16, 1, 33, 64]), strict=False)))
-def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens):
-    k = 1280 + FORMATS[name].block_values
-    weight, values = random_weight(place, name, 45, k)
-    x, bias = normal(tokens, k), normal(45)
-    assert "fused" in ps.select(place.put(x), weight.T, precision="bf16").reason
-    result = ps.linear(place.put(x), weight, place.put(bias), precision="bf16")
-    assert error(result, wide(x.astype(BF16)) @ wide(values.astype(BF16)).T + bias, -1) < 3e-6
-    assert not gemms_of(observed)
 
 
 @everywhere
@@ -158,7 +134,7 @@ def test_a_large_weight_is_dequantized_in_parts(place, observed, monkeypatch, pr
     monkeypatch.setattr(unpacking, "MAX_DEQUANTIZED_BYTES", 2**15)
     monkeypatch.setattr(host_lines, "SLAB_BYTES", 2**15)
     weight, values = random_weight(place, "q4_0", 150, 256)
-    x, y, bias = normal(65, 256), normal(9, 150), normal(150)
+    x, y, bias = normal(129, 256), normal(9, 150), normal(150)
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
     assert error(result, wide(x) @ values.T + bias) < limit(precision)
     assert error(ps.matmul(place.put(y), weight, precision=precision), wide(y) @ values) < limit(precision)
@@ -173,9 +149,9 @@ def test_other_formats_go_through_the_host_once(place, name):
     with pytest.warns(UserWarning, match=rf"{name} has no GPU decoder.* 0\.1 MiB of GPU memory"):
         weight, values = random_weight(place, name, 64, 512)
     np.testing.assert_array_equal(to_host(weight.dequantize()), values)
-    for tokens, allowed in ((2, 1e-6), (16, limit("bf16_f32"))):
+    for tokens, precision, allowed in ((2, None, 1e-6), (16, None, limit("bf16_f32")), (16, "f16_f32", 6e-4)):
         x = normal(tokens, 512)
-        assert error(ps.linear(place.put(x), weight), wide(x) @ values.T) < allowed
+        assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < allowed
 
 
 @everywhere
@@ -240,6 +216,44 @@ def test_rows_and_experts(place):
         expert[1.5]
     with pytest.raises(ValueError, match=r"w must be one weight, such as w\[0\]"):
         ps.linear(place.put(x), stack)
+
+
+@on_devices
+@pytest.mark.filterwarnings("ignore:.*has no GPU decoder")
+@pytest.mark.parametrize("name", ["q6_k", "iq2_xs"])
+def test_moving_a_quantized_weight(place, name):
+    weight, values = random_weight(Place(HOST), name, 2, 5, 256)
+    moved, x = weight.to("cuda"), normal(2, 256)
+    assert weight.to("cpu") is weight and moved.to(0) is moved and "on GPU 0" in repr(moved)
+    assert (moved.nbytes == weight.nbytes) == FORMATS[name].has_decoder
+    assert error(ps.linear(place.put(x), moved[1]), wide(x) @ values[1].T) < 1e-6
+    back = moved.T.to("cpu")
+    np.testing.assert_array_equal(back.dequantize(), values.mT)
+    assert error(ps.matmul(x, moved[1].T.to("cpu")), wide(x) @ values[1].T) < 1e-6
+    with pytest.raises(ValueError, match="device must be"):
+        weight.to("cuda:99")
+
+
+@on_devices
+@pytest.mark.parametrize(("precision", "dtype"), [*itertools.product(ps.Precision, (F16, F32)), ("f64_f64", F64)])
+def test_moving_a_prepared_weight(place, precision, dtype):
+    dense = (normal(13, 77, dtype=F64) * np.logspace(-3, 3, 13)[:, None]).astype(dtype)
+    x = normal(9, 77, dtype=dtype if dtype == F64 else F32)
+    exact, allowed = wide(x) @ wide(dense).T, limit(precision, x.dtype)
+    for start, device, end in ((dense, 0, place), (place.put(dense), "cpu", Place(HOST))):
+        moved = ps.prepare(start, precision=precision).T.to(device)
+        assert ps.select(end.put(x), moved).precision == precision
+        assert error(ps.matmul(end.put(x), moved), exact, axis=0) < 2 * allowed
+        assert error(moved.dequantize(), wide(dense).T, axis=0) < allowed
+
+
+@on_devices
+def test_a_moved_weight_is_still_measured_against_its_original(place):
+    x = np.resize(np.float32([1, -1]), (16, 256))
+    dense = 1 + x * np.float32(2**-9)  # in BF16, all ones
+    for start, device, end in ((dense, 0, place), (place.put(dense), "cpu", Place(HOST))):
+        with pytest.raises(ValueError, match="measured"):
+            ps.linear(end.put(x), ps.prepare(start, precision="bf16").to(device), tolerance=1.5e-2)
 
 
 @on(HOST)

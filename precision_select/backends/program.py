@@ -37,10 +37,10 @@ class Program:
         size = plan.scratch_bytes + workspace
         self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
 
-    def run(self, library: Library, slots: list[int]) -> None:
+    def run(self, library: Library, slots: list[int], alpha: complex = 1) -> None:
         """`enqueue`, whichever device is current."""
         with self.device.made_current():
-            self.enqueue(library, slots, 1, 1)
+            self.enqueue(library, slots, alpha, 1)
 
     def enqueue(self, library: Library, slots: list[int], alpha: complex, beta: complex) -> None:
         """Put the steps on the library's current stream. `slots` has an entry to fill for the scratch."""

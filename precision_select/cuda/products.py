@@ -1,36 +1,59 @@
 """Launches that compute a whole product."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from ..dtypes import F32
+from ..dtypes import F16, F32
+from .fused_tilings import Tiling
 from .launches import THREADS, Extent, Launch, launch, merged, source_name, type_name
-from .views import View, ceil_div, round_up
-
-# The oldest that has the BF16 instruction of fused_bf16.cu.
-FUSED_TENSOR_CAPABILITY = (8, 0)
+from .views import View, ceil_div
 
 
-def fused_product(x: View, weight: View, out: View, bias: View | None, tensor_cores: bool = False) -> Launch:
-    """out = x @ weight + bias for single matrices. `x` must allow vectors, and be BF16 for the tensor cores."""
-    rows, warps = (32, 8) if tensor_cores else (4, 4)
-    if not tensor_cores and out.rows > 1 and weight.format and weight.format.block_values <= 64:
-        rows = 8  # these formats leave registers free, and are otherwise held up by reading x
+class Fusing(NamedTuple):
+    """What a fused kernel does beside multiplying."""
+
+    bias: View | None = None
+    has_alpha: bool = False
+    exponents: View | None = None  # of the rows of x
+
+
+def fused_product(
+    x: View, weight: View, outs: Sequence[View], fusing: Fusing, tiling: Tiling, tensor_cores: bool
+) -> Launch:
+    """x @ weight for single matrices, with one of the evenly spaced `outs` for each slice of K.
+
+    `x` must allow vectors, and have 16 bits for the tensor cores. A weight without a format is FP32.
+    """
+    (bias, has_alpha, exponents), out, shared_bytes = fusing, outs[0], tiling.shared_bytes(x, weight)
+    token_blocks, chunks = ceil_div(out.rows, tiling.tokens), ceil_div(x.columns, tiling.chunk)
+    alignment = tiling.chunk_alignment(weight)
     return launch(
-        "fused_bf16" if tensor_cores else "fused_f32",
-        grid=Extent(ceil_div(out.columns, rows)),
-        block=Extent(32 * warps),
+        "fused_tiles" if tensor_cores else "fused_f32",
+        grid=Extent(ceil_div(out.columns, tiling.rows) * token_blocks, tiling.slices),
+        block=Extent(tiling.threads),
+        shared_bytes=shared_bytes,
         shape=out.shape,
-        views={"X": x, "WEIGHT": weight, "OUT": out, "BIAS": bias},
-        settings={"k": x.columns},
+        views={"X": x, "WEIGHT": weight, "OUT": out, "BIAS": bias, "X_EXPONENTS": exponents},
+        settings={
+            "k": x.columns,
+            "token_blocks": token_blocks,
+            "slice_chunks": ceil_div(chunks, tiling.slices),
+            "slice_stride": outs[1].offset - out.offset if tiling.slices > 1 else 0,
+        },
         macros={
-            "SOURCE": source_name(weight.T),
+            "SOURCE": source_name(weight.T)
+            if weight.format
+            else f"Expanded<{alignment}, {int(tensor_cores and x.dtype == F16)}>",
             "X_TYPE": type_name(x.dtype),
             "OUT_TYPE": type_name(out.dtype),
+            "HAS_ALPHA": int(has_alpha),
             "HAS_BIAS": int(bias is not None),
             "BIAS_TYPE": type_name(bias.dtype if bias else F32),
-            "TOKENS": round_up(out.rows, 8 if tensor_cores else 1),
-            "ROWS": rows,
-            "WARPS": warps,
+            "SCALED": int(exponents is not None),
+            "CHUNK_ALIGNMENT": alignment,
+            "SHARED_BYTES": shared_bytes,
+            **{name.upper(): value for name, value in tiling._asdict().items() if name != "slices"},
         },
     )
 

@@ -1,12 +1,16 @@
 """Decisions for a shape, or for every weight of a GGUF file."""
 
+import warnings
 from typing import Any
 
+from ..dtypes import F32
 from ..errors import BadValueError
 from ..runtime import lookup
 from ..runtime.options import Keywords
 from ..specs import Spec
-from ..weights.gguf_file import read_gguf
+from ..text import printable
+from ..weights.gguf_header import Unreadable
+from ..weights.gguf_shards import read_model
 from .plain import decision_data
 
 
@@ -18,14 +22,18 @@ def explain_product(m: int, n: int, k: int, a_type: Any, b_type: Any, keywords: 
 
 def explain_model(path: str, tokens: int, activations: Any, keywords: Keywords) -> dict[str, Any]:
     """Each weight's name is its op. Only the file's header is read."""
-    weights = []
-    for name, entry in read_gguf(path)[1].items():
-        if entry.is_weight:
+    weights, unreadable = [], []
+    for name, entry in read_model(path).entries.items():
+        if isinstance(entry, Unreadable):
+            unreadable.append(entry.because)
+        elif entry.is_weight:
             n, k = entry.shape[-2:]
-            operands = Spec((tokens, k), activations), Spec((k, n), entry.type)
+            operands = Spec((tokens, k), activations), Spec((k, n), entry.type if entry.has_whole_blocks else F32)
             try:
                 decision = lookup.select(*operands, keywords._replace(op=name))
             except BadValueError as error:
                 raise BadValueError(f"for tensor {name!r}: {error}") from error
             weights.append({"name": name, "type": entry.type.name, "shape": entry.shape, **decision_data(decision)})
+    for because in unreadable:
+        warnings.warn(printable(f"{because}; it is left out"), stacklevel=2)
     return {"path": path, "tokens": tokens, "weights": weights}

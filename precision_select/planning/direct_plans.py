@@ -3,16 +3,16 @@
 import itertools
 import math
 
-from ..cuda.conversions import convert_rows
-from ..cuda.products import FUSED_TENSOR_CAPABILITY, fused_product, tiny_products
-from ..cuda.views import View
-from ..dtypes import F32, is_complex, working_dtype
-from ..precisions import TRAITS, Method, Precision, is_tiny_batch
+from ..cuda.fused_tilings import tiling_for
+from ..cuda.products import Fusing, fused_product, tiny_products
+from ..cuda.views import EXPONENT, View, round_up
+from ..dtypes import F32, is_complex, is_double, working_dtype
+from ..precisions import FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision, is_tiny_batch
 from .plan import Plan, PlanBuilder
 from .product import Product
-from .staging import add_finish, without_hazards
+from .staging import Conversion, Staged, add_finish, guard_of, without_hazards
 
-_LONGEST_FUSED_ROW = 2**29  # the kernels count its bytes in 32 bits
+_LONGEST_FUSED_ROW = 2**27  # the kernels count its bytes in 31 bits
 
 
 def direct_plan(product: Product, method: Method, capability: tuple[int, int]) -> Plan | None:
@@ -23,7 +23,7 @@ def direct_plan(product: Product, method: Method, capability: tuple[int, int]) -
     if product.a.columns == 0:
         add_finish(plan, without_hazards(plan, product, "c", "bias"))
     elif _can_fuse(product, method, capability):
-        _add_fused(plan, without_hazards(plan, product, "c", "bias"), method.precision)
+        _add_fused(plan, without_hazards(plan, product, "c", "bias"), method.precision, capability)
     elif _are_tiny(product, method.precision):
         _add_tiny(plan, without_hazards(plan, product, "c", "bias", "a", "b"))
     else:
@@ -44,21 +44,37 @@ def _can_fuse(product: Product, method: Method, capability: tuple[int, int]) -> 
     )
 
 
-def _add_fused(plan: PlanBuilder, product: Product, precision: Precision) -> None:
+def _add_fused(plan: PlanBuilder, product: Product, precision: Precision, capability: tuple[int, int]) -> None:
     """A few rows times a quantized weight, which is read in its blocks."""
-    x, tensor_cores = without_hazards(plan, product, "a").a, TRAITS[precision].tensor_cores
-    if not x.allows_vectors() or (tensor_cores and x.dtype != precision.input_dtype):
-        source, x = x, plan.reserve(precision.input_dtype, x.shape)
-        plan.steps.append(convert_rows(source, x))
+    (x, exponents), tensor_cores = _fused_input(plan, product, precision), TRAITS[precision].tensor_cores
+    # The kernels work in FP32, so they leave a double's range and precision to the last pass.
+    late_exponents = exponents if is_double(product.a.dtype) else None
+    batch = list(itertools.product(*map(range, x.shape[:-2])))
+    tiling = tiling_for(x.first_matrix(), _matrix_at(product.b, batch[0]), tensor_cores, capability)
     results = [view.dtype for view in (product.out, product.bias) if view]
-    direct = not product.has_alpha and product.c is None and working_dtype(*results) == F32
-    sums = product.out if direct else plan.reserve(F32, product.out.shape)
-    for index in itertools.product(*map(range, x.shape[:-2])):
-        tokens, weight, out = (_matrix_at(view, index) for view in (x, product.b, sums))
-        bias = _matrix_at(product.bias, index) if product.bias and direct else None
-        plan.steps.append(fused_product(tokens, weight, out, bias, tensor_cores))
+    direct = tiling.slices == 1 and not (product.c or late_exponents) and working_dtype(*results) == F32
+    sums = [product.out] if direct else [plan.reserve(F32, product.out.shape) for _ in range(tiling.slices)]
+    for index in batch:
+        tokens, weight, *outs = (_matrix_at(view, index) for view in (x, product.b, *sums))
+        fusing = Fusing(
+            bias=_matrix_at(product.bias, index) if product.bias and direct else None,
+            has_alpha=product.has_alpha and direct,
+            exponents=_matrix_at(exponents, index) if exponents and not late_exponents else None,
+        )
+        plan.steps.append(fused_product(tokens, weight, outs, fusing, tiling, tensor_cores))
     if not direct:
-        add_finish(plan, product, sums)
+        add_finish(plan, product, *sums, scales=(Staged(x, late_exponents), Staged(product.b.T)))
+
+
+def _fused_input(plan: PlanBuilder, product: Product, precision: Precision) -> tuple[View, View | None]:
+    """x as the kernel reads it, and its rows' exponents if it is scaled."""
+    source = without_hazards(plan, product, "a").a
+    if source.allows_vectors() and (source.dtype == precision.input_dtype or not TRAITS[precision].tensor_cores):
+        return source, None
+    x = plan.reserve(precision.input_dtype, source.shape, round_up(source.columns, 8))
+    exponents = None if guard_of(source, precision) is Guard.NONE else plan.reserve(EXPONENT, (*x.shape[:-1], 1))
+    Conversion(source, x, exponents, precision, "left").add_along_rows(plan)
+    return x, exponents
 
 
 def _are_tiny(product: Product, precision: Precision) -> bool:

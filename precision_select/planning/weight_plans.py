@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..cuda.finishing import finish
 from ..cuda.gathering import Picks, take_rows
 from ..cuda.views import EXPONENT, Packing, Slot, View, dense_view, round_up
 from ..dtypes import DType, working_dtype
@@ -58,6 +59,12 @@ def dequantize_plan(weight: View) -> Plan:
     """It fills a dense array in slot OUT, of the weight's working type."""
     out = dense_view(Slot.OUT, working_dtype(weight.dtype), weight.shape)
     return Plan(() if 0 in weight.shape else (unpack_into(weight, out),))
+
+
+def scaling_plan(dtype: DType, size: int) -> Plan:
+    """It multiplies the values in slot OUT by alpha."""
+    values = dense_view(Slot.OUT, dtype, (1, size))
+    return Plan((finish(values, [values], alpha=True),) if size else ())
 
 
 def rows_plan(weight: View, picks: Picks, count: int) -> Plan:

@@ -23,7 +23,7 @@ _GEMM_LAUNCHES = 1.7
 _KERNEL_LATENCY_US = 2.5
 _SCALAR_RAMP_US = 6
 _UNALIGNED_TF32_SLOWDOWN = 4.5
-_FUSED_BF16_SLOWDOWN = 2
+_FUSED_TENSOR_SLOWDOWN = 2
 _SMALLEST_TILE, _SMALLEST_INT8_TILE = 16, 64
 _MODULAR_KERNELS, _MODULAR_EFFICIENCY = 11, 0.85
 _BALANCING_KERNELS = 3  # on ordinary data they move next to nothing
@@ -45,7 +45,7 @@ def cost_curve(problem: Problem, precision: Precision, piece: int | None, rates:
 def _on_our_kernels(problem: Problem, precision: Precision, per_term: float, rates: Rates) -> Curve:
     a, b, n, k = problem.a, problem.b, problem.n, problem.k
     # On tensor cores, x is converted first.
-    kernels, slowdown = (2, _FUSED_BF16_SLOWDOWN) if TRAITS[precision].tensor_cores else (1, 1)
+    kernels, slowdown = (2, _FUSED_TENSOR_SLOWDOWN) if TRAITS[precision].tensor_cores else (1, 1)
 
     def curve(m: int) -> float:
         read = a.matrices * m * k * a.bytes_per_value + b.matrices * k * n * b.bytes_per_value

@@ -2,7 +2,7 @@
 
 import functools
 
-from ..precisions import BY_ACCURACY, TRAITS, Guard, Method, Precision
+from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision
 from .accuracy import expected_error, working_error
 from .automatic import ShapeRule, by_card
 from .defaults import class_default
@@ -21,6 +21,8 @@ class Chooser:
     def __init__(self, request: Request) -> None:
         if request.gpu is None:  # the host has no fused kernels
             request = request._replace(problem=request.problem._replace(along_blocks=False))
+        elif request.gpu.compute_capability < FUSED_TENSOR_CAPABILITY:
+            request = request._replace(problem=request.problem._replace(fuses_on_tensor_cores=False))
         if request.rule and request.rule.value == CLASS:
             request = request._replace(any_shape=True, measured=None)
         self.request, self.estimates = request, Estimates(request)
@@ -35,7 +37,7 @@ class Chooser:
     def decide(self, rows: int | None = None) -> tuple[Decision, str | None]:
         """The decision, and a warning if a card lacks what was asked of it.
 
-        `rows` stands in for the problem's M. Both must then be more than FEW_ROWS.
+        `rows` stands in for the problem's M. Both must then be too many for a fused kernel.
         """
         choice, warning = self.choose(rows)
         if choice not in self._decisions:

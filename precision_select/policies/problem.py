@@ -41,6 +41,7 @@ class Problem(NamedTuple):
     k: int
     out_dtype: DType
     along_blocks: bool = True  # whether a quantized b's blocks run along K, and a is an array
+    fuses_on_tensor_cores: bool = True  # whether the card has that kernel
 
     @property
     def dtypes(self) -> list[DType]:
@@ -66,7 +67,8 @@ class Problem(NamedTuple):
     def is_fused_in(self, precision: Precision) -> bool:
         """Whether there are few enough rows against a quantized weight for this precision's fused kernel."""
         few = self.batch * self.m <= (TRAITS[precision].fused_rows or -1)
-        return few and self.is_quantized and self.along_blocks and not self.is_complex
+        has_kernel = self.fuses_on_tensor_cores or not TRAITS[precision].tensor_cores
+        return few and has_kernel and self.is_quantized and self.along_blocks and not self.is_complex
 
     @property
     def own_precision(self) -> Precision | None:

@@ -75,7 +75,7 @@ class DeviceProduct:
             slots[_SKETCH] = operands.weight(self._validated.swapped)._sketch_address
         with device.made_current():
             slots[_TOTALS], mailbox = device.mailbox()
-            program.enqueue(library, slots, operands.alpha, operands.beta)
+            program.enqueue(library, slots, self._validated.whole_alpha(operands), operands.beta)
             device.cuda.runtime.streamSynchronize(library.stream(device.index))
         return Totals.of(_TOTALS_LAYOUT.unpack_from(mailbox))
 

@@ -36,8 +36,8 @@ class HostProduct:
             check_writable(self.library, given.out)
         sums = host.multiply(*self._lines(given), decision._method, self._matrices, decision.out_dtype)
         c, bias = self._addends(given)
-        shape = self._validated.geometry.result
-        result = host.finish(sums.reshape(shape), given.alpha, given.beta, c, bias, decision.out_dtype)
+        shape, alpha = self._validated.geometry.result, self._validated.whole_alpha(given)
+        result = host.finish(sums.reshape(shape), alpha, given.beta, c, bias, decision.out_dtype)
         return self.library.from_numpy(result) if given.out is None else self._write(result, given.out)
 
     def probe(self, rows: int, operands: Operands, slots: list[int], result: Any, careful: bool, round: int) -> Totals:
@@ -53,7 +53,7 @@ class HostProduct:
             sketch = operands.weight(validated.swapped)._host_sketch(validated.along_rows)
         a, b = (b, a) if validated.swapped else (a, b)
         return host_probes.totals(
-            a, b, as_matrices(self.library.to_numpy(result)), operands.alpha, addends, sketch, round
+            a, b, as_matrices(self.library.to_numpy(result)), validated.whole_alpha(operands), addends, sketch, round
         )
 
     def store(self, rows: int, result: Any, out: Any) -> None:

@@ -46,7 +46,7 @@ def product_of(arguments: Arguments, validated: Validated, circumstances: Circum
         out=as_result(stored_view(Slot.OUT, arguments.out) if arguments.out else fresh),
         c=as_result(stored_view(Slot.C, arguments.c)) if arguments.c and reads_c else None,
         bias=as_result(stored_view(Slot.BIAS, arguments.bias)) if arguments.bias else None,
-        has_alpha=circumstances.has_alpha,
+        has_alpha=circumstances.has_alpha or bool(validated.weights_with_factor),
         alpha_is_zero=circumstances.alpha_is_zero,
         overlapped=circumstances.overlaps.inputs,
         c_is_out=circumstances.overlaps.c_is_out and reads_c,

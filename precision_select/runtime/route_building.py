@@ -13,7 +13,7 @@ from .product_views import Circumstances
 from .requests import decide
 from .routable import Routable
 from .routes import DeviceRoute, Runner
-from .row_counts import NOMINAL_ROWS, varying_rows, with_rows
+from .row_counts import nominal_rows, varying_rows, with_rows
 from .validation import Arguments, Validated, validate
 
 CACHED_FAMILIES = 1024
@@ -56,7 +56,7 @@ class Prospect:
 def build_prospect(arguments: Arguments, circumstances: Circumstances, options: Options) -> Prospect:
     if rows := varying_rows(arguments):
         try:
-            family = family_of(with_rows(arguments, NOMINAL_ROWS), circumstances, options)
+            family = family_of(with_rows(arguments, nominal_rows(arguments)), circumstances, options)
         except (TypeError, ValueError):
             pass  # raised again below, with the caller's own shapes in the message
         else:

@@ -66,6 +66,7 @@ class DeviceRoute(Route):
         self._program, self._device, self._library = program, program.device, validated.library
         self._allocate = self._library.allocator(shape, decision.out_dtype, self._device.index)
         self._scaled_weights = [(slot, EXPONENT_SLOTS[slot]) for slot in validated.scaled_weights]
+        self._whole_alpha = validated.whole_alpha if validated.weights_with_factor else None
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -84,5 +85,7 @@ class DeviceRoute(Route):
             self._library.written(out)
         for weight, exponents in self._scaled_weights:
             slots[exponents] = operands[weight]._exponents_address
+        if self._whole_alpha:
+            alpha = self._whole_alpha(operands)
         self._program.enqueue(self._library, slots, alpha, beta)
         return out

@@ -1,18 +1,21 @@
 """The same call with another M, as when a model gets a sequence of another length."""
 
 from ..arrays.base import Signature
-from ..precisions import FEW_ROWS
-from .validation import Arguments
+from ..precisions import FEW_ROWS, MOST_FUSED_ROWS
+from .validation import Arguments, encoding_of
 
-# Stands for any M that `varying_rows` finds.
-NOMINAL_ROWS = FEW_ROWS + 1
+
+def nominal_rows(arguments: Arguments) -> int:
+    """The least M that `varying_rows` finds, which stands for them all."""
+    encoding = encoding_of(arguments.b)
+    return (MOST_FUSED_ROWS if encoding and encoding.is_quantized else FEW_ROWS) + 1
 
 
 def varying_rows(arguments: Arguments) -> int | None:
     """M, if the call multiplies more than a few evenly spaced rows on a GPU by one matrix."""
     a, b, c, bias, out, _ = arguments
     assert isinstance(a, Signature) and isinstance(b, Signature)
-    if a.device is None or len(a.shape) < 2 or len(b.shape) != 2 or (rows := a.shape[-2]) <= FEW_ROWS:
+    if a.device is None or len(a.shape) < 2 or len(b.shape) != 2 or (rows := a.shape[-2]) < nominal_rows(arguments):
         return None
     if a.detail or (bias and bias.detail) or not _is_stacked(a):
         return None

@@ -41,6 +41,11 @@ class Validated(NamedTuple):
     encoding: Encoding | None  # of that weight, or of the one on the right
     along_rows: bool  # K runs along that weight's stored rows
     scaled_weights: tuple[Slot, ...]
+    weights_with_factor: tuple[Slot, ...]
+
+    def whole_alpha(self, operands: tuple[Any, ...]) -> complex:
+        """The call's alpha, times its weights' factors."""
+        return math.prod((operands[slot]._factors[0] for slot in self.weights_with_factor), start=operands[5])
 
     @property
     def weight_slot(self) -> Slot:
@@ -80,7 +85,8 @@ def validate(arguments: Arguments, requested_dtype: DType | None) -> Validated:
     problem = Problem(a, b, math.prod(geometry.batch), m, n, geometry.k, out_dtype, may_fuse)
     encodings = {Slot.A: encoding_of(arguments.a), Slot.B: encoding_of(arguments.b)}
     scaled = tuple(slot for slot, found in encodings.items() if found and found.scaled)
-    return Validated(geometry, problem, library, device, swapped, encoding, along_rows, scaled)
+    with_factor = tuple(slot for slot, found in encodings.items() if found and found.has_factor)
+    return Validated(geometry, problem, library, device, swapped, encoding, along_rows, scaled, with_factor)
 
 
 def is_encoded(operand: Signature | Spec) -> bool:
@@ -108,7 +114,7 @@ def common_place(named: dict[str, Signature]) -> tuple[Library, int | None]:
         if other.device != first.device or not (is_weight or other.library is first.library):
             error = BadTypeError if other.library is not first.library else MismatchError
             advice = (
-                "build the Weight from an array that is there, or pass device= to load_gguf"
+                "move the Weight with its to(device), or pass device= to load_gguf"
                 if is_weight
                 else "move it with cupy.asarray (inside `with cupy.cuda.Device(n)`), cupy.asnumpy, "
                 "torch.as_tensor or Tensor.to"

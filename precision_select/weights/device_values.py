@@ -12,18 +12,26 @@ from ..backends.program import Program
 from ..backends.resources import DeviceResources, resources_of
 from ..cuda.gathering import Picks
 from ..cuda.views import EXPONENT, Slot, View, slot_addresses
-from ..dtypes import working_dtype
+from ..dtypes import DType, working_dtype
 from ..errors import UnavailableError
-from ..planning.weight_plans import dequantize_plan, rows_plan
+from ..planning.weight_plans import dequantize_plan, rows_plan, scaling_plan
 from ..specs import Shape
 
 
 class DeviceValues:
     """`view` is in slot B, with any stack of experts as one tall matrix."""
 
-    def __init__(self, view: View, address: int, exponents_address: int, device: int, library: Library) -> None:
+    def __init__(
+        self,
+        view: View,
+        address: int,
+        exponents_address: int,
+        device: int,
+        library: Library,
+        factors: tuple[float, ...],
+    ) -> None:
         self._view, self._address, self._exponents_address = view, address, exponents_address
-        self._device, self._library = resources_of(device), library
+        self._device, self._library, self._factors = resources_of(device), library, factors
 
     def whole(self, shape: Shape) -> Any:
         return self._run(_program(self._view, None, 0, self._device), shape)
@@ -47,7 +55,8 @@ class DeviceValues:
         return self._run(program, shape, index_address=library.address(index))
 
     def _run(self, program: Program, shape: Shape, first_row: int = 0, index_address: int = 0) -> Any:
-        values = self._library.empty(shape, working_dtype(self._view.dtype), self._device.index)
+        dtype = working_dtype(self._view.dtype)
+        values = self._library.empty(shape, dtype, self._device.index)
         slots = slot_addresses(
             a=index_address,
             b=self._address + first_row * self._view.strides[0],
@@ -55,9 +64,18 @@ class DeviceValues:
             out=self._library.address(values),
         )
         program.run(self._library, slots)
+        for index, factor in enumerate(self._factors):
+            size = math.prod(shape) // len(self._factors)
+            part = slot_addresses(out=slots[Slot.OUT] + index * size * dtype.itemsize)
+            _scaling(dtype, size, self._device).run(self._library, part, factor)
         return values
 
 
 @functools.lru_cache(maxsize=256)
 def _program(weight: View, picks: Picks | None, count: int, device: DeviceResources) -> Program:
     return Program(dequantize_plan(weight) if picks is None else rows_plan(weight, picks, count), device)
+
+
+@functools.lru_cache(maxsize=256)
+def _scaling(dtype: DType, size: int, device: DeviceResources) -> Program:
+    return Program(scaling_plan(dtype, size), device)

@@ -17,6 +17,7 @@ class Encoding:
     transposed: bool = False
     sketched: bool = False  # it keeps its original's products with the probes, to measure a tolerance against
     thawed: bool = False  # a prepared weight's values, for whatever precision a call decides on
+    has_factor: bool = False  # which multiplies what is stored, and joins a product's alpha
 
     @property
     def is_quantized(self) -> bool:

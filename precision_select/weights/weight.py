@@ -7,8 +7,11 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ..arrays import library_of, require_library
 from ..arrays.base import NUMPY, Described, Library
+from ..arrays.cupy_arrays import CupyLibrary, cupy_library
 from ..backends.host_lines import Lines
 from ..backends.host_probes import part_of_sketch
 from ..cuda.views import Slot
@@ -20,6 +23,8 @@ from .device_views import value_view
 from .encoding import Encoding
 from .host_blocks import dequantize_on_host
 from .indexing import checked_index
+from .places import parse_device
+from .storing import Stored, from_host, prepared_again
 
 # A traced product can hold only tensors and text, so it names a weight by a handle that no other process has.
 by_handle: weakref.WeakValueDictionary[str, "Weight"] = weakref.WeakValueDictionary()
@@ -32,16 +37,27 @@ class Weight:
     # NumPy and PyTorch should refuse a weight, not read it row by row as a sequence.
     __array_ufunc__ = None
 
-    def __init__(self, data: Any, shape: Shape, encoding: Encoding, exponents: Any = None, sketch: Any = None) -> None:
-        """`shape` and `data` are as stored, even when the weight is transposed."""
-        self._data, self._exponents, self._sketch = data, exponents, sketch
+    def __init__(
+        self,
+        data: Any,
+        shape: Shape,
+        encoding: Encoding,
+        exponents: Any = None,
+        sketch: Any = None,
+        factors: tuple[float, ...] = (),
+    ) -> None:
+        """`shape` and `data` are as stored, even when the weight is transposed.
+
+        `factors` multiply the values: one for all, or one for each expert.
+        """
+        self._data, self._exponents, self._sketch, self._factors = data, exponents, sketch, factors
         self._library = require_library(data, "the data")
         stored = self._library.signature(data)
         # The dtype of a view of blocks is only a label; its elements are reached through the format.
         self._stored = stored._replace(shape=shape, dtype=F32 if encoding.blocks else stored.dtype)
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._sketch_address = 0 if sketch is None else self._library.address(sketch)
-        self._see_as(encoding, self._library.address(data))
+        self._see_as(replace(encoding, has_factor=bool(factors)), self._library.address(data))
         self._transpose: Weight | None = self.T  # now, as compiled code could not make it
 
     def _see_as(self, encoding: Encoding, address: int) -> None:
@@ -57,7 +73,7 @@ class Weight:
         by_handle[self._handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Weight, (self._data, self._stored.shape, self._encoding, self._exponents, self._sketch)
+        return Weight, tuple(self._parts())
 
     def __repr__(self) -> str:
         prepared = f", prepared for {self._encoding.prepared}" if self._encoding.prepared else ""
@@ -84,6 +100,23 @@ class Weight:
         """The values as a new array where the weight is: float32, or wider if they are."""
         return self._values(self._library)
 
+    def to(self, device: Any) -> "Weight":
+        """The same weight on "cpu", "cuda:N" or the GPU of that index; this one, if it is there already."""
+        if (target := parse_device(device)) == self._stored.device:
+            return self
+        own, encoding = self._library, self._encoding
+        # NumPy has no device and CuPy has no host.
+        is_one_sided = own is NUMPY or isinstance(own, CupyLibrary)
+        library = own if not is_one_sided else NUMPY if target is None else cupy_library()
+        if encoding.prepared is None:
+            stored = self._parts()._replace(data=own.download(self._data))
+            return Weight(*from_host(stored, library, target, "this weight"))
+        values = self._data if self._stored.device is None else self._on_device(own).whole(self._stored.shape)
+        stored = prepared_again(own.download(values), library, target, encoding)
+        sketch = None if self._sketch is None else library.from_numpy(own.download(self._sketch), target)
+        encoding = replace(stored.encoding, sketched=encoding.sketched)
+        return Weight(*stored._replace(encoding=encoding, sketch=sketch, factors=self._factors))
+
     def __getitem__(self, rows: Any) -> Any:
         """The values of some rows, as for an embedding; of a stack of experts, one expert's `Weight`."""
         if self._encoding.transposed:
@@ -92,15 +125,19 @@ class Weight:
         if len(self.shape) > 2:
             if index.ndim:
                 raise BadTypeError(must_be("the index of an expert", "one integer", rows))
-            return Weight(self._data[int(index)], self.shape[1:], self._encoding)
+            factors = (self._factors[int(index)],) if len(self._factors) > 1 else self._factors
+            return Weight(self._data[int(index)], self.shape[1:], self._encoding, factors=factors)
         # Rows named by a tensor come back as a tensor.
         library = library_of(rows) or NUMPY
         if library is NUMPY or library.signature(rows).device != self._stored.device:
             library = self._library
         if self._stored.device is not None:
-            return self._on_device(library).rows(index)
-        values = self._decoded(self._library.to_numpy(self._data)[index.ravel()])
-        return library.from_numpy(values.astype(working_dtype(values.dtype)).reshape(*index.shape, self.shape[1]))
+            return self._on_device(library, self._factors).rows(index)
+        values = self._host_values(self._library.to_numpy(self._data)[index.ravel()])
+        return library.from_numpy(values.reshape(*index.shape, self.shape[1]))
+
+    def _parts(self) -> Stored:
+        return Stored(self._data, self._stored.shape, self._encoding, self._exponents, self._sketch, self._factors)
 
     def _describe(self) -> Described:
         return self._described
@@ -119,13 +156,12 @@ class Weight:
 
     def _values(self, library: Library) -> Any:
         if self._stored.device is None:
-            values = self._decoded(self._library.to_numpy(self._data))
-            values = library.from_numpy(values.astype(working_dtype(values.dtype), copy=not self._encoding.blocks))
+            values = library.from_numpy(self._host_values(self._library.to_numpy(self._data)))
         else:
-            values = self._on_device(library).whole(self._stored.shape)
+            values = self._on_device(library, self._factors).whole(self._stored.shape)
         return values.swapaxes(-1, -2) if self._encoding.transposed else values
 
-    def _on_device(self, library: Library) -> DeviceValues:
+    def _on_device(self, library: Library, factors: tuple[float, ...] = ()) -> DeviceValues:
         stored = self._stored
         assert stored.device is not None
         tall = stored._replace(
@@ -134,14 +170,21 @@ class Weight:
             detail=replace(self._encoding, transposed=False),
         )
         return DeviceValues(
-            value_view(Slot.B, tall), self._described[1], self._exponents_address, stored.device, library
+            value_view(Slot.B, tall), self._described[1], self._exponents_address, stored.device, library, factors
         )
 
     def _decoded(self, data: Any) -> Any:
         return dequantize_on_host(data, self._encoding.blocks) if self._encoding.blocks else data
 
+    def _host_values(self, data: Any) -> Any:
+        values = self._decoded(data)
+        values = values.astype(working_dtype(values.dtype), copy=not self._encoding.blocks)
+        if self._factors:
+            values *= np.reshape(self._factors, (-1,) + (1,) * (values.ndim - 1)).astype(values.dtype)
+        return values
+
     def _host_lines(self) -> Lines:
-        """Its rows, as it is seen."""
+        """Its rows, as it is seen but without its factor."""
         data, encoding, blocks = self._library.to_numpy(self._data), self._encoding, self._encoding.blocks
 
         def read(start: int, stop: int) -> Any:

@@ -39,6 +39,10 @@ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
     return sum;
 }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return (low | (unsigned long long)high << 32) >> shift % 32;
+}
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = low | (unsigned long long)high << 32;
     unsigned result = 0;
@@ -69,6 +73,9 @@ inline bool __syncthreads_or(bool own) {
     return own;
 }
 
+// The warps of a block keep step here, so all take a branch that one of them needs.
+inline bool __any_sync(unsigned, bool own) { return __syncthreads_or(own); }
+
 inline void __threadfence() {}
 template <class T> T atomicAdd(T* total, T value) {
     const T before = *total;
@@ -88,6 +95,8 @@ inline int atomicMax(int* largest, int value) {
 
 inline char* dynamic_shared() { return dynamic_shared_memory; }
 
+template <class T> T kept(T value) { return value; }
+
 inline float add(float a, float b) { return a + b; }
 inline float multiply(float a, float b) { return a * b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -98,17 +107,43 @@ inline unsigned pack_halves(float low, float high) {
     return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
 }
 
-inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <bool IS_HALF> void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     static unsigned tiles[1024][6];
     memcpy(tiles[threadIdx.x], a, sizeof(a));
     tiles[threadIdx.x][4] = b0, tiles[threadIdx.x][5] = b1;
     __syncthreads();
     const unsigned warp = threadIdx.x / 32 * 32, lane = threadIdx.x % 32;
     auto element = [&](unsigned line, unsigned k, unsigned word) {
-        return same_bits<float>(tiles[warp + 4 * line + k % 8 / 2][word] >> 16 * (k % 2) << 16);
+        const unsigned bits = tiles[warp + 4 * line + k % 8 / 2][word] >> 16 * (k % 2);
+        return IS_HALF ? half_to_float(bits) : same_bits<float>(bits << 16);
     };
     for (unsigned i = 0; i < 4; ++i)
         for (unsigned k = 0; k < 16; ++k)
             sums[i] += element(lane / 4, k, i / 2 + k / 8 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 8);
     __syncthreads();
+}
+
+// A copy spoils its target at once and arrives as late as it may, so that a missing wait or barrier shows.
+struct Copies {
+    struct { uint4 bytes; unsigned to, group; } under_way[128];
+    unsigned started, arrived, groups;
+};
+static Copies copies_of_thread[512];
+
+inline void start_copy(unsigned to, const char* from, unsigned present = 16) {
+    Copies& own = copies_of_thread[threadIdx.x];
+    if (size_t(from) % 16 || own.started - own.arrived == 128) __builtin_trap();
+    auto& copy = own.under_way[own.started++ % 128] = {{}, to, own.groups};
+    memcpy(&copy.bytes, from, present);
+    *reinterpret_cast<uint4*>(dynamic_shared() + to) = {~0u, ~0u, ~0u, ~0u};
+}
+
+inline void end_group_of_copies() { ++copies_of_thread[threadIdx.x].groups; }
+
+template <int LATEST> void await_copies() {
+    Copies& own = copies_of_thread[threadIdx.x];
+    for (; own.arrived != own.started && own.groups - own.under_way[own.arrived % 128].group > LATEST; ++own.arrived) {
+        const auto& copy = own.under_way[own.arrived % 128];
+        memcpy(dynamic_shared() + copy.to, &copy.bytes, 16);
+    }
 }

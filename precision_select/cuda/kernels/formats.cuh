@@ -14,6 +14,19 @@ struct At {
 
 DEVICE const u8* operator+(const u8* address, At at) { return address + at.own + at.constant; }
 
+// A place in shared memory, in the same two parts.
+struct Staged {
+    u32 own, constant;
+
+    DEVICE Staged operator+(int bytes) const { return {own, constant + bytes}; }
+    DEVICE Staged operator+(At at) const { return {own + at.own, constant + at.constant}; }
+};
+
+template <class T> DEVICE T load(const u8* address) { return __ldg(reinterpret_cast<const T*>(address)); }
+template <class T> DEVICE T load(Staged place) {
+    return *reinterpret_cast<const T*>(dynamic_shared() + place.own + place.constant);
+}
+
 // Eight bytes, worked on side by side.
 struct Bytes {
     u32 low, high;
@@ -32,22 +45,31 @@ struct Octet {
     f32 scale, offset;
 };
 
-template <int ALIGNMENT> DEVICE u32 load_word(const u8* address) {
-    if constexpr (ALIGNMENT >= 4) return __ldg(reinterpret_cast<const u32*>(address));
-    else if constexpr (ALIGNMENT == 2) {
-        const u16* halves = reinterpret_cast<const u16*>(address);
-        return __byte_perm(__ldg(halves), __ldg(halves + 1), 0x5410);
-    } else return __ldg(address) | __ldg(address + 1) << 8 | __ldg(address + 2) << 16 | __ldg(address + 3) << 24;
+template <int ALIGNMENT> DEVICE Bytes load_unaligned(const u8* address) {
+    auto word = [](const u8* at) -> u32 {
+        if (ALIGNMENT == 2) return __byte_perm(load<u16>(at), load<u16>(at + 2), 0x5410);
+        return load<u8>(at) | load<u8>(at + 1) << 8 | load<u8>(at + 2) << 16 | load<u8>(at + 3) << 24;
+    };
+    return {word(address), word(address + 4)};
 }
 
-template <int ALIGNMENT> DEVICE Bytes load_bytes(const u8* address) {
+// Here it is safe to read the words around them.
+template <int> DEVICE Bytes load_unaligned(Staged place) {
+    const u32 start = place.own + place.constant % 4;
+    const Staged words = {start & ~3u, place.constant & ~3u};
+    const u32 first = load<u32>(words), second = load<u32>(words + 4), third = load<u32>(words + 8);
+    return {__funnelshift_r(first, second, 8 * start), __funnelshift_r(second, third, 8 * start)};
+}
+
+template <int ALIGNMENT, class Address> DEVICE Bytes load_bytes(Address address) {
     if constexpr (ALIGNMENT >= 8) {
-        const uint2 words = __ldg(reinterpret_cast<const uint2*>(address));
+        const uint2 words = load<uint2>(address);
         return {words.x, words.y};
-    } else return {load_word<ALIGNMENT>(address), load_word<ALIGNMENT>(address + 4)};
+    } else if constexpr (ALIGNMENT == 4) return {load<u32>(address), load<u32>(address + 4)};
+    else return load_unaligned<ALIGNMENT>(address);
 }
 
-DEVICE f32 load_half(const u8* address) { return half_to_float(__ldg(reinterpret_cast<const u16*>(address))); }
+template <class Address> DEVICE f32 load_half(Address address) { return half_to_float(load<u16>(address)); }
 
 // Bit i of the mask becomes bit 4 of byte i.
 DEVICE Bytes fifth_bits(u32 mask) {
@@ -82,72 +104,76 @@ DEVICE Bytes doubled_fp4(Bytes codes) {
 }
 
 // 2 * RUN codes in RUN bytes: first all the low nibbles, then all the high ones.
-template <int ALIGNMENT, int RUN> DEVICE Bytes nibbles(const u8* codes, At at) {
+template <int ALIGNMENT, int RUN, class Address> DEVICE Bytes nibbles(Address codes, At at) {
     return load_bytes<ALIGNMENT>(codes + at / (2 * RUN) * RUN + at % RUN).field(at / RUN % 2 * 4, 4);
 }
 
 // 128 two-bit codes in each 32 bytes, a plane of 32 at a time.
-template <int ALIGNMENT> DEVICE Bytes bit_pairs(const u8* codes, At at, u32 to = 0) {
+template <int ALIGNMENT, class Address> DEVICE Bytes bit_pairs(Address codes, At at, u32 to = 0) {
     return load_bytes<ALIGNMENT>(codes + at / 128 * 32 + at % 32).field(at / 32 % 4 * 2, 2, to);
 }
 
-// The values and bytes of a block; the code that means zero; whether octets have an offset; and how many octets,
-// how many values apart, come from the same bytes.
-template <u32 V, u32 B, u32 Z, bool HAS_OFFSET, u32 SHARING, u32 DISTANCE> struct Layout {
+// The values and bytes of a block; the code that means zero; the power of two that no code is further from it;
+// whether octets have an offset; and how many octets, how many values apart, come from the same bytes.
+template <u32 V, u32 B, u32 Z, int BITS, bool HAS_OFFSET, u32 SHARING, u32 DISTANCE> struct Layout {
     static constexpr u32 VALUES = V, BYTES = B, ZERO = Z, OCTETS = SHARING, APART = DISTANCE;
+    static constexpr int LEVEL_BITS = BITS;
     static constexpr bool OFFSET = HAS_OFFSET, LOOKS_UP = false;
+    static constexpr bool HAS_SHORT_SCALE = true;  // times 257 * 128 or, with ZERO below 128, 128 + ZERO, it is exact
 };
 
 // half scale, 16 bytes of nibbles
-struct q4_0 : Layout<32, 18, 8, false, 2, 16> {
-    static DEVICE Octet decode(const u8* block, At at) { return {nibbles<2, 16>(block + 2, at), load_half(block)}; }
+struct q4_0 : Layout<32, 18, 8, 3, false, 2, 16> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        return {nibbles<2, 16>(block + 2, at), load_half(block)};
+    }
 };
 
 // half scale, half offset, 16 bytes of nibbles
-struct q4_1 : Layout<32, 20, 0, true, 2, 16> {
-    static DEVICE Octet decode(const u8* block, At at) {
+struct q4_1 : Layout<32, 20, 0, 4, true, 2, 16> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         return {nibbles<4, 16>(block + 4, at), load_half(block), load_half(block + 2)};
     }
 };
 
 // half scale, 32 fifth bits, 16 bytes of nibbles
-struct q5_0 : Layout<32, 22, 16, false, 2, 16> {
-    static DEVICE Octet decode(const u8* block, At at) {
-        return {nibbles<2, 16>(block + 6, at) | fifth_bits(__ldg(block + 2 + at / 8)), load_half(block)};
+struct q5_0 : Layout<32, 22, 16, 4, false, 2, 16> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        return {nibbles<2, 16>(block + 6, at) | fifth_bits(load<u8>(block + 2 + at / 8)), load_half(block)};
     }
 };
 
 // half scale, half offset, 32 fifth bits, 16 bytes of nibbles
-struct q5_1 : Layout<32, 24, 0, true, 2, 16> {
-    static DEVICE Octet decode(const u8* block, At at) {
-        const Bytes codes = nibbles<8, 16>(block + 8, at) | fifth_bits(__ldg(block + 4 + at / 8));
+struct q5_1 : Layout<32, 24, 0, 5, true, 2, 16> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        const Bytes codes = nibbles<8, 16>(block + 8, at) | fifth_bits(load<u8>(block + 4 + at / 8));
         return {codes, load_half(block), load_half(block + 2)};
     }
 };
 
 // half scale, 32 signed bytes
-struct q8_0 : Layout<32, 34, 128, false, 1, 8> {
-    static DEVICE Octet decode(const u8* block, At at) {
+struct q8_0 : Layout<32, 34, 128, 7, false, 1, 8> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         const Bytes codes = load_bytes<2>(block + 2 + at);
         return {{codes.low ^ 0x80808080u, codes.high ^ 0x80808080u}, load_half(block)};
     }
 };
 
 // 16 bytes of 4-bit scale and minimum, 64 bytes of bit pairs, half scale, half scale of the minima
-struct q2_k : Layout<256, 84, 0, true, 4, 32> {
-    static DEVICE Octet decode(const u8* block, At at) {
-        const u32 group = __ldg(block + at / 16);
+struct q2_k : Layout<256, 84, 0, 2, true, 4, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        const u32 group = load<u8>(block + at / 16);
         return {bit_pairs<4>(block + 16, at), load_half(block + 80) * f32(group & 15),
                 -load_half(block + 82) * f32(group >> 4)};
     }
 };
 
 // 32 bytes of third bits, 64 of bit pairs, 16 six-bit scales (8 bytes of nibbles, 4 of bit pairs), half scale
-struct q3_k : Layout<256, 110, 4, false, 4, 32> {
-    static DEVICE Octet decode(const u8* block, At at) {
+struct q3_k : Layout<256, 110, 4, 2, false, 4, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         const At group = at / 16;
-        const int low = __ldg(block + 96 + group % 8) >> (group / 8 * 4) & 15;
-        const int high = __ldg(block + 104 + group % 4) >> (group / 4 * 2) & 3;
+        const int low = load<u8>(block + 96 + group % 8) >> (group / 8 * 4) & 15;
+        const int high = load<u8>(block + 104 + group % 4) >> (group / 4 * 2) & 3;
         const Bytes codes = bit_pairs<2>(block + 32, at) | load_bytes<2>(block + at % 32).field(at / 32, 1, 2);
         return {codes, load_half(block + 108) * f32((low | high << 4) - 32)};
     }
@@ -155,53 +181,52 @@ struct q3_k : Layout<256, 110, 4, false, 4, 32> {
 
 // The head of Q4_K and Q5_K: two halves, then 8 six-bit scales and minima. The first four of each fill the low
 // bits of a word; the last four keep their nibbles in the third word and their top bits above the first four.
-DEVICE Octet with_six_bit_scales(const u8* block, At at, Bytes codes) {
-    const uint2 first = __ldg(reinterpret_cast<const uint2*>(block));
-    const uint2 second = __ldg(reinterpret_cast<const uint2*>(block + 8));
+template <class Address> DEVICE Octet with_six_bit_scales(Address block, At at, Bytes codes) {
+    const uint4 head = load<uint4>(block);
     const At group = at / 32;
     auto pick = [=](u32 word, u32 nibble_word) {
         const u32 late = (nibble_word & 0x0F0F0F0Fu) | (word >> 2 & 0x30303030u);
         return f32(__byte_perm(word & 0x3F3F3F3Fu, late, group) & 0xFF);
     };
-    return {codes, half_to_float(u16(first.x)) * pick(first.y, second.y),
-            -half_to_float(u16(first.x >> 16)) * pick(second.x, second.y >> 4)};
+    return {codes, half_to_float(u16(head.x)) * pick(head.y, head.w),
+            -half_to_float(u16(head.x >> 16)) * pick(head.z, head.w >> 4)};
 }
 
 // that head, 128 bytes of nibbles
-struct q4_k : Layout<256, 144, 0, true, 2, 32> {
-    static DEVICE Octet decode(const u8* block, At at) {
+struct q4_k : Layout<256, 144, 0, 4, true, 2, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         return with_six_bit_scales(block, at, nibbles<8, 32>(block + 16, at));
     }
 };
 
 // that head, 32 bytes of fifth bits, 128 bytes of nibbles
-struct q5_k : Layout<256, 176, 0, true, 2, 32> {
-    static DEVICE Octet decode(const u8* block, At at) {
+struct q5_k : Layout<256, 176, 0, 5, true, 2, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         const Bytes fifth = load_bytes<8>(block + 16 + at % 32).field(at / 32, 1, 4);
         return with_six_bit_scales(block, at, nibbles<8, 32>(block + 48, at) | fifth);
     }
 };
 
 // 128 bytes of nibbles, 64 of upper bit pairs, 16 signed scales, half scale
-struct q6_k : Layout<256, 210, 32, false, 4, 32> {
-    static DEVICE Octet decode(const u8* block, At at) {
-        const int group = __ldg(reinterpret_cast<const signed char*>(block + 192 + at / 16));
+struct q6_k : Layout<256, 210, 32, 5, false, 4, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        const int group = load<signed char>(block + 192 + at / 16);
         return {nibbles<2, 64>(block, at) | bit_pairs<2>(block + 128, at, 4), load_half(block + 208) * f32(group)};
     }
 };
 
 // half scale, 16 bytes of nibbles
-struct iq4_nl : Layout<32, 18, 128, false, 2, 16> {
+struct iq4_nl : Layout<32, 18, 128, 7, false, 2, 16> {
     static constexpr bool LOOKS_UP = true;
-    static DEVICE Octet decode(const u8* block, At at) {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         return {nonlinear_levels(nibbles<2, 16>(block + 2, at)), load_half(block)};
     }
 };
 
 // half scale, 8 six-bit scales (2 bytes of bit pairs, 4 of nibbles), 128 bytes of nibbles
-struct iq4_xs : Layout<256, 136, 128, false, 2, 16> {
+struct iq4_xs : Layout<256, 136, 128, 7, false, 2, 16> {
     static constexpr bool LOOKS_UP = true;
-    static DEVICE Octet decode(const u8* block, At at) {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
         const Bytes head = load_bytes<8>(block);
         const At group = at / 32;
         const int scale = (head.high >> group * 4 & 15) | (head.low >> (16 + group * 2) & 3) << 4;
@@ -210,18 +235,18 @@ struct iq4_xs : Layout<256, 136, 128, false, 2, 16> {
 };
 
 // E8M0 scale, 16 bytes of nibbles
-struct mxfp4 : Layout<32, 17, 128, false, 2, 16> {
-    static constexpr bool LOOKS_UP = true;
-    static DEVICE Octet decode(const u8* block, At at) {
-        return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(__ldg(block)) - 128)};
+struct mxfp4 : Layout<32, 17, 128, 4, false, 2, 16> {
+    static constexpr bool LOOKS_UP = true, HAS_SHORT_SCALE = false;
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(load<u8>(block)) - 128)};
     }
 };
 
 // four unsigned E4M3 scales, 32 bytes of nibbles
-struct nvfp4 : Layout<64, 36, 128, false, 2, 8> {
+struct nvfp4 : Layout<64, 36, 128, 4, false, 2, 8> {
     static constexpr bool LOOKS_UP = true;
-    static DEVICE Octet decode(const u8* block, At at) {
-        const u32 bits = __ldg(block + at / 16);
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        const u32 bits = load<u8>(block + at / 16);
         // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.
         const f32 scale = bits == 0x7F ? 0.0f : half_to_float(u16((bits & 0x7F) << 7)) * 128.0f;
         return {doubled_fp4(nibbles<4, 8>(block + 4, at)), scale};

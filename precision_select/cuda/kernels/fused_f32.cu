@@ -1,69 +1,35 @@
-// The fused product in FP32, for TOKENS rows of x.
-// A warp takes ROWS rows of the weight, so that each value of x that it loads is used ROWS times.
-#include "fused.cuh"
+// The fused product in FP32.
+#include "streaming.cuh"
 
-typedef Dense<X_TYPE, true> Tokens;
-
-// Eight rows need more registers for many tokens, for a format with a table, and with some cards' compilers.
-#if __CUDA_ARCH__ >= 860 && __CUDA_ARCH__ < 1000
-constexpr bool IS_CROWDED = ROWS > 4 && (TOKENS > 4 || SOURCE::LOOKS_UP);
-#else
-constexpr bool IS_CROWDED = ROWS > 4;
-#endif
-constexpr int LEAST_BLOCKS = (TOKENS <= 4 ? 4 : 3) - IS_CROWDED;
-
-extern "C" __global__ void __launch_bounds__(32 * WARPS, LEAST_BLOCKS) fused_f32(const Args args) {
-    const i64 first_row = i64(blockIdx.x) * ROWS;
-    // A turn covers whole blocks, so a thread's place within its block never changes.
-    constexpr u32 TURN = WARPS * 32 * 8 * SOURCE::OCTETS;
-    const u32 start = bundle_start(threadIdx.x);
-    const char* rows[ROWS];
+extern "C" __global__ void __launch_bounds__(THREADS, 1) fused_f32(const Args args) {
+    const Lane lane(args);
+    f32 sums[LANE_ROWS][TOKENS] = {};
+    stream(args, lane, [&](const Step& step) {
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) rows[r] = weight_row(args, first_row + r);
-    const char* tokens = args.start[X];
-
-    f32 sums[ROWS][TOKENS] = {};
-#pragma unroll 1
-    for (u32 column = start; column < args.settings.k; column += TURN) {
-        SOURCE::Raw raw[SOURCE::OCTETS][ROWS];
+        for (u32 n = 0; n < LANE_OCTETS; ++n) {
+            f32 weights[LANE_ROWS][8];
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
+            for (u32 r = 0; r < LANE_ROWS; ++r) SOURCE::unpack_quickly(step.octet(r, n), weights[r]);
 #pragma unroll
-            for (int o = 0; o < SOURCE::OCTETS; ++o)
-                raw[o][r] = SOURCE::fetch_present(rows[r], start, o * SOURCE::APART);
-            rows[r] += SOURCE::bytes_of(TURN);
-        }
+            for (u32 token = 0; token < TOKENS; ++token) {
+                X_TYPE x[8];
+                step.load_inputs({0, token}, n, x);
 #pragma unroll
-        for (int o = 0; o < SOURCE::OCTETS; ++o) {
-            f32 weights[ROWS][8];
-#pragma unroll
-            for (int r = 0; r < ROWS; ++r) SOURCE::unpack(raw[o][r], weights[r]);
-#pragma unroll
-            for (int t = 0; t < TOKENS; ++t) {
-                f32 x[8];
-                Tokens::unpack(Tokens::fetch_present(tokens + t * args.row_step(X), start, o * SOURCE::APART), x);
-#pragma unroll
-                for (int i = 0; i < 8 * ROWS; ++i)
-                    sums[i % ROWS][t] = multiply_add(weights[i % ROWS][i / ROWS], x[i / ROWS], sums[i % ROWS][t]);
+                for (u32 i = 0; i < 8 * LANE_ROWS; ++i) {
+                    f32& sum = sums[i % LANE_ROWS][token];
+                    sum = multiply_add(weights[i % LANE_ROWS][i / LANE_ROWS], cast<f32>(x[i / LANE_ROWS]), sum);
+                }
             }
         }
-        tokens += Tokens::bytes_of(TURN);
-    }
+    });
 
-    __shared__ f32 partial[ROWS * TOKENS][32 * WARPS + 4];
 #pragma unroll
-    for (int i = 0; i < ROWS * TOKENS; ++i) partial[i][threadIdx.x] = sums[i % ROWS][i / ROWS];
-    __syncthreads();
-    // Four neighbouring threads add up one result.
-    for (u32 first = 0; first < ROWS * TOKENS; first += 8 * WARPS) {
-        const u32 result = first + threadIdx.x / 4;
-        f32 sum = 0;
-        if (result < ROWS * TOKENS) {
-#pragma unroll
-            for (int i = 0; i < 8 * WARPS; ++i) sum = add(sum, partial[result][4 * i + threadIdx.x % 4]);
-        }
+    for (u32 i = 0; i < LANE_ROWS * TOKENS; ++i) {
+        f32 sum = sums[i % LANE_ROWS][i / LANE_ROWS];
         sum = add(sum, __shfl_xor_sync(~0u, sum, 1));
         sum = add(sum, __shfl_xor_sync(~0u, sum, 2));
-        if (threadIdx.x % 4 == 0) store_result(args, result / ROWS, first_row + result % ROWS, sum);
+        if (lane.quarter == 0) Results<TOKENS>::part(lane.layer, i / LANE_ROWS, lane.row + i % LANE_ROWS * 8) = sum;
     }
+    __syncthreads();
+    Results<TOKENS>::store(args, lane.first_token, lane.first_row);
 }

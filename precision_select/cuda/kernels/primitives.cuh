@@ -56,14 +56,58 @@ DEVICE unsigned pack_halves(float low, float high) {
     return pair;
 }
 
-// sums (16 x 8) += a (16 x 16) @ b (16 x 8) in BF16, each spread over the warp as PTX's mma.m16n8k16 lays down.
-DEVICE void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+// sums (16 x 8) += a (16 x 16) @ b (16 x 8), each spread over the warp as PTX's mma.m16n8k16 lays down.
+#define MULTIPLY_TILES(TYPES)                                                                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                           \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <bool IS_HALF> DEVICE void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
 #if __CUDA_ARCH__ >= 800
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    if constexpr (IS_HALF) MULTIPLY_TILES("f16.f16");
+    else MULTIPLY_TILES("bf16.bf16");
+#elif __CUDA_ARCH__ >= 750
+    if (!IS_HALF) __trap();  // these cards are never given BF16
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(half ? b1 : b0));
 #else
-    __trap();  // these cards are never given BF16
+    __trap();  // nor these this instruction
+#endif
+}
+
+// The same value, which the compiler now keeps in a register instead of working it out again in each turn of a loop.
+template <class T> DEVICE T kept(T value) {
+    if constexpr (sizeof(T) == 8) asm volatile("mov.b64 %0, %0;" : "+l"(value));
+    else asm volatile("mov.b32 %0, %0;" : "+r"(value));
+    return value;
+}
+
+// Copy 16 aligned bytes to an offset in `dynamic_shared`, with zeros for all but the first `present`.
+// Before capability 8.0 the thread waits for them here. From then on it waits in `await_copies`.
+DEVICE void start_copy(unsigned to, const char* from, unsigned present = 16) {
+#if __CUDA_ARCH__ >= 800
+    const unsigned address = __cvta_generic_to_shared(dynamic_shared()) + to;
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(present));
+#else
+    uint4* target = reinterpret_cast<uint4*>(dynamic_shared() + to);
+    *target = present == 16 ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
+#pragma unroll 1
+    for (unsigned i = 0; i < present % 16; ++i) dynamic_shared()[to + i] = from[i];
+#endif
+}
+
+DEVICE void end_group_of_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;");
+#endif
+}
+
+// Wait for all of this thread's groups but the LATEST.
+template <int LATEST> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(LATEST) : "memory");
 #endif
 }
