@@ -40,7 +40,8 @@ def run_all():
     for name, entry in FORMATS.items():
         if entry.has_decoder:
             weight, values = random_weight(place, name, 7, 3 * entry.block_values)
-            for tokens, precision in ((3, "f32_f32"), (9, "f16_f16"), (11, "bf16_f32")):
+            cases = (3, "f32_f32"), (9, "f16_f16"), (11, "bf16_f32")
+            for tokens, precision in (*cases, (37, "f16_f32")) if name in ("q6_k", "mxfp4") else cases:
                 x = normal(tokens, weight.shape[1])
                 assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(
                     precision

@@ -1,6 +1,7 @@
 """Every kernel compiles with NVRTC for every capability that we support. No GPU is needed."""
 
 import collections
+import itertools
 import re
 
 import numpy as np
@@ -18,10 +19,11 @@ from precision_select.cuda.conversions import (
     convert_rows,
 )
 from precision_select.cuda.finishing import finish
+from precision_select.cuda.fused_tilings import most_shared_bytes, tiling_for
 from precision_select.cuda.gathering import Picks, take_rows
 from precision_select.cuda.head_scaling import narrow_heads, widen_heads
 from precision_select.cuda.probing import PLANES, apply_probes, compare_probes, seed_probes
-from precision_select.cuda.products import fused_product, tiny_products
+from precision_select.cuda.products import Fusing, fused_product, tiny_products
 from precision_select.cuda.repairing import repair_tf32
 from precision_select.cuda.views import EXPONENT, Slot, View, dense_view
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
@@ -35,7 +37,7 @@ from precision_select.specs import Folding
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_bf16=96)
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -48,7 +50,16 @@ def modular_steps(dtype):
     return [step for step in plan.steps if step not in plan.gemms]
 
 
-def sample_kernels():
+def fused(name, tokens, dtype, tensor_cores, capability, n=14336, k=4096):
+    format = FORMATS.get(name)
+    weight = View(Slot.B, F32, (k, n), (1, format.row_bytes(k)), format=format) if format else dense(F32, n, k).T
+    x = dense(dtype, tokens, k)
+    tiling = tiling_for(x, weight, tensor_cores, divmod(capability, 10))
+    fusing = Fusing(dense(F16, tokens, n), True, dense(EXPONENT, tokens, 1) if dtype == F16 and tensor_cores else None)
+    return fused_product(x, weight, [dense(F32, tokens, n)] * tiling.slices, fusing, tiling, tensor_cores)
+
+
+def sample_kernels(capability):
     """Between them, these take each branch of each file."""
     rows, columns = dense(EXPONENT, 8, 1), dense(EXPONENT, 1, 256)
     f16, f32 = dense(F16, 8, 256), dense(F32, 8, 256)
@@ -107,19 +118,21 @@ def sample_kernels():
         survey_levels(f32, scattered, rows, rows, balance),
         apply_probes(scattered, planes, planes),
         tiny_products(*[dense(F32, 2, 8, 8)] * 3),
-        fused_product(f32, f32.T, dense(F32, 8, 8), None),
+        fused("expanded", 8, F64, False, capability),
+        fused("expanded", 64, F16, True, capability, k=77),
         *convert_guarded_columns(f32, f16, Guard.NORM, columns, PLAINLY, reserve, first),
         finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         finish(dense(C128, 8, 255), [dense(C64, 8, 255)], alpha=True, c=dense(F64, 1, 1), bias=dense(F16, 255)),
     ]
     for index, entry in enumerate(entry for entry in FORMATS.values() if entry.has_decoder):
         blocks = View(Slot.B, F32, (8, 256), (entry.row_bytes(256), 1), format=entry)
-        x, out = dense(BF16, 1 + index % 8, 256), dense(F32, 1 + index % 8, 8)
-        fused = fused_product(x, blocks.T, out, f16, tensor_cores=index % 3 == 1)
-        steps.append(fused if index % 3 else convert_rows(blocks, f16, Guard.NORM, rows))
-    for name, tokens in (("q4_1", 8), ("iq4_nl", 4)):  # the most crowded
-        blocks = View(Slot.B, F32, (8, 256), (FORMATS[name].row_bytes(256), 1), format=FORMATS[name])
-        steps.append(fused_product(dense(F32, tokens, 256), blocks.T, dense(F32, tokens, 8), None))
+        if index % 3 == 0:
+            steps.append(convert_rows(blocks, f16, Guard.NORM, rows))
+        elif index % 3 == 1:
+            steps.append(fused(entry.name, 9 * index, (F16, BF16)[index % 2], True, capability))
+        else:
+            steps.append(fused(entry.name, 1 + index % 8, BF16, False, capability))
+    steps += fused("q4_1", 8, F32, False, capability), fused("q4_k", 128, BF16, True, capability)  # the most crowded
     return [step.kernel for step in steps]
 
 
@@ -140,7 +153,7 @@ def compiled(source, capability):
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_kernels_compile_within_their_registers_and_shared_memory(capability):
-    kernels = sample_kernels()
+    kernels = sample_kernels(capability)
     files = {path.name for path in (compiler.resources.files(compiler.__package__) / "kernels").iterdir()}
     assert {kernel.file for kernel in kernels} == {name for name in files if name.endswith(".cu")}
     for kernel in kernels:
@@ -150,6 +163,15 @@ def test_kernels_compile_within_their_registers_and_shared_memory(capability):
             f"{kernel}: {log}"
         )
         assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= MOST_SHARED_BYTES, f"{kernel}: {log}"
+
+
+@pytest.mark.parametrize(("capability", "kibibytes"), [(61, 48), (75, 64), (86, 99), (89, 99), (90, 227), (120, 99)])
+def test_every_fused_kernel_fits_its_cards_shared_memory(capability, kibibytes):
+    assert most_shared_bytes(divmod(capability, 10)) == 1024 * kibibytes
+    names = ["expanded", *(name for name, entry in FORMATS.items() if entry.has_decoder)]
+    inputs = [(1, F32, False), (8, F64, False), *((tokens, F16, True) for tokens in (16, 32, 48, 64, 96, 128))]
+    for name, (tokens, dtype, tensor_cores), n in itertools.product(names, inputs, (100, 14336)):
+        assert fused(name, tokens, dtype, tensor_cores, capability, n, 4352).shared_bytes <= 1024 * kibibytes
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.backends.resources import resources_of
+from precision_select.cuda import compiler
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.formats import FORMATS
 
@@ -40,7 +42,7 @@ def rounded(values, dtype):
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16_f32", BF16), ("f16_f32", F16)])
 @pytest.mark.parametrize(("name", "tokens"), list(zip(DECODED, itertools.cycle([9, 16, 1, 33, 64, 128, 90]))))
 def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens, precision, dtype):
-    k = 1280 + FORMATS[name].block_values
+    k = (2048 if tokens in (33, 90) else 1280) + FORMATS[name].block_values
     weight, values = random_weight(place, name, 45, k)
     x, bias = normal(tokens, k) * np.logspace(-12, 12, tokens, dtype=F32)[:, None], normal(45)
     assert "fused" in ps.select(place.put(x), weight.T, precision=precision).reason
@@ -49,18 +51,34 @@ def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens, 
     assert not gemms_of(observed)
 
 
-@on_gpu
-@pytest.mark.parametrize("name", ["q4_0", "q8_0", "q4_k", "q6_k", "mxfp4"])
-@pytest.mark.parametrize("shape", [(14336, 4096), (4097, 14336), (1000, 2304)])
-def test_the_tilings_of_real_layers(place, name, shape):
-    import cupy
-
+def check_layer(place, name, shape, cases):
     weight = ps.quantized(place.put(random_blocks(name, *shape)), name, shape=shape)
     values = weight.dequantize().astype(F64)
-    for tokens, precision in ((1, "f32_f32"), (4, "f32_f32"), (16, "f16_f32"), (50, "bf16_f32"), (128, "f16_f32")):
-        x = cupy.asarray(normal(tokens, shape[1]) + np.float32(3))
+    for tokens, precision in cases:
+        x = place.put(normal(tokens, shape[1]) + np.float32(3))
         exact = (x.astype(F64) @ values.T).get()
         assert error(ps.linear(x, weight, precision=precision), exact, -1) < limit(precision)
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k", "mxfp4"])
+@pytest.mark.parametrize("shape", [(14336, 4096), (4097, 4352)])
+def test_the_tilings_of_real_layers(place, name, shape):
+    cases = (1, "f32_f32"), (16, "f16_f32"), (30, "bf16_f32"), (50, "bf16_f32"), (128, "f16_f32"), (128, "bf16_f32")
+    check_layer(place, name, shape, cases)
+
+
+@on_gpu
+@pytest.mark.parametrize("name", ["q8_0", "q4_k"])
+@pytest.mark.parametrize("capability", [(7, 5), (8, 6)])
+def test_the_code_and_tilings_for_smaller_cards_on_this_one(place, monkeypatch, fake_modules, name, capability):
+    fake_modules({})  # so that no kernel or plan outlives the test
+    source_of, device = compiler.source_of, resources_of(0)
+    capability = min(capability, device.capability)
+    as_older = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {}{}0\n".format(*capability)
+    monkeypatch.setattr(compiler, "source_of", lambda kernel: as_older + source_of(kernel))
+    monkeypatch.setattr(device, "capability", capability)
+    check_layer(place, name, (4097, 4352), [(1, "f32_f32"), *((tokens, "f16_f32") for tokens in (16, 32, 64, 128))])
 
 
 @on_devices

@@ -1,12 +1,26 @@
-"""How a fused product is shared among blocks and warps."""
+"""How a fused product is shared among blocks and warps.
+
+The first choices were the fastest of several hundred on an H100. Those after them are for less shared memory.
+"""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..dtypes import F16
 from ..formats import Format
 from .views import VECTOR_BYTES, View, ceil_div, round_up
 
-EXPANDED = Format("expanded", 8, 32)
+_EXPANDED = Format("expanded", 8, 32)  # as in kernels/sources.cuh
+_TOKEN_COUNTS = (8, 16, 32, 48, 64, 96, 128)  # each is a kernel to compile
+_FULL_GRID = 512  # of the smallest blocks, which then hide each other's waiting
+_SMALL_WEIGHT = 2**24
+_SHORTEST_SLICE, _MOST_SLICES = 1024, 8
+# For each lane to take whole bytes: the bit of a column that chooses between a byte's two codes.
+_NIBBLE_BITS = {"q4_k": 5, "q5_k": 5, "q8_0": None}
+_USUAL_NIBBLE_BIT = 4
+# In these, lanes that sit side by side already have the most in common.
+_SIDE_BY_SIDE = ("q2_k", "q3_k", "q6_k", "nvfp4", _EXPANDED.name)
 
 
 class Tiling(NamedTuple):
@@ -18,7 +32,7 @@ class Tiling(NamedTuple):
     tiles: int
     step: int
     chunk: int
-    stages: int
+    stages: int = 2
     low_bit: int = 3
     high_bit: int = 4
     slices: int = 1
@@ -32,10 +46,10 @@ class Tiling(NamedTuple):
         return 32 * self.row_warps * self.depth_warps
 
     def chunk_alignment(self, weight: View) -> int:
-        return math.gcd(weight.start_alignment, weight.strides[-1], (weight.format or EXPANDED).row_bytes(self.chunk))
+        return math.gcd(weight.start_alignment, weight.strides[-1], (weight.format or _EXPANDED).row_bytes(self.chunk))
 
     def shared_bytes(self, x: View, weight: View) -> int:
-        covered = (weight.format or EXPANDED).row_bytes(self.chunk) + VECTOR_BYTES - self.chunk_alignment(weight)
+        covered = (weight.format or _EXPANDED).row_bytes(self.chunk) + VECTOR_BYTES - self.chunk_alignment(weight)
         pitch = (ceil_div(covered, VECTOR_BYTES) | 1) * VECTOR_BYTES
         weight_stages = ceil_div(self.stages - 1, self.chunk // self.step) + 1
         of_weight = round_up(weight_stages * self.rows * pitch, 128)
@@ -43,8 +57,73 @@ class Tiling(NamedTuple):
         return max(of_weight + self.stages * self.tokens * self.step * x.dtype.itemsize, of_results)
 
 
+def most_shared_bytes(capability: tuple[int, int]) -> int:
+    """What a block can have, and so about what the blocks on one multiprocessor have between them."""
+    kibibytes = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+    return 1024 * kibibytes.get(capability, 99 if capability > (8, 0) else 48)
+
+
 def tiling_for(x: View, weight: View, tensor_cores: bool, capability: tuple[int, int]) -> Tiling:
-    tokens = x.rows if not tensor_cores else min(max(8, 1 << (x.rows - 1).bit_length()), 128)
-    if not weight.format:
-        return Tiling(min(tokens, 32), 1, 4, 1, 128, 128, 2)
-    return Tiling(tokens, 1, 4, 2, 256, 256, 2) if tokens <= 32 else Tiling(tokens, 2, 2, 2, 128, 256, 2)
+    """For x @ weight, with x as the kernel reads it."""
+    format, room = weight.format or _EXPANDED, most_shared_bytes(capability)
+    is_streaming = not tensor_cores or x.rows <= 16
+    choices = _for_few(x, weight, tensor_cores) if is_streaming else _for_many(x, weight)
+    whole = (choice._replace(chunk=max(choice.chunk, format.block_values)) for choice in choices)
+    sizes = {tiling: tiling.shared_bytes(x, weight) for tiling in whole}
+    # With two blocks on a multiprocessor, one works while the other waits.
+    tiling = next((tiling for tiling, size in sizes.items() if 2 * size < room), min(sizes, key=sizes.__getitem__))
+    # Lanes that are far apart keep more in registers, which FP32 sums for several tokens need themselves.
+    is_crowded = not tensor_cores and x.rows > (2 if format.block_values > 32 else 4)
+    if format.name not in _SIDE_BY_SIDE and not is_crowded:
+        tiling = _with_lanes_apart(tiling, _NIBBLE_BITS.get(format.name, _USUAL_NIBBLE_BIT))
+    return tiling if is_streaming else tiling._replace(slices=_slices(tiling, x, weight))
+
+
+def _token_count(rows: int, most: int = _TOKEN_COUNTS[-1]) -> int:
+    each = ceil_div(rows, ceil_div(rows, most))
+    return next(count for count in _TOKEN_COUNTS if count >= each)
+
+
+def _for_few(x: View, weight: View, tensor_cores: bool) -> Iterator[Tiling]:
+    """Blocks of 16 rows, whose four warps share K."""
+    tokens = _token_count(x.rows) if tensor_cores else x.rows
+    steps_and_stages = [(512, 2), (256, 2), (128, 2)]
+    if ceil_div(weight.columns, 16) < _FULL_GRID and x.columns > 1024:
+        is_light = (weight.format or _EXPANDED).row_bytes(1024) <= 1024 * 5 // 8
+        steps_and_stages.insert(0, (1024, 2) if is_light else (512, 3))
+    for step, stages in steps_and_stages:
+        yield Tiling(tokens, row_warps=1, depth_warps=4, tiles=1, step=step, chunk=step, stages=stages)
+
+
+def _for_many(x: View, weight: View) -> Iterator[Tiling]:
+    """Taller blocks, since each reads all of x."""
+    tokens, fewer = _token_count(x.rows), _token_count(x.rows, most=64)
+    if weight.rows * weight.columns <= _SMALL_WEIGHT:
+        step = 512 if tokens == 32 else 256
+        yield Tiling(fewer, row_warps=2, depth_warps=4, tiles=1, step=step, chunk=step)
+    if tokens == 32:
+        yield Tiling(tokens, row_warps=2, depth_warps=2, tiles=1, step=256, chunk=256)
+    elif tokens <= 64:
+        yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=256, chunk=256)
+    elif not (x.dtype == F16 and weight.format and weight.format.block_values == 256):  # its guard needs registers
+        yield Tiling(tokens, row_warps=2, depth_warps=2, tiles=2, step=128, chunk=256)
+    yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=128, chunk=256)
+    yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=128)
+    yield Tiling(fewer, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=128)
+    yield Tiling(fewer, row_warps=2, depth_warps=2, tiles=1, step=64, chunk=64)
+
+
+def _with_lanes_apart(tiling: Tiling, nibble_bit: int | None) -> Tiling:
+    """As far as a warp's share of a step allows, so that each lane meets few scales."""
+    share = tiling.step // tiling.depth_warps
+    free = [bit for bit in range(3, share.bit_length() - 1) if bit != nibble_bit]
+    return tiling._replace(low_bit=free[-2], high_bit=free[-1]) if len(free) > 1 else tiling
+
+
+def _slices(tiling: Tiling, x: View, weight: View) -> int:
+    """Into how many K is cut, where the weight has too few rows to fill the card."""
+    blocks = ceil_div(weight.columns, tiling.rows) * ceil_div(x.rows, tiling.tokens)
+    wanted = _FULL_GRID // (4 if tiling.depth_warps == 4 else 1 if tiling.tokens == 32 else 2)
+    count = max(1, min(wanted // blocks, x.columns // _SHORTEST_SLICE, _MOST_SLICES))
+    chunks = ceil_div(x.columns, tiling.chunk)
+    return ceil_div(chunks, ceil_div(chunks, count))  # none may be empty
