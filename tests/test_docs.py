@@ -45,6 +45,10 @@ def users_files(tmp_path, monkeypatch):
 def test_python_examples(users_files, code):
     if "import torch" in code:
         pytest.importorskip("torch")
+    if "from_gguf" in code:
+        from .test_from_gguf import original, save
+
+        save("llama.gguf", original())
     names = {}
     exec(code, names)
     assert names.keys() & {"y", "chosen", "x"}

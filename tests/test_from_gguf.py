@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 
 import numpy as np
@@ -43,16 +44,17 @@ def in_q8_0(name, values):
     return gguf.quantize(values, Q8_0), "q8_0"
 
 
+def save(path, model, metadata=(), tensors=(), stored=in_q8_0):
+    """None removes a key or a tensor."""
+    metadata = {**model_metadata(model.config), **dict(metadata)}
+    tensors = {**dict(model_tensors(model, stored)), **dict(tensors)}
+    metadata, tensors = ({key: x for key, x in given.items() if x is not None} for given in (metadata, tensors))
+    return write_gguf(path, model.config.model_type, metadata, tensors.items())
+
+
 @pytest.fixture
 def saved(tmp_path):
-    def save(model, metadata=(), tensors=(), stored=in_q8_0):
-        """None removes a key or a tensor."""
-        metadata = {**model_metadata(model.config), **dict(metadata)}
-        tensors = {**dict(model_tensors(model, stored)), **dict(tensors)}
-        metadata, tensors = ({key: x for key, x in given.items() if x is not None} for given in (metadata, tensors))
-        return write_gguf(tmp_path / "model.gguf", model.config.model_type, metadata, tensors.items())
-
-    return save
+    return functools.partial(save, tmp_path / "model.gguf")
 
 
 def logits_miss(ours, theirs):

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from ..errors import BadValueError, MissingFileError, file_error
 from ..text import printable
 from .gguf_header import Header, Unreadable
-from .gguf_tensors import TensorEntry, in_true_shape, tensor_table
+from .gguf_tensors import TensorEntry, ggml_type_names, in_true_shape, tensor_table
 
 Entries: TypeAlias = dict[str, TensorEntry | Unreadable]
 
@@ -50,6 +50,7 @@ def _bad(path: str, cause: object) -> BadValueError:
 
 
 def _read_file(path: str, access: int) -> _File:
+    type_names = ggml_type_names()
     try:
         with open(path, "rb") as file:
             if not file.seekable():
@@ -57,7 +58,7 @@ def _read_file(path: str, access: int) -> _File:
             if file.read(4) != b"GGUF":
                 raise BadValueError("not a GGUF file: it does not start with the bytes GGUF")
             header = Header(path, mmap.mmap(file.fileno(), 0, access=access))
-        return _File(header, list(tensor_table(header)))
+        return _File(header, list(tensor_table(header, type_names)))
     except OSError as error:
         raise file_error(error) from None
     except ValueError as error:

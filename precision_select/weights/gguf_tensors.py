@@ -40,9 +40,12 @@ class TensorEntry:
         return self.blocks is None or self.shape[-1] % self.blocks.block_values == 0
 
 
-def tensor_table(header: Header) -> Iterator[tuple[str, TensorEntry | Unreadable]]:
+def ggml_type_names() -> dict[int, str]:
     gguf = optional_import("gguf", "reading a GGUF file", "gguf")
-    type_names = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+    return {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+
+
+def tensor_table(header: Header, type_names: dict[int, str]) -> Iterator[tuple[str, TensorEntry | Unreadable]]:
     data = np.frombuffer(header.content, np.uint8)
     by_offset = sorted(header.tensors, key=lambda record: record.offset)  # they lie end to end, but for alignment
     following = dict(itertools.pairwise(by_offset))

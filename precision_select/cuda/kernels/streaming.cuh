@@ -30,7 +30,6 @@ template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order
     static constexpr u32 SLOT = LINES * PITCH, END = START + SLOTS * SLOT;
     static constexpr u32 ACROSS = PIECES < THREADS ? PIECES : THREADS, DOWN = THREADS / ACROSS;
     static_assert(END <= SHARED_BYTES, "the launch gives too little memory");
-    static_assert(PIECES % ACROSS == 0, "a thread's copies are evenly spaced");
 
     const char* from;
     i64 stride;
@@ -56,13 +55,14 @@ template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order
             for (int across = 0; across < 16 * PIECES; across += 16 * ACROSS) {
                 const u32 present = IS_NEAR_END ? max(0, min(bytes_left + before - across, 16)) : 16;
                 const u32 target = filling + (to ^ Order::flips(down, across)) + down * PITCH + across;
-                if (down < rows_left) start_copy(target, row - before + across, present);
+                const bool exists = down < rows_left && (PIECES % ACROSS == 0 || across / 16 + threadIdx.x < PIECES);
+                if (exists) start_copy(target, row - before + across, present);
             }
         }
     }
 
     DEVICE void fill() {
-        if (bytes_left >= int(16 * (PIECES - ACROSS + 1))) copy<false>();
+        if (bytes_left >= int((PIECES - 1) / ACROSS * ACROSS * 16 + 16)) copy<false>();
         else copy<true>();
         from += BYTES, bytes_left -= BYTES, filling = after(filling);
     }
