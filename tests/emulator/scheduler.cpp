@@ -5,7 +5,7 @@ struct Index { unsigned x, y, z; };
 extern "C" {
 Index threadIdx, blockIdx, blockDim, gridDim;
 unsigned exchanged[1024];
-alignas(16) char dynamic_shared_memory[99 * 1024];
+alignas(16) char dynamic_shared_memory[227 * 1024];
 }
 
 static ucontext_t scheduler, threads[1024];
