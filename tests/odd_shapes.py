@@ -1,6 +1,7 @@
 """The workload for compute-sanitizer: every kernel on odd shapes and views."""
 
 import re
+import warnings
 
 import numpy as np
 
@@ -47,6 +48,9 @@ def run_all():
                     precision
                 )
             assert error(weight[place.put(np.array([6, 0]))], values[[6, 0]]) == 0
+    with warnings.catch_warnings(action="ignore"):
+        weight, values = random_weight(place, "iq2_xs", 7, 256)
+    assert error(ps.linear(place.put(x := normal(3, 256)), weight), wide(x) @ values.T) < limit("f32_f32")
     a, b = normal(3, 4099), normal(4099, 67)
     a[1, 0], b[0] = 3.4028e38, 2**-126
     assert error(ps.matmul(*place.put(a, b), precision="tf32"), wide(a) @ wide(b)) < limit("tf32_f32")

@@ -12,7 +12,7 @@ from ..formats import Format
 from .views import VECTOR_BYTES, View, ceil_div, round_up
 
 _EXPANDED = Format("expanded", 8, 32)  # as in kernels/sources.cuh
-_TOKEN_COUNTS = (8, 16, 32, 48, 64, 96, 128)  # each is a kernel to compile
+_TOKEN_COUNTS = (16, 32, 48, 64, 96, 128)  # each is a kernel to compile
 _FULL_GRID = 512  # of the smallest blocks, which then hide each other's waiting
 _SMALL_WEIGHT = 2**24
 _SHORTEST_SLICE, _MOST_SLICES = 1024, 8
@@ -35,6 +35,7 @@ class Tiling(NamedTuple):
     stages: int = 2
     low_bit: int = 3
     high_bit: int = 4
+    least_blocks: int = 1  # on one multiprocessor, which limits the registers
     slices: int = 1
 
     @property
@@ -73,7 +74,7 @@ def tiling_for(x: View, weight: View, tensor_cores: bool, capability: tuple[int,
     # With two blocks on a multiprocessor, one works while the other waits.
     tiling = next((tiling for tiling, size in sizes.items() if 2 * size < room), min(sizes, key=sizes.__getitem__))
     # Lanes that are far apart keep more in registers, which FP32 sums for several tokens need themselves.
-    is_crowded = not tensor_cores and x.rows > (2 if format.block_values > 32 else 4)
+    is_crowded = not tensor_cores and x.rows > 4
     if format.name not in _SIDE_BY_SIDE and not is_crowded:
         tiling = _with_lanes_apart(tiling, _NIBBLE_BITS.get(format.name, _USUAL_NIBBLE_BIT))
     return tiling if is_streaming else tiling._replace(slices=_slices(tiling, x, weight))
@@ -87,12 +88,15 @@ def _token_count(rows: int, most: int = _TOKEN_COUNTS[-1]) -> int:
 def _for_few(x: View, weight: View, tensor_cores: bool) -> Iterator[Tiling]:
     """Blocks of 16 rows, whose four warps share K."""
     tokens = _token_count(x.rows) if tensor_cores else x.rows
+    is_light = (weight.format or _EXPANDED).row_bytes(1024) <= 1024 * 5 // 8
     steps_and_stages = [(512, 2), (256, 2), (128, 2)]
     if ceil_div(weight.columns, 16) < _FULL_GRID and x.columns > 1024:
-        is_light = (weight.format or _EXPANDED).row_bytes(1024) <= 1024 * 5 // 8
         steps_and_stages.insert(0, (1024, 2) if is_light else (512, 3))
+    elif is_light and tokens in (3, 4):
+        steps_and_stages.insert(0, (512, 3))
     for step, stages in steps_and_stages:
-        yield Tiling(tokens, row_warps=1, depth_warps=4, tiles=1, step=step, chunk=step, stages=stages)
+        least_blocks = 1 if tokens > 6 else 7 if tokens <= 2 and step <= 512 else 4
+        yield Tiling(tokens, 1, depth_warps=4, tiles=1, step=step, chunk=step, stages=stages, least_blocks=least_blocks)
 
 
 def _for_many(x: View, weight: View) -> Iterator[Tiling]:

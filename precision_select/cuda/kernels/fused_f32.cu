@@ -1,7 +1,7 @@
 // The fused product in FP32.
 #include "streaming.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) fused_f32(const Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) fused_f32(const Args args) {
     const Lane lane(args);
     f32 sums[LANE_ROWS][TOKENS] = {};
     stream(args, lane, [&](const Step& step) {

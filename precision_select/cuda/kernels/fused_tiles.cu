@@ -1,5 +1,5 @@
 // The fused product on tensor cores, with FP32 accumulation. x is in the input type already, and SCALED if it has
-// exponents. TOKENS is a multiple of 8.
+// exponents. TOKENS is a multiple of 16.
 #include "streaming.cuh"
 
 constexpr bool IS_HALF = same<X_TYPE, f16>;
@@ -57,7 +57,7 @@ struct Guard {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) fused_tiles(const Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) fused_tiles(const Args args) {
     const Lane lane(args);
     Guard guard;
     Sums sums = {};
@@ -88,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) fused_tiles(const Args 
         }
     });
 
-    constexpr u32 SLAB = TOKENS % 16 ? 8 : 16;
+    constexpr u32 SLAB = 16;
 #pragma unroll
     for (u32 first = 0; first < TOKENS; first += SLAB) {
         if (first) __syncthreads();

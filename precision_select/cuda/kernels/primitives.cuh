@@ -86,16 +86,16 @@ template <class T> DEVICE T kept(T value) {
 }
 
 // Copy 16 aligned bytes to an offset in `dynamic_shared`, with zeros for all but the first `present`.
+// Unless that is none, all 16 must be readable.
 // Before capability 8.0 the thread waits for them here. From then on it waits in `await_copies`.
 DEVICE void start_copy(unsigned to, const char* from, unsigned present = 16) {
 #if __CUDA_ARCH__ >= 800
     const unsigned address = __cvta_generic_to_shared(dynamic_shared()) + to;
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(present));
 #else
-    uint4* target = reinterpret_cast<uint4*>(dynamic_shared() + to);
-    *target = present == 16 ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
-#pragma unroll 1
-    for (unsigned i = 0; i < present % 16; ++i) dynamic_shared()[to + i] = from[i];
+    const uint4 all = present ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    auto cut = [=](unsigned word, unsigned at) { return word & __funnelshift_lc(~0u, 0, 8 * (max(present, at) - at)); };
+    *reinterpret_cast<uint4*>(dynamic_shared() + to) = {cut(all.x, 0), cut(all.y, 4), cut(all.z, 8), cut(all.w, 12)};
 #endif
 }
 

@@ -21,6 +21,19 @@ struct AcrossBanks {
     }
 };
 
+// The last row's last piece may reach past the array, so it is read by bytes.
+struct Tail {
+    const char* from;
+    u32 to, present;
+
+    DEVICE void copy() const {
+        u32 words[4] = {};
+#pragma unroll
+        for (u32 i = 0; i < 15; ++i) words[i / 4] |= (i < present ? u32(u8(from[i])) : 0) << i % 4 * 8;
+        *reinterpret_cast<uint4*>(dynamic_shared() + to) = {words[0], words[1], words[2], words[3]};
+    }
+};
+
 // Room from START on for SLOTS runs of BYTES from each of LINES rows, and a thread's share in filling it.
 // A run is copied as the aligned 16-byte pieces that cover it. Past a row's end come zeros, which are zeros in every
 // format. Rows past the last are left as they happen to be, since their results are dropped.
@@ -48,17 +61,20 @@ template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order
 
     template <bool IS_NEAR_END> DEVICE void copy() const {
         const char* row = from;
+        Tail tail = {};
 #pragma unroll
         for (int down = 0; down < LINES; down += DOWN, row += stride) {
             const int before = ALIGNMENT == 16 ? 0 : reinterpret_cast<size_t>(row) % 16;
 #pragma unroll
             for (int across = 0; across < 16 * PIECES; across += 16 * ACROSS) {
+                if (down >= rows_left || (PIECES % ACROSS && across / 16 + threadIdx.x >= PIECES)) continue;
                 const u32 present = IS_NEAR_END ? max(0, min(bytes_left + before - across, 16)) : 16;
                 const u32 target = filling + (to ^ Order::flips(down, across)) + down * PITCH + across;
-                const bool exists = down < rows_left && (PIECES % ACROSS == 0 || across / 16 + threadIdx.x < PIECES);
-                if (exists) start_copy(target, row - before + across, present);
+                if (present % 16 && down == rows_left - 1) tail = {row - before + across, target, present};
+                else start_copy(target, row - before + across, present);
             }
         }
+        if (tail.present) tail.copy();
     }
 
     DEVICE void fill() {
