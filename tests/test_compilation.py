@@ -165,6 +165,13 @@ def test_kernels_compile_within_their_registers_and_shared_memory(capability):
         assert max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0) <= MOST_SHARED_BYTES, f"{kernel}: {log}"
 
 
+@pytest.mark.parametrize("dtype", [F16, BF16, F32])
+@pytest.mark.parametrize("name", ["q4_0", "q4_k", "q6_k", "q8_0"])
+def test_decoding_one_token_keeps_everything_in_registers(name, dtype):
+    succeeded, log = compiled(compiler.source_of(fused(name, 1, dtype, False, 90).kernel), 90)
+    assert succeeded and set(re.findall(r"(\d+) bytes stack frame", log)) == {"0"}, log
+
+
 @pytest.mark.parametrize(("capability", "kibibytes"), [(61, 48), (75, 64), (86, 99), (89, 99), (90, 227), (120, 99)])
 def test_every_fused_kernel_fits_its_cards_shared_memory(capability, kibibytes):
     assert most_shared_bytes(divmod(capability, 10)) == 1024 * kibibytes

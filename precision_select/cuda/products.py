@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..dtypes import F16, F32
 from .fused_tilings import Tiling
 from .launches import THREADS, Extent, Launch, launch, merged, source_name, type_name
-from .views import View, ceil_div
+from .views import VECTOR_BYTES, View, ceil_div
 
 
 class Fusing(NamedTuple):
@@ -52,10 +52,18 @@ def fused_product(
             "BIAS_TYPE": type_name(bias.dtype if bias else F32),
             "SCALED": int(exponents is not None),
             "CHUNK_ALIGNMENT": alignment,
+            "RAGGED_WEIGHT": int(_is_ragged(weight.T)),
+            "RAGGED_X": int(_is_ragged(x)),
             "SHARED_BYTES": shared_bytes,
             **{name.upper(): value for name, value in tiling._asdict().items() if name != "slices"},
         },
     )
+
+
+def _is_ragged(view: View) -> bool:
+    """Whether a row may end between two multiples of 16 bytes."""
+    length = view.format.row_bytes(view.columns) if view.format else view.columns * view.dtype.itemsize
+    return math.gcd(view.start_alignment, view.strides[-2] * (view.rows > 1), length) < VECTOR_BYTES
 
 
 def tiny_products(a: View, b: View, out: View) -> Launch:

@@ -1,12 +1,17 @@
 // The fused product in FP32.
 #include "streaming.cuh"
 
+// With `#pragma unroll`, NVRTC may unroll so late that the arrays stay in local memory.
+template <u32 COUNT, class Body> DEVICE void repeat(Body body) {
+    if constexpr (COUNT > 1) repeat<COUNT - 1>(body);
+    body(COUNT - 1);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) fused_f32(const Args args) {
     const Lane lane(args);
     f32 sums[LANE_ROWS][TOKENS] = {};
     stream(args, lane, [&](const Step& step) {
-#pragma unroll
-        for (u32 n = 0; n < LANE_OCTETS; ++n) {
+        repeat<LANE_OCTETS>([&](u32 n) {
             f32 weights[LANE_ROWS][8];
 #pragma unroll
             for (u32 r = 0; r < LANE_ROWS; ++r) SOURCE::unpack_quickly(step.octet(r, n), weights[r]);
@@ -20,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) fused_f32(co
                     sum = multiply_add(weights[i % LANE_ROWS][i / LANE_ROWS], cast<f32>(x[i / LANE_ROWS]), sum);
                 }
             }
-        }
+        });
     });
 
 #pragma unroll

@@ -37,7 +37,8 @@ struct Tail {
 // Room from START on for SLOTS runs of BYTES from each of LINES rows, and a thread's share in filling it.
 // A run is copied as the aligned 16-byte pieces that cover it. Past a row's end come zeros, which are zeros in every
 // format. Rows past the last are left as they happen to be, since their results are dropped.
-template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order> struct Ring {
+// IS_RAGGED: a row may end inside a piece.
+template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, bool IS_RAGGED, class Order> struct Ring {
     static constexpr u32 PIECES = (BYTES + 16 - ALIGNMENT + 15) / 16;
     static constexpr u32 PITCH = (PIECES | same<Order, InOrder>) * 16;  // an odd count puts 8 rows in different banks
     static constexpr u32 SLOT = LINES * PITCH, END = START + SLOTS * SLOT;
@@ -67,11 +68,12 @@ template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order
             const int before = ALIGNMENT == 16 ? 0 : reinterpret_cast<size_t>(row) % 16;
 #pragma unroll
             for (int across = 0; across < 16 * PIECES; across += 16 * ACROSS) {
-                if (down >= rows_left || (PIECES % ACROSS && across / 16 + threadIdx.x >= PIECES)) continue;
                 const u32 present = IS_NEAR_END ? max(0, min(bytes_left + before - across, 16)) : 16;
                 const u32 target = filling + (to ^ Order::flips(down, across)) + down * PITCH + across;
-                if (present % 16 && down == rows_left - 1) tail = {row - before + across, target, present};
-                else start_copy(target, row - before + across, present);
+                const bool exists = down < rows_left && (PIECES % ACROSS == 0 || across / 16 + threadIdx.x < PIECES);
+                const bool is_tail = IS_RAGGED && present % 16 && down == rows_left - 1;
+                if (exists && is_tail) tail = {row - before + across, target, present};
+                if (exists && !is_tail) start_copy(target, row - before + across, present);
             }
         }
         if (tail.present) tail.copy();
@@ -92,8 +94,9 @@ template <u32 START, u32 SLOTS, u32 LINES, u32 BYTES, u32 ALIGNMENT, class Order
 
 constexpr u32 STEPS = CHUNK / STEP, CHUNK_BYTES = SOURCE::bytes_of(CHUNK);
 // The weight comes first, as its decoders may read a word too far.
-typedef Ring<0, (STAGES - 2) / STEPS + 2, ROWS, CHUNK_BYTES, CHUNK_ALIGNMENT, InOrder> WeightRing;
-typedef Ring<(WeightRing::END + 127) / 128 * 128, STAGES, TOKENS, STEP * sizeof(X_TYPE), 16, AcrossBanks> InputRing;
+typedef Ring<0, (STAGES - 2) / STEPS + 2, ROWS, CHUNK_BYTES, CHUNK_ALIGNMENT, RAGGED_WEIGHT, InOrder> WeightRing;
+constexpr u32 INPUTS_START = (WeightRing::END + 127) / 128 * 128;
+typedef Ring<INPUTS_START, STAGES, TOKENS, STEP * sizeof(X_TYPE), 16, RAGGED_X, AcrossBanks> InputRing;
 
 // What a lane can read during one step.
 struct Step {
