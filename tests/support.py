@@ -15,6 +15,7 @@ from precision_select.dtypes import unit_roundoff
 from precision_select.formats import FORMATS
 
 ROOT = Path(__file__).parents[1]
+DECODED = [name for name, entry in FORMATS.items() if entry.has_decoder]
 HOST, EMULATED, EMULATED_CLASSIC = "host", "emulated-cublaslt", "emulated-cublas"
 GPU, GPU_CLASSIC = (pytest.param(f"gpu-{backend}", marks=pytest.mark.gpu) for backend in ("cublaslt", "cublas"))
 

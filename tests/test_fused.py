@@ -11,10 +11,21 @@ from precision_select.cuda import compiler
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.formats import FORMATS
 
-from .support import error, gemms_of, gguf_values, limit, normal, on_devices, on_gpu, random_blocks, random_weight, wide
+from .support import (
+    DECODED,
+    error,
+    gemms_of,
+    gguf_values,
+    limit,
+    normal,
+    on_devices,
+    on_gpu,
+    random_blocks,
+    random_weight,
+    wide,
+)
 
 gguf = pytest.importorskip("gguf")
-DECODED = [name for name, entry in FORMATS.items() if entry.has_decoder]
 TURING = ("NVIDIA GeForce RTX 2080", 5, (7, 5), "0000:01:00.0")
 VOLTA = ("Tesla V100-SXM2-16GB", 2, (7, 0), "0000:01:00.0")
 

@@ -13,6 +13,7 @@ from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans, unpacking
 
 from .support import (
+    DECODED,
     EMULATED,
     HOST,
     Place,
@@ -32,7 +33,6 @@ from .support import (
 )
 
 gguf = pytest.importorskip("gguf")
-DECODED = [name for name, entry in FORMATS.items() if entry.has_decoder]
 
 
 def test_the_table_of_formats_is_ggufs():

@@ -11,7 +11,7 @@ from ..errors import BadValueError, UnavailableError, optional_import
 from ..specs import Shape
 from ..text import printable
 from ..weights.gguf_file import load_tensor, parse_path
-from ..weights.gguf_header import Unreadable
+from ..weights.gguf_header import Unreadable, readable
 from ..weights.gguf_scales import with_scales_applied
 from ..weights.gguf_shards import Entries, read_model
 from ..weights.gguf_tensors import TensorEntry
@@ -50,7 +50,8 @@ def from_gguf(path: str | os.PathLike[str]) -> Any:
         tensors = _Tensors(with_scales_applied(entries, name), fields["head_dim"] if architecture == "llama" else None)
         return _filled(_empty_model(architecture, fields, tensors), tensors)
     except BadValueError as error:
-        raise BadValueError(printable(f"{name}: {str(error).removeprefix(f'{name}: ')}")) from None
+        prefix = printable(f"{name}: ")
+        raise BadValueError(prefix + printable(error).removeprefix(prefix)) from None
 
 
 class _Tensors:
@@ -60,10 +61,7 @@ class _Tensors:
         self.left, self._paired_head_size = dict(entries), paired_head_size
 
     def entry(self, name: str) -> TensorEntry:
-        entry = self.left.get(name, Unreadable(f"it has no tensor {name!r}"))
-        if isinstance(entry, Unreadable):
-            raise BadValueError(entry.because)
-        return entry
+        return readable(self.left.get(name, Unreadable(f"it has no tensor {name!r}")))
 
     def take(self, name: str, shape: Shape) -> Any:
         entry = self.entry(name)

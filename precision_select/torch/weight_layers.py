@@ -64,13 +64,11 @@ class WeightLinear(_Layer):
     def __init__(self, held: HeldWeight, bias: Any, op: str) -> None:
         super().__init__(held)
         self.out_features, self.in_features = held.weight.shape
-        self.op, self._is_quantized = op, held.weight._encoding.is_quantized
+        self.op = op
         self.register_parameter("bias", bias)
 
     def forward(self, input: Any) -> Any:
-        # Only a quantized weight leaves the result's type to the input.
-        out_dtype = None if self._is_quantized else input.dtype
-        return api.linear(input, self.held.weight, self.bias, op=self.op, out_dtype=out_dtype)
+        return api.linear(input, self.held.weight, self.bias, op=self.op, out_dtype=input.dtype)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, op={self.op!r}"

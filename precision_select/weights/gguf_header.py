@@ -70,7 +70,11 @@ class PartlyReadableMapping(Mapping[str, Any]):
         return key in self._items
 
     def __getitem__(self, key: str) -> Any:
-        return readable(self._items[key])
+        return readable(self.item(key))
+
+    def item(self, key: str) -> Any:
+        """The value, or an `Unreadable`."""
+        return self._items[key]
 
 
 class _Cursor:
@@ -151,7 +155,7 @@ class _Cursor:
         return items if are_readable else _PartlyReadableList(items)
 
 
-class Header(Mapping[str, Any]):
+class Header(PartlyReadableMapping):
     """The key-value pairs, and where the tensors are. Errors at opening leave the path to the caller."""
 
     def __init__(self, path: str, content: mmap) -> None:
@@ -159,14 +163,14 @@ class Header(Mapping[str, Any]):
         cursor = _Cursor(content, len(b"GGUF"))
         _check_version(cursor.number("I"))
         tensors, pairs = cursor.count("tensors", _LEAST_TENSOR_BYTES), cursor.count("keys", _LEAST_PAIR_BYTES)
-        self._places: dict[str, tuple[int, int]] = {}
+        super().__init__({})  # for each key, its value's type and position
         for _ in range(pairs):
             key = name_of(cursor.string())
             label = f"metadata {key[:200]!r}"
-            if key in self._places:
+            if key in self._items:
                 raise BadValueError(f"{label} appears twice")
             kind = cursor.kind(label)
-            self._places[key] = kind, cursor.position
+            self._items[key] = kind, cursor.position
             cursor.skip_values(kind, 1, label)
         self.tensors = [_tensor_record(cursor) for _ in range(tensors)]
         self.alignment = self.item("general.alignment") if "general.alignment" in self else _DEFAULT_ALIGNMENT
@@ -174,21 +178,8 @@ class Header(Mapping[str, Any]):
             raise BadValueError("its header is damaged: general.alignment is not a power of two")
         self.data_start = cursor.position + -cursor.position % self.alignment
 
-    def __len__(self) -> int:
-        return len(self._places)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._places
-
-    def __getitem__(self, key: str) -> Any:
-        return readable(self.item(key))
-
     def item(self, key: str) -> Any:
-        """The value, or an `Unreadable`."""
-        kind, position = self._places[key]
+        kind, position = self._items[key]
         (value,), _ = _Cursor(self.content, position).values(kind, 1, lambda _: f"{self.path}: metadata {key!r}")
         return value
 

@@ -14,8 +14,8 @@ from ..formats import Format, find_format
 from ..specs import Shape
 from .gguf_header import MOST_DIMENSIONS, Header, TensorRecord, Unreadable, name_of
 
-_FLOATS = {"F16": F16, "BF16": BF16, "F32": F32, "F64": F64}
-_INTEGERS = {f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)}
+_DTYPES = {"F16": F16, "BF16": BF16, "F32": F32, "F64": F64}
+_DTYPES.update({f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)})
 _TRUE_SHAPE = "comfy.gguf.orig_shape."
 
 
@@ -51,7 +51,7 @@ def tensor_table(header: Header, type_names: dict[int, str]) -> Iterator[tuple[s
     following = dict(itertools.pairwise(by_offset))
     for record in header.tensors:
         name, type_name = name_of(record.name), type_names.get(record.type, "")
-        label, kind = f"tensor {name!r}", find_format(type_name) or {**_FLOATS, **_INTEGERS}.get(type_name)
+        label, kind = f"tensor {name!r}", find_format(type_name) or _DTYPES.get(type_name)
         if kind is None:
             _check_end(label, header.data_start + record.offset, data.size)
             has = (

@@ -118,7 +118,7 @@ template <int ALIGNMENT, class Address> DEVICE Bytes bit_pairs(Address codes, At
 template <u32 V, u32 B, u32 Z, int BITS, bool HAS_OFFSET, u32 SHARING, u32 DISTANCE> struct Layout {
     static constexpr u32 VALUES = V, BYTES = B, ZERO = Z, OCTETS = SHARING, APART = DISTANCE;
     static constexpr int LEVEL_BITS = BITS;
-    static constexpr bool OFFSET = HAS_OFFSET, LOOKS_UP = false;
+    static constexpr bool OFFSET = HAS_OFFSET;
     static constexpr bool HAS_SHORT_SCALE = true;  // times 257 * 128 or, with ZERO below 128, 128 + ZERO, it is exact
 };
 
@@ -217,7 +217,6 @@ struct q6_k : Layout<256, 210, 32, 5, false, 4, 32> {
 
 // half scale, 16 bytes of nibbles
 struct iq4_nl : Layout<32, 18, 128, 7, false, 2, 16> {
-    static constexpr bool LOOKS_UP = true;
     template <class Address> static DEVICE Octet decode(Address block, At at) {
         return {nonlinear_levels(nibbles<2, 16>(block + 2, at)), load_half(block)};
     }
@@ -225,7 +224,6 @@ struct iq4_nl : Layout<32, 18, 128, 7, false, 2, 16> {
 
 // half scale, 8 six-bit scales (2 bytes of bit pairs, 4 of nibbles), 128 bytes of nibbles
 struct iq4_xs : Layout<256, 136, 128, 7, false, 2, 16> {
-    static constexpr bool LOOKS_UP = true;
     template <class Address> static DEVICE Octet decode(Address block, At at) {
         const Bytes head = load_bytes<8>(block);
         const At group = at / 32;
@@ -236,7 +234,7 @@ struct iq4_xs : Layout<256, 136, 128, 7, false, 2, 16> {
 
 // E8M0 scale, 16 bytes of nibbles
 struct mxfp4 : Layout<32, 17, 128, 4, false, 2, 16> {
-    static constexpr bool LOOKS_UP = true, HAS_SHORT_SCALE = false;
+    static constexpr bool HAS_SHORT_SCALE = false;
     template <class Address> static DEVICE Octet decode(Address block, At at) {
         return {doubled_fp4(nibbles<1, 16>(block + 1, at)), scaled(1.0f, int(load<u8>(block)) - 128)};
     }
@@ -244,7 +242,6 @@ struct mxfp4 : Layout<32, 17, 128, 4, false, 2, 16> {
 
 // four unsigned E4M3 scales, 32 bytes of nibbles
 struct nvfp4 : Layout<64, 36, 128, 4, false, 2, 8> {
-    static constexpr bool LOOKS_UP = true;
     template <class Address> static DEVICE Octet decode(Address block, At at) {
         const u32 bits = load<u8>(block + at / 16);
         // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.

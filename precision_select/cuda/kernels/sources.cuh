@@ -10,7 +10,6 @@
 template <class T, bool VECTORS> struct Dense {
     struct Raw { T values[8]; };
     static constexpr u32 OCTETS = 1, APART = 8;
-    static constexpr bool LOOKS_UP = false;
     static constexpr bool SPANS_FP32 = sizeof(T) > 2;  // it can hold the largest FP32 values
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values * sizeof(T); }
@@ -49,7 +48,7 @@ template <class Format> struct Blocks {
     typedef Octet Raw;
     typedef Format Block;
     static constexpr u32 OCTETS = Format::OCTETS, APART = Format::APART;
-    static constexpr bool LOOKS_UP = Format::LOOKS_UP, SPANS_FP32 = false;
+    static constexpr bool SPANS_FP32 = false;
 
     static DEVICE constexpr size_t bytes_of(size_t values) { return values / Format::VALUES * Format::BYTES; }
 
@@ -91,7 +90,7 @@ template <class Format> struct Blocks {
                 const f32 level = half_to_float(u16(pair >> 16 * (i / 2 % 2)));
                 values[i] = multiply_add(multiply(raw.scale, 0x1p24f), level, raw.offset);
             }
-        } else if constexpr (!Format::OFFSET && Format::HAS_SHORT_SCALE) {
+        } else if constexpr (Format::HAS_SHORT_SCALE) {
             // Each byte becomes the float BASE + byte, and the multiplication's addend takes BASE away, exactly.
             constexpr bool SEVEN_BITS = Format::ZERO < 128;
             constexpr f32 BASE = SEVEN_BITS ? 0x1p7f : 0x1p15f;
