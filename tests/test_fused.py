@@ -80,16 +80,19 @@ def test_the_tilings_of_real_layers(place, name, shape):
 
 
 @on_gpu
-@pytest.mark.parametrize("name", ["q8_0", "q4_k"])
+@pytest.mark.parametrize("name", ["q8_0", "q4_0", "q4_k", "q6_k", "mxfp4"])
+@pytest.mark.parametrize("rows", [1025, 4097])
 @pytest.mark.parametrize("capability", [(7, 5), (8, 6)])
-def test_the_code_and_tilings_for_smaller_cards_on_this_one(place, monkeypatch, fake_modules, name, capability):
+def test_the_code_and_tilings_for_smaller_cards_on_this_one(place, monkeypatch, fake_modules, name, rows, capability):
     fake_modules({})  # so that no kernel or plan outlives the test
     source_of, device = compiler.source_of, resources_of(0)
     capability = min(capability, device.capability)
     as_older = "#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ {}{}0\n".format(*capability)
     monkeypatch.setattr(compiler, "source_of", lambda kernel: as_older + source_of(kernel))
     monkeypatch.setattr(device, "capability", capability)
-    check_layer(place, name, (4097, 4352), [(1, "f32_f32"), *((tokens, "f16_f32") for tokens in (16, 32, 64, 128))])
+    precisions = ["f16_f32", "bf16_f32"] if capability >= (8, 0) else ["f16_f32"]
+    cases = [(1, "f32_f32"), *((tokens, precision) for tokens in (16, 32, 50, 90, 128) for precision in precisions)]
+    check_layer(place, name, (rows, 4352), cases)
 
 
 @on_devices

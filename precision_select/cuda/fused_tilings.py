@@ -3,6 +3,7 @@
 The first choices were the fastest of several hundred on an H100. Those after them are for less shared memory.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from .views import VECTOR_BYTES, View, ceil_div, round_up
 _EXPANDED = Format("expanded", 8, 32)  # as in kernels/sources.cuh
 _TOKEN_COUNTS = (16, 32, 48, 64, 96, 128)  # each is a kernel to compile
 _FULL_GRID = 512  # of the smallest blocks, which then hide each other's waiting
+_BUSY_THREADS = 256  # on one multiprocessor, for some to work while others wait
 _SMALL_WEIGHT = 2**24
 _SHORTEST_SLICE, _MOST_SLICES = 1024, 8
 # For each lane to take whole bytes: the bit of a column that chooses between a byte's two codes.
@@ -71,8 +73,8 @@ def tiling_for(x: View, weight: View, tensor_cores: bool, capability: tuple[int,
     choices = _for_few(x, weight, tensor_cores) if is_streaming else _for_many(x, weight)
     whole = (choice._replace(chunk=max(choice.chunk, format.block_values)) for choice in choices)
     sizes = {tiling: tiling.shared_bytes(x, weight) for tiling in whole}
-    # With two blocks on a multiprocessor, one works while the other waits.
-    tiling = next((tiling for tiling, size in sizes.items() if 2 * size < room), min(sizes, key=sizes.__getitem__))
+    fitting = (tiling for tiling, size in sizes.items() if size * ceil_div(_BUSY_THREADS, tiling.threads) < room)
+    tiling = next(fitting, min(sizes, key=sizes.__getitem__))
     # Lanes that are far apart keep more in registers, which FP32 sums for several tokens need themselves.
     is_crowded = not tensor_cores and x.rows > 4
     if format.name not in _SIDE_BY_SIDE and not is_crowded:
@@ -102,19 +104,31 @@ def _for_few(x: View, weight: View, tensor_cores: bool) -> Iterator[Tiling]:
 def _for_many(x: View, weight: View) -> Iterator[Tiling]:
     """Taller blocks, since each reads all of x."""
     tokens, fewer = _token_count(x.rows), _token_count(x.rows, most=64)
-    if weight.rows * weight.columns <= _SMALL_WEIGHT:
+    is_small = weight.rows * weight.columns <= _SMALL_WEIGHT
+    has_costly_guard = x.dtype == F16 and weight.format and weight.format.block_values == 256  # in registers
+    tiles = 1 if tokens <= 64 or has_costly_guard else 2
+    if is_small:
         step = 512 if tokens == 32 else 256
         yield Tiling(fewer, row_warps=2, depth_warps=4, tiles=1, step=step, chunk=step)
     if tokens == 32:
         yield Tiling(tokens, row_warps=2, depth_warps=2, tiles=1, step=256, chunk=256)
     elif tokens <= 64:
         yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=256, chunk=256)
-    elif not (x.dtype == F16 and weight.format and weight.format.block_values == 256):  # its guard needs registers
+    elif tiles == 2:
         yield Tiling(tokens, row_warps=2, depth_warps=2, tiles=2, step=128, chunk=256)
     yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=128, chunk=256)
-    yield Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=128)
-    yield Tiling(fewer, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=128)
+    in_short_steps = Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=128)
+    tall = [] if is_small else list(_tall(tokens, tiles))
+    yield from (in_short_steps, *tall) if tokens == 96 else (*tall, in_short_steps)
+    yield in_short_steps._replace(tokens=fewer)
     yield Tiling(fewer, row_warps=2, depth_warps=2, tiles=1, step=64, chunk=64)
+
+
+def _tall(tokens: int, tiles: int) -> Iterator[Tiling]:
+    """Where two blocks do not fit, one of twice the height may, as it holds x only once."""
+    step = 128 if tokens <= 64 else 64
+    for chunk, stages in itertools.product((256, 128), (3, 2)):
+        yield Tiling(tokens, 8 // tiles, depth_warps=tiles, tiles=tiles, step=step, chunk=chunk, stages=stages)
 
 
 def _with_lanes_apart(tiling: Tiling, nibble_bit: int | None) -> Tiling:
@@ -127,7 +141,7 @@ def _with_lanes_apart(tiling: Tiling, nibble_bit: int | None) -> Tiling:
 def _slices(tiling: Tiling, x: View, weight: View) -> int:
     """Into how many K is cut, where the weight has too few rows to fill the card."""
     blocks = ceil_div(weight.columns, tiling.rows) * ceil_div(x.rows, tiling.tokens)
-    wanted = _FULL_GRID // (4 if tiling.depth_warps == 4 else 1 if tiling.tokens == 32 else 2)
+    wanted = _FULL_GRID // (4 if tiling.threads == _BUSY_THREADS else 1 if tiling.tokens == 32 else 2)
     count = max(1, min(wanted // blocks, x.columns // _SHORTEST_SLICE, _MOST_SLICES))
     chunks = ceil_div(x.columns, tiling.chunk)
     return ceil_div(chunks, ceil_div(chunks, count))  # none may be empty
