@@ -1,15 +1,19 @@
 """Quantized and prepared 14336 x 4096 weights, with FP32 activations and results."""
 
+import contextlib
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import cupy
 import torch
 
 import precision_select as ps
+from precision_select.backends.resources import resources_of
+from precision_select.runtime.lookup import forget_decisions
 
 from .gguf_writing import random_blocks, write_gguf
 from .harness import error, normal, print_table, race
@@ -20,6 +24,8 @@ FEW_TOKENS, MANY_TOKENS = (1, 4, 8, 16, 32, 64, 128), (256, 512, 2048, 4096)
 # Calls take turns among this many copies, so that, as in a model, no weight is found in the 50 MB cache.
 COPIES = 6
 CALLS_IN_A_GRAPH = 4 * COPIES
+# GeForce cards, by capability, and the precision of their fused products.
+SMALLER_CARDS = {(8, 9): "bf16_f32", (7, 5): "f16_f32"}
 
 
 def loaded_weights() -> dict[str, list[Any]]:
@@ -67,17 +73,40 @@ def worst_error(x: Any, weights: dict[str, list[Any]], precision: str | None = N
     return f"{max(error_of(ps.linear(x, w, precision=precision), x, w.dequantize()) for w in firsts):.1e}"
 
 
+def replayed_us(works: dict[str, Callable[[], Any]]) -> list[str]:
+    graphs = {name: replayed(work) for name, work in works.items()}
+    return [f"{time / CALLS_IN_A_GRAPH:.1f}" for time in race(graphs, 7).values()]
+
+
 def few_tokens(weights: dict[str, list[Any]], values: Any, dense: list[Any]) -> Iterator[list[Any]]:
     for tokens in FEW_TOKENS:
         x = torch.from_dlpack(normal(tokens, K))
         for precision in (None, "f16_f32") if tokens > 8 else (None, "bf16_f32") if tokens > 1 else (None,):
             works = {**{name: ours(x, weights[name], precision) for name in FORMATS}, "bare": bare(x, dense)}
-            graphs = {name: replayed(work) for name, work in works.items()}
-            *times, of_bare = (f"{time / CALLS_IN_A_GRAPH:.1f}" for time in race(graphs, 7).values())
+            *times, of_bare = replayed_us(works)
             chosen = ps.select(x, weights[FORMATS[0]][0].T, precision=precision).precision
             of_bare += f" ({error_of(works['bare'](), x, values):.1e})"
             label = f"`{chosen}`{', named' * bool(precision)}"
             yield [tokens, label, *times, worst_error(x, weights, precision), of_bare]
+
+
+@contextlib.contextmanager
+def tiled_for(capability: tuple[int, int]) -> Iterator[None]:
+    """Kernels are still compiled for the card at hand, which may hold more of their blocks at once."""
+    device = resources_of(0)
+    forget_decisions()
+    with mock.patch.object(device, "capability", min(capability, device.capability)):
+        yield
+    forget_decisions()
+
+
+def smaller_tiles(weights: dict[str, list[Any]]) -> Iterator[list[Any]]:
+    for (capability, precision), tokens in itertools.product(SMALLER_CARDS.items(), (16, 64, 128)):
+        x = torch.from_dlpack(normal(tokens, K))
+        with tiled_for(capability):
+            times = replayed_us({name: ours(x, weights[name], precision) for name in FORMATS})
+            worst = worst_error(x, weights, precision)
+        yield ["{}.{}".format(*capability), tokens, f"`{precision}`", *times, worst]
 
 
 def many_tokens(weights: dict[str, list[Any]], values: Any, dense: list[Any]) -> Iterator[list[Any]]:
@@ -105,6 +134,8 @@ def main() -> None:
     dense = [torch.from_dlpack(values).bfloat16() for _ in range(COPIES)]
     header = ["M", "Precision", *formats, "Error", "Bare BF16 GEMM"]
     print_table("Few tokens, replayed from a graph, in µs", header, few_tokens(weights, values, dense))
+    header = ["Tiled for", "M", "Precision", *formats, "Error"]
+    print_table("The same with the tilings of GeForce cards", header, smaller_tiles(weights))
     header = ["M", *formats, "Error", "Bare BF16 GEMM", "PyTorch ops, Q4_0 and Q8_0", "Prepared"]
     print_table("Many tokens, in µs", header, many_tokens(weights, values, dense))
 
