@@ -109,7 +109,7 @@ def estimates() -> Iterator[list[Any]]:
             chooser_for(problem, NO_DEVICE, checked_options(snapshot(), Keywords(precision=name, gpu=card)))
             for name in ("split_f64", "f64")
         )
-        ours, native = (x.estimates.time_us(*x.decide()[0]._method, 8192) for x in choosers)
+        ours, native = (x.estimates.time_us(x.decide()[0]._method, 8192) for x in choosers)
         yield [card, f"{2e-6 * 8192**3 / ours:.0f}", f"{native / ours:.0f}"]
 
 

@@ -5,7 +5,8 @@ All take these keywords:
 op         a name for the operation, which built-in requirements and override patterns match
 require    "f32_accumulate", "f32" or "f64": a floor under the precision
 tolerance  the relative error to stay within, in the fastest precision that does
-precision  a name, a `Precision` or an earlier `Decision`; or "fastest", to let the tolerance alone decide
+precision  a name, a `Precision` or an earlier `Decision`; "accurate", for the accuracy of the operands' own type;
+           or "fastest", to let the tolerance alone decide
 gpu        decide as if on this card: a class, a model or a `Gpu`
 out_dtype  the result's type, if not NumPy's promotion of the operands'
 check      whether a result with a tolerance is measured, and redone if it missed; that waits for the GPU

@@ -1,6 +1,7 @@
 """The arithmetic of `split_f64`: integers multiplied modulo several small numbers, and rebuilt from their residues."""
 
 import math
+from typing import NamedTuple
 
 # The largest that are coprime and whose residues fit a byte. With all of them, a scaled value still fits 63 bits.
 MODULI = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199, 197, 193)
@@ -12,6 +13,21 @@ _NORM_MARGIN = 0.999
 _FP64_ERROR = 8e-16
 # Balancing can leave the operands' norms this much above those of normal data, so less is not worth balancing.
 _SLACK, _LEAST_SPREAD = 1.25, 16
+# The fewest that keep a line of integers under 2^19 exact, which `accurate` promises for float32.
+COUNT_FOR_FP32 = 7
+# What the certificate allows an element, as a share of its terms. The rest of the promise is for the last rounding.
+_FP64_BOUND, _FP32_BOUND = 2.7e-14, 1e-5
+# An element's error over the limit on a norm: six standard deviations of rounding, and the most that rebuilding adds.
+_DEVIATIONS, _REBUILDING = 6 / math.sqrt(3), 2.0**-58
+# The magnitudes of a line at the limit are about this large, which leaves a byte room for its larger values.
+_TYPICAL_MAGNITUDE = 32
+
+
+class Certificate(NamedTuple):
+    """How an INT8 product of magnitudes shows that an element's terms are large beside its error."""
+
+    coarseness: int  # the bits that are dropped from a scaled value's magnitude
+    least: int  # of that product, for an element to be vouched for
 
 
 def piece_length(columns: int) -> int:
@@ -39,3 +55,12 @@ def typical_error(count: int, terms: int) -> float:
 
 def count_for_fp64(terms: int) -> int:
     return next(count for count in COUNTS if _SLACK * typical_error(count, terms) <= _FP64_ERROR)
+
+
+def certificate_for(count: int, k: int, parts: int, is_double: bool) -> Certificate:
+    """`parts` is 2 for complex values."""
+    limit = norm_limit(count, k * parts)
+    coarseness = max(math.ceil(math.log2(limit / (_TYPICAL_MAGNITUDE * math.sqrt(k)))), 0)
+    error = (_DEVIATIONS + _REBUILDING * limit) * limit * math.sqrt(parts)
+    least = error / (_FP64_BOUND if is_double else _FP32_BOUND) / 4**coarseness
+    return Certificate(coarseness, min(math.ceil(least), 2**31 - 1))

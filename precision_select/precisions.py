@@ -10,7 +10,7 @@ from enum import Enum, IntEnum, StrEnum
 from typing import NamedTuple
 
 from . import rounding
-from .dtypes import BF16, F16, F32, F64, DType, is_double, unit_roundoff
+from .dtypes import BF16, F16, F32, F64, DType, is_complex, is_double, unit_roundoff
 from .errors import BadTypeError, BadValueError, must_be, one_of
 
 
@@ -28,6 +28,7 @@ class Family(Enum):
     PLAIN = "one GEMM on rounded inputs"
     GUARDED = "the same, with each line scaled into FP16's range first"
     SPLIT = "GEMMs on a high and a low part of each value"
+    TF32_PARTS = "a TF32 GEMM, and a BF16 one for what that leaves out"
     RESIDUES = "exact INT8 GEMMs modulo several numbers; see moduli.py"
 
 
@@ -47,13 +48,14 @@ class Precision(StrEnum):
     F16_F32 = "f16_f32"
     TF32_F32 = "tf32_f32"
     SPLIT_F32 = "split_f32"
+    SPLIT_TF32 = "split_tf32"
     F32_F32 = "f32_f32"
     SPLIT_F64 = "split_f64"
     F64_F64 = "f64_f64"
 
     @property
     def input_dtype(self) -> DType:
-        """The type in which cuBLAS reads real operands; for `split_f32`, that of its parts.
+        """The type in which cuBLAS reads real operands; for `split_f32` and `split_tf32`, that of the high parts.
 
         For `split_f64`, this and the next two describe the FP64 GEMM that it stands in for.
         """
@@ -79,6 +81,7 @@ class Method(NamedTuple):
     precision: Precision
     # The most terms of K in one accumulator, or None for all of them. For residues it is the number of moduli.
     piece: int | None
+    certified: bool = False  # residues stand only where a certificate vouches for each element
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ class Traits:
     input_bits: int  # significant bits that an input keeps
     drift: float  # the error that each term adds to an accumulator
     omitted_error: float = 0  # the error of leaving out the product of two low parts
+    bounds_elements: bool = False  # each element's error is near FP32's or FP64's beside its own terms
 
     guard: Guard = Guard.NONE
     reads_unscaled: tuple[DType, ...] = ()  # operands that need no guard
@@ -113,14 +117,14 @@ class Traits:
     has_tiny_kernel: bool = False  # see `is_tiny_batch`
 
     @property
-    def accuracy(self) -> tuple[float, int, bool]:
-        """Greater is more accurate: by accumulator, then by input bits, then by range."""
-        return -unit_roundoff(self.accumulate_dtype), self.input_bits, self.family is Family.PLAIN
+    def accuracy(self) -> tuple[float, bool, int, bool]:
+        """Greater is more accurate: by accumulator, then by small elements, then by input bits, then by range."""
+        return -unit_roundoff(self.accumulate_dtype), self.bounds_elements, self.input_bits, self.family is Family.PLAIN
 
     @property
     def embeds_complex(self) -> bool:
         """Whether cuBLAS has no complex type for it, so that such a product runs as a real one, twice as wide."""
-        return self.input_dtype.itemsize < F32.itemsize
+        return self.input_dtype.itemsize < F32.itemsize or self.family is Family.TF32_PARTS
 
     @property
     def rounds_in_gemm(self) -> bool:
@@ -137,6 +141,12 @@ class Traits:
         """From about this power of two up, a scaled value has room for all its bits above FP16's subnormals."""
         return self.input_bits - 17
 
+    def centres(self, a: DType | None, b: DType | None, m: int, n: int) -> bool:
+        """Whether two arrays with so many lines are centred: both must be real, and lose bits in a conversion."""
+        is_converted = self.embeds_complex
+        is_lossy = all(x is not None and not is_complex(x) and unit_roundoff(x) < 2.0**-self.input_bits for x in (a, b))
+        return is_converted and is_lossy and m >= LEAST_CENTRED_LINES and n >= LEAST_CENTRED_LINES
+
     def guard_for(self, stored: DType | None) -> Guard:
         """The guard of an operand of this type; None stands for a quantized one."""
         return Guard.NONE if stored is not None and stored in self.reads_unscaled else self.guard
@@ -146,6 +156,9 @@ _16F, _32F, _64F, _TF32, _ = ComputeType
 # Constant data is the worst case, as every step then rounds the same way. `python -m bench.accuracy --fit`
 # finds 1.1e-8 on tensor cores and 1.6e-8 without.
 F32_DRIFT = 2e-8
+LEAST_CENTRED_LINES = 16
+# `split_tf32` has two pieces. Our own kernel adds so few terms at a time; cuBLAS gets the most that keep the bound.
+KERNEL_PIECE, CUBLAS_PIECE = 16, 1024
 
 TRAITS = {
     Precision.F16_F16: Traits(
@@ -225,6 +238,24 @@ TRAITS = {
         in_attention=Precision.F32_F32,
         needs_tensor_cores=True,
     ),
+    Precision.SPLIT_TF32: Traits(
+        family=Family.TF32_PARTS,
+        aliases=(),
+        provides=("f32_accumulate",),
+        rate="tf32_f32",
+        input_dtype=F32,
+        accumulate_dtype=F32,
+        compute_type=_TF32,
+        round_on_host=rounding.unchanged,  # its multiplier splits them
+        input_bits=19,
+        drift=F32_DRIFT,
+        omitted_error=2.0**-18,  # and of rounding the high parts in the cross terms
+        bounds_elements=True,
+        longest_piece=CUBLAS_PIECE,
+        in_attention=Precision.F32_F32,
+        min_capability=(8, 0),
+        needs_tensor_cores=True,
+    ),
     Precision.F32_F32: Traits(
         family=Family.PLAIN,
         aliases=("f32", "fp32", "float32"),
@@ -236,6 +267,7 @@ TRAITS = {
         round_on_host=rounding.unchanged,
         input_bits=24,
         drift=F32_DRIFT,
+        bounds_elements=True,
         tensor_cores=False,
         fused_rows=8,
         fused_accumulators=16,
@@ -266,6 +298,7 @@ TRAITS = {
         round_on_host=rounding.unchanged,
         input_bits=53,
         drift=2.0**-53,
+        bounds_elements=True,
         tensor_cores=False,
     ),
 }

@@ -35,6 +35,13 @@ def to_two_f16(values: Array) -> Array:
     return np.where(np.isfinite(high), high + to_f16(values - high), high)
 
 
+def to_tf32_parts(values: Array) -> tuple[Array, Array, Array]:
+    """The TF32 part; that in BF16; and the remainder in BF16. The last two are zero where a value is not finite."""
+    is_finite, high = np.isfinite(values), to_tf32(short_of_overflow(values, 11))
+    high = np.where((high == 0) & (values != 0), values, high)
+    return high, to_bf16(np.where(is_finite, high, 0)), to_bf16(np.where(is_finite, values - high, 0))
+
+
 def short_of_overflow(values: Array, bits: int) -> Array:
     """The largest FP32 values would round up to infinity in fewer bits, so they are rounded down instead."""
     largest = np.float32(2.0**128 * (1 - 2.0**-bits))

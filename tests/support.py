@@ -113,6 +113,67 @@ def contract_error(result, a, b, addend=0):
     return np.linalg.norm(wide(result) - exact) / max(np.linalg.norm(exact), uncancelled)
 
 
+def element_error(result, a, b):
+    """The largest error of an element, as a share of its own terms, in the measure that `accurate` is held to."""
+    a, b = to_host(a), to_host(b)
+    is_double = a.real.dtype == np.float64
+    kind = np.result_type(a, b, np.longdouble if is_double else np.float64)
+    least, allowed = (0, 0) if is_double else (1e-33, 1e-37)
+    sizes = [np.where(x, np.maximum(abs(wide(x)), least), 0) for x in (a, b)]
+    missed = np.maximum(abs(to_host(result) - a.astype(kind) @ b.astype(kind)) - allowed, 0)
+    with np.errstate(all="ignore"):
+        return float(np.where(missed, missed / (sizes[0] @ sizes[1]), 0).max())
+
+
+def hard_operands(name, m, n, k, dtype=np.float32):
+    """Data whose small elements matter, or whose errors do not average out."""
+    random = np.random.default_rng(0)
+
+    def make(lines):
+        values, points = random.standard_normal((lines, k)), random.random((lines, 1, 2))
+        if name == "kernel":
+            return np.exp(-100 * np.square(points - np.random.default_rng(1).random((k, 2))).sum(-1))
+        return {
+            "normal": values,
+            "mean": 10 + values,
+            "constant": np.full_like(values, 1.2345678),
+            "softmax": np.exp(8 * values) / np.exp(8 * values).sum(1, keepdims=True),
+            "heavy tails": np.exp(3 * values),
+            "triangular": np.triu(values, k // 2 - lines // 2),
+            "sparse": values * (random.random((lines, k)) < 0.02),
+            "30 decades": values * 10 ** random.uniform(-15, 15, (lines, k)),
+        }[name]
+
+    def operand(lines):
+        values = make(lines)
+        return (values * np.exp(7j * random.random(values.shape)) if np.dtype(dtype).kind == "c" else values).astype(
+            dtype
+        )
+
+    return operand(m), operand(n).T
+
+
+HARD_DATA = ["normal", "mean", "constant", "kernel", "softmax", "heavy tails", "triangular", "sparse", "30 decades"]
+
+
+def by_method(precision, piece, certified=False):
+    """A decision that runs in just this way, whatever the shape."""
+    return ps.Decision(ps.Precision(precision), np.dtype("f"), None, 0, False, "call", "", piece, certified)
+
+
+def name_of(precision):
+    """For a test's id."""
+    return precision if isinstance(precision, str) else "-".join(map(str, precision._method))
+
+
+def layouts(array):
+    """The same values: in rows, in columns, unaligned, and with a step."""
+    unaligned = np.zeros((*array.shape[:-1], array.shape[-1] + 1), array.dtype)[..., 1:]
+    stepped = np.zeros((*array.shape[:-1], 2 * array.shape[-1]), array.dtype)[..., ::2]
+    unaligned[...] = stepped[...] = array
+    return {"rows": array.copy(), "columns": array.mT.copy().mT, "unaligned": unaligned, "stepped": stepped}
+
+
 def mixed_units(m, n, k, decades=6, dtype=np.float32, seed=0):
     units = 10 ** np.random.default_rng(seed).permutation(np.linspace(-decades, decades, k))
     return (normal(m, k) * units).astype(dtype), (normal(k, n, seed=1) / units[:, None]).astype(dtype)
@@ -125,6 +186,7 @@ TYPICAL_ERROR = {
     "f16_f32": 6e-4,
     "tf32_f32": 6e-4,
     "split_f32": 1.2e-5,
+    "split_tf32": 5e-6,
     "f32_f32": 3e-6,
     "split_f64": 1e-14,
     "f64_f64": 1e-14,

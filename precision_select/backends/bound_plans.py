@@ -6,8 +6,9 @@ from ..cuda.enqueue import Enqueue, bind_launch
 from ..cuda.views import Addresses, round_up
 from ..dtypes import I8
 from ..planning.gemm_tuning import tuning_for
-from ..planning.plan import Gemm, GemmShape, Plan
+from ..planning.plan import Gate, Gemm, GemmShape, Plan
 from .blas import BlasApi, PreparedGemm, check_types
+from .gates import bind_gate
 from .int8 import divisible
 from .resources import DeviceResources
 
@@ -44,6 +45,8 @@ class BoundPlan:
                 self._steps.append(divisible(step, bind_gemm))
             elif isinstance(step, Gemm):
                 self._steps.append(bind_gemm(step))
+            elif isinstance(step, Gate):
+                self._steps.append(bind_gate(step, device))
             else:
                 function = device.function(step.kernel)
                 if step.shared_bytes:

@@ -21,8 +21,10 @@ class Backend(NamedTuple):
     api: BlasApi | None = None  # None for our own kernels
     fuses: bool = False
 
-    def plan(self, product: Product, method: Method, capability: tuple[int, int]) -> Plan | None:
-        return cublas_plan(product, method, self.fuses) if self.api else direct_plan(product, method, capability)
+    def plan(self, product: Product, method: Method, device: DeviceResources) -> Plan | None:
+        if self.api:
+            return cublas_plan(product, method, self.fuses)
+        return direct_plan(product, method, device.capability, device.multiprocessors)
 
 
 # An API that has no kernel with a fused bias may well have one without.

@@ -27,7 +27,9 @@ class DeviceResources:
     def __init__(self, index: int) -> None:
         import cupy
 
-        self.index, self.capability = index, inventory().devices[index].gpu.compute_capability
+        card = inventory().devices[index]
+        self.index, self.gpu, self.capability = index, card.gpu, card.gpu.compute_capability
+        self.multiprocessors = card.multiprocessors or 1
         self.cuda = cupy.cuda
         self._get_device = cupy.cuda.runtime.getDevice
         self._thread, self._lock = _Thread(), threading.Lock()

@@ -47,6 +47,8 @@ class TargetLayout(NamedTuple):
 
     parts: Parts | None = None
     embedding: Embedding | None = None
+    # A factor for each row and one for each column, whose products are taken off first. Each is a view of one row.
+    centring: tuple[View, View] | None = None
 
 
 PLAIN_COPY = TargetLayout()
@@ -61,7 +63,7 @@ def convert_rows(
     balancing: BalancingPass | None = None,
 ) -> Launch:
     """Fill `target` from `source` and zeros. Rows of `target` must have room for whole octets."""
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, **_balance_views(balancing, source))
+    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, **_further_views(source, layout, balancing))
     octets = ceil_div(target.columns, 8)
     if guard is Guard.NONE:
         held = 4 if source.format else 1 if layout.embedding else 2
@@ -104,7 +106,9 @@ def convert_guarded_rows(
     tile_columns = round_up(ceil_div(target.columns, _MOST_TILES), _LONG_ROW) if is_cut else target.columns
     tiles, team = ceil_div(target.columns, tile_columns), team_size(ceil_div(tile_columns, 128), THREADS)
     sizes = reserve(_SIZE, (*source.shape[:-1], tiles)) if is_cut else None
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balancing, source))
+    views, batch = merged(
+        FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_further_views(source, layout, balancing)
+    )
     return [
         launch(
             "rescale_rows",
@@ -138,7 +142,9 @@ def convert_guarded_columns(
     band_rows = round_up(ceil_div(target.rows, most_bands), _BAND_ROWS * _WIDEST_STRIP // strip)
     bands = ceil_div(target.rows, band_rows)
     sizes = reserve(_SIZE, (*source.shape[:-2], bands, source.columns))
-    views, batch = merged(FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_balance_views(balancing, source))
+    views, batch = merged(
+        FROM=source, TO=target, EXPONENTS=exponents, SIZES=sizes, **_further_views(source, layout, balancing)
+    )
     return [
         launch(
             "convert_columns",
@@ -160,13 +166,18 @@ def convert_guarded_columns(
     ]
 
 
-def _balance_views(balancing: BalancingPass | None, source: View) -> dict[str, View | None]:
-    """Each with the source's batch shape, and the same for all its rows."""
-    if balancing is None:
-        return dict.fromkeys(_BALANCE_VIEWS)
+def _further_views(source: View, layout: TargetLayout, balancing: BalancingPass | None) -> dict[str, View | None]:
+    """Each with the source's batch shape. Only the rows' factors differ from row to row."""
+
+    def fitted(view: View, row_step: int = 0) -> View:
+        return view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], row_step, 0))
+
+    levels = [*map(fitted, balancing.balance[:3])] if balancing else [None] * 3
+    of_rows, of_columns = layout.centring or (None, None)
     return {
-        name: view._replace(shape=(*source.shape[:-2], 1, 1), strides=(*view.strides[:-2], 0, 0))
-        for name, view in zip(_BALANCE_VIEWS, balancing.balance[:3], strict=True)
+        **dict(zip(_BALANCE_VIEWS, levels, strict=True)),
+        "ROW_FACTORS": of_rows and fitted(of_rows, F32.itemsize),
+        "COLUMN_FACTORS": of_columns and fitted(of_columns),
     }
 
 
@@ -193,6 +204,7 @@ def _macros(
         "VALUE": type_name(working_dtype(F32 if source.format else source.dtype, *[C64] * bool(layout.embedding))),
         "EMBEDDING": layout.embedding.form if layout.embedding else "AS_THEY_ARE",
         "GUARD": guard.value,
+        "CENTRED": int(layout.centring is not None),
         "SPLIT": int(layout.parts is not None),
         "BALANCE": "IGNORES" if balancing is None else "REDOES" if balancing.redoes else "STARTS_LEVELS",
         "FULL_EXPONENT": balancing.balance.full_exponent if balancing else 0,

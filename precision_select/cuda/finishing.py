@@ -1,13 +1,14 @@
-"""The launch that turns sums into a result."""
+"""The launches that turn sums into a result."""
 
 import math
 from collections.abc import Sequence
 
 from ..dtypes import working_dtype
 from .launches import THREADS, Extent, Launch, launch, merged, team_size, type_name
-from .views import EXPONENT, View, ceil_div
+from .views import EXPONENT, TERMS, View, ceil_div
 
 _FINISHED_PER_THREAD = 8
+_MOST_UNROLLED_PIECES = 4
 
 
 def finish(
@@ -17,6 +18,8 @@ def finish(
     carry: View | None = None,
     row_exponents: View | None = None,
     column_exponents: View | None = None,
+    row_terms: View | None = None,
+    column_terms: View | None = None,
     alpha: bool = False,
     c: View | None = None,
     bias: View | None = None,
@@ -35,6 +38,8 @@ def finish(
         COLUMN_EXPONENTS=fitted(row_exponents if turned else column_exponents),
         C=fitted(c),
         BIAS=fitted(bias),
+        ROW_TERMS=fitted(column_terms if turned else row_terms),
+        COLUMN_TERMS=fitted(row_terms if turned else column_terms),
     )
     rows, columns = (out.T if turned else out).shape[-2:]
     given = list(views.values())
@@ -50,13 +55,31 @@ def finish(
             "team_bits": team.bit_length() - 1,
             "tiles": tiles,
             "piece_stride": pieces[1].offset - pieces[0].offset if len(pieces) > 1 else 0,
+            "pieces": len(pieces),
         },
         macros={
-            "VALUE": type_name(working_dtype(*(view.dtype for view in given if view and view.dtype != EXPONENT))),
-            "PIECES": len(pieces),
+            "VALUE": type_name(
+                working_dtype(*(view.dtype for view in given if view and view.dtype not in (EXPONENT, TERMS)))
+            ),
+            "PIECES": len(pieces) if len(pieces) <= _MOST_UNROLLED_PIECES else -1,
             "ALPHA": int(alpha),
             "VECTORS": vectors if vectors & 1 and columns % 4 == 0 else 0,
             "PER_THREAD": _FINISHED_PER_THREAD,
             **{f"{name}_TYPE": type_name(view.dtype) if view else "Absent" for name, view in views.items()},
         },
+    )
+
+
+def mirror(out: View, terms: View | None = None) -> Launch:
+    """Complete a symmetric result from its lower triangle, to which a row of the lines' `terms` is added first."""
+    views, batch = merged(OUT=out, TERMS=terms)
+    side = 64 if out.dtype.itemsize <= 4 else 32
+    tiles = ceil_div(out.rows, side) * (ceil_div(out.rows, side) + 1) // 2
+    return launch(
+        "mirror",
+        grid=Extent(math.prod(batch) * tiles),
+        shape=(*batch, tiles, 1),
+        views=views,
+        settings={"n": out.rows},
+        macros={"TYPE": type_name(out.dtype), "SIDE": side, "CENTRED": int(terms is not None)},
     )

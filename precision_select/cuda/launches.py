@@ -5,13 +5,13 @@ from typing import NamedTuple, TypeAlias
 
 from ..dtypes import C32, SHORT_NAMES, DType
 from ..specs import Shape
-from .views import EXPONENT, Address, Slot, View, merge_batches
+from .views import EXPONENT, TERMS, Address, Slot, View, merge_batches
 
 THREADS = 256
 # Gives a dense temporary.
 Reserve: TypeAlias = Callable[[DType, Shape], View]
 
-_TYPE_NAMES = {**SHORT_NAMES, EXPONENT: "int", C32: "Complex<f16>"}
+_TYPE_NAMES = {**SHORT_NAMES, EXPONENT: "int", TERMS: "Terms", C32: "Complex<f16>"}
 _NOWHERE = Address(Slot.SCRATCH, 0)
 
 

@@ -3,21 +3,27 @@
 import functools
 import math
 
-from ..dtypes import DType, is_complex
+from ..dtypes import F32, DType, is_complex, working_dtype
 from ..moduli import MODULI
 from .launches import THREADS, Extent, Launch, launch, merged, source_name, team_size, type_name
 from .norms import OperandNorms
-from .views import View, ceil_div
+from .views import Slot, View, ceil_div, dense_view
 
 _LOW_BITS = 30
 _OCTETS_ACROSS = 16  # in a block, where K runs down the columns
 _MENDED_ROWS, _MENDED_TERMS = 64, 128  # of a block, and of one turn in it
+DOUBTED_SIDE, _REDONE_TILES, _COUNTING_THREADS = 16, 16, 1024
 _MENDING_BLOCKS = 512  # a small result is also shared out along K, until there are so many
 
 
-def take_residues(operand: OperandNorms, shifts: View, planes: View, value: DType) -> Launch:
-    """`planes` has the moduli as its first axis, and is padded with zeros."""
-    parts, source, is_right = 1 + is_complex(value), operand.values, operand.sign < 0
+def take_residues(
+    operand: OperandNorms, shifts: View, planes: View, value: DType, coarseness: int | None = None
+) -> Launch:
+    """`planes` has the moduli as its first axis, and is padded with zeros.
+
+    With `coarseness` it is one plane, which gets the magnitudes in units of so many bits.
+    """
+    parts, source, is_right = 1 + (is_complex(value) and coarseness is None), operand.values, operand.sign < 0
     views, batch = merged(FROM=source, TO=_first_plane(planes), LINES=operand.lines, SHIFTS=shifts)
     lines, columns = planes.rows // (parts if is_right else 1), planes.columns // parts
     team = team_size(columns // 8, THREADS) if source.runs_along_rows else _OCTETS_ACROSS
@@ -34,12 +40,14 @@ def take_residues(operand: OperandNorms, shifts: View, planes: View, value: DTyp
             "team_bits": team.bit_length() - 1,
             "tiles": tiles,
             "sign": operand.sign,
+            "coarseness": coarseness or 0,
         },
         macros={
             "SOURCE": source_name(source),
             "VALUE": type_name(value),
             "ALONG_ROWS": int(source.runs_along_rows),
             "IS_RIGHT": int(is_right and parts > 1),
+            "MAGNITUDES": int(coarseness is not None),
             "MODULI": ", ".join(map(str, MODULI[: planes.shape[0]])),
         },
     )
@@ -104,6 +112,52 @@ def mend_lines(out: View, a: OperandNorms, b: OperandNorms) -> Launch:
             "VALUE": type_name(out.dtype),
             "A_TYPE": type_name(a.values.dtype),
             "B_TYPE": type_name(b.values.dtype),
+        },
+    )
+
+
+def doubt_tiles(sums: View, a: OperandNorms, b: OperandNorms, doubts: View, least: int, adds: bool) -> Launch:
+    """`sums` is the magnitudes' product, with room for whole tiles. `doubts` has a byte for each tile."""
+    views, batch = merged(SUMS=sums, A_LINES=a.lines, B_LINES=b.lines, DOUBTS=doubts)
+    rows, columns = a.values.rows, b.values.rows
+    strips = ceil_div(columns, THREADS)
+    return launch(
+        "doubt_tiles",
+        grid=Extent(math.prod(batch) * doubts.rows * strips),
+        shape=(*batch, doubts.rows, columns),
+        views=views,
+        settings={"rows": rows, "strips": strips, "least": least},
+        macros={"ADDS": int(adds)},
+    )
+
+
+def count_doubts(doubts: View) -> Launch:
+    """It writes the doubted share of a dense view's tiles to slot TOTALS, in FP32."""
+    return launch(
+        "count_doubts",
+        grid=Extent(1),
+        block=Extent(_COUNTING_THREADS),
+        shape=(1, 1),
+        views={"DOUBTS": doubts.first_matrix(), "SHARE": dense_view(Slot.TOTALS, F32, (1, 1))},
+        settings={"tiles": math.prod(doubts.shape)},
+        macros={"THREADS": _COUNTING_THREADS},
+    )
+
+
+def redo_tiles(out: View, a: View, b: View, doubts: View) -> Launch:
+    """Both operands have K along their rows."""
+    views, batch = merged(A=a, B=b, OUT=out, DOUBTS=doubts)
+    groups = ceil_div(doubts.columns, _REDONE_TILES)
+    return launch(
+        "redo_tiles",
+        grid=Extent(math.prod(batch) * doubts.rows * groups),
+        shape=(*batch, doubts.rows, out.columns),
+        views=views,
+        settings={"rows": out.rows, "k": a.columns, "groups": groups},
+        macros={
+            "VALUE": type_name(working_dtype(a.dtype, b.dtype)),
+            **{f"{name}_TYPE": type_name(x.dtype) for name, x in (("A", a), ("B", b), ("OUT", out))},
+            **{f"{name}_ALONG_K": int(x.runs_along_rows) for name, x in (("A", a), ("B", b))},
         },
     )
 

@@ -12,6 +12,7 @@ from ..formats import Format
 from ..specs import Folding, Shape, dense_strides, swap_last
 
 EXPONENT: DType = np.dtype(np.int32)
+TERMS: DType = np.dtype([("factor", np.float32), ("dot", np.float32)])  # of a centred line
 VECTOR_BYTES = 16
 MAX_LEADING_DIMENSION = 2**31 - 1
 
@@ -78,6 +79,11 @@ class View(NamedTuple):
         return self.shape[-1]
 
     @property
+    def is_packed(self) -> bool:
+        """Whether it is a weight whose values have to be unpacked before they can be read."""
+        return bool(self.format or self.packing)
+
+    @property
     def T(self) -> "View":
         return self._replace(shape=swap_last(self.shape), strides=swap_last(self.strides))
 
@@ -96,6 +102,12 @@ class View(NamedTuple):
         axes = zip(self.shape, self.strides, shape[extra:], strict=True)
         kept = (0 if size == 1 != wanted else stride for size, stride, wanted in axes)
         return self._replace(shape=shape, strides=(0,) * extra + tuple(kept))
+
+    def as_reals(self, dtype: DType) -> "View":
+        """Dense rows of pairs, such as complex numbers, as rows of twice as many values."""
+        return self.resized(self.rows, 2 * self.columns)._replace(
+            dtype=dtype, strides=(*self.strides[:-1], dtype.itemsize)
+        )
 
     def first_matrix(self) -> "View":
         return self._replace(shape=self.shape[-2:], strides=self.strides[-2:])

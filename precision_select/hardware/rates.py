@@ -30,5 +30,9 @@ class Rates:
         return getattr(self, TRAITS[precision].rate)
 
     @property
+    def has_slow_fp64(self) -> bool:
+        return 8 * self.f64_f64 < self.f32_f32
+
+    @property
     def f32_accumulate_penalty(self) -> bool:
         return self.f16_f16 > _PENALTY_THRESHOLD * self.f16_f32

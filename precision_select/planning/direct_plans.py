@@ -1,4 +1,4 @@
-"""The products that kernels of ours compute, because cuBLAS would be several times slower."""
+"""The products that kernels of ours compute, because cuBLAS would be slower."""
 
 import itertools
 import math
@@ -7,15 +7,16 @@ from ..cuda.fused_tilings import tiling_for
 from ..cuda.products import Epilogue, fused_product, tiny_products
 from ..cuda.views import EXPONENT, View, round_up
 from ..dtypes import F32, is_complex, is_double, working_dtype
-from ..precisions import FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision, is_tiny_batch
+from ..precisions import FUSED_TENSOR_CAPABILITY, TRAITS, Family, Guard, Method, Precision, is_tiny_batch
 from .plan import Plan, PlanBuilder
 from .product import Product
+from .split_plans import add_in_kernel, runs_in_kernel
 from .staging import Conversion, StagedOperand, add_finish, guard_of, without_hazards
 
 _LONGEST_FUSED_ROW = 2**27  # the kernels count its bytes in 31 bits
 
 
-def direct_plan(product: Product, method: Method, capability: tuple[int, int]) -> Plan | None:
+def direct_plan(product: Product, method: Method, capability: tuple[int, int], multiprocessors: int) -> Plan | None:
     """None if the product is one for cuBLAS."""
     plan = PlanBuilder()
     if 0 in product.out.shape:
@@ -26,6 +27,8 @@ def direct_plan(product: Product, method: Method, capability: tuple[int, int]) -
         _add_fused(plan, without_hazards(plan, product, "c", "bias"), method.precision, capability)
     elif _are_tiny(product, method.precision):
         _add_tiny(plan, without_hazards(plan, product, "c", "bias", "a", "b"))
+    elif TRAITS[method.precision].family is Family.TF32_PARTS and runs_in_kernel(product, method):
+        add_in_kernel(plan, product, capability, multiprocessors)
     else:
         return None
     return plan.build()

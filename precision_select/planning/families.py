@@ -7,11 +7,13 @@ from .gemm_plans import gemm_plan
 from .plan import Plan
 from .product import Product
 from .residue_plans import residue_plan
+from .split_plans import split_plan
 
 PLANNERS: dict[Family, Callable[[Product, Method, bool], Plan]] = {
     Family.PLAIN: gemm_plan,
     Family.GUARDED: gemm_plan,
     Family.SPLIT: gemm_plan,
+    Family.TF32_PARTS: split_plan,
     Family.RESIDUES: residue_plan,
 }
 

@@ -2,17 +2,20 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 
-from ..cuda.finishing import finish
+from ..cuda.centring import TAIL_LENGTH
+from ..cuda.finishing import finish, mirror
 from ..cuda.repairing import repair_tf32
 from ..cuda.views import View, ceil_div, round_up, runs
-from ..dtypes import C32, C64, F32, DType, complex_of, is_complex, working_dtype
+from ..dtypes import C32, C64, F32, DType, complex_of, is_complex
 from ..precisions import TRAITS, Guard, Method, Precision
 from . import staging, unpacking
-from .gemms import gemm_steps
+from .gemms import fuses_addends, gemm_steps
 from .plan import Factor, Plan, PlanBuilder, padded_pitch
 from .product import Product
 from .staging import Side, StagedOperand, add_finish, without_hazards
+from .symmetry import add_symmetric, lower_blocks
 
 # cuBLAS counts in 32 bits, and a split row is three times as long as its source.
 MAX_EXTENT = 2**29
@@ -27,10 +30,16 @@ def gemm_plan(product: Product, method: Method, cublas_fuses: bool) -> Plan:
     planner = _Planner(product, method, cublas_fuses)
     if planner.is_embedded and product.a.columns > MAX_EXTENT // 2:  # no pitch could part its lines
         return gemm_plan(product, method._replace(precision=Precision.F32_F32), cublas_fuses)
-    # The parts of an embedded result lie side by side in its rows.
-    is_turned = planner.is_embedded and not (product.out.runs_along_rows or product.b_is_encoded)
-    planner.add(product.transposed() if is_turned else product)
+    is_converted = planner.needs_staging(product, product.a, product.out.columns)
+    if product.is_gram and is_converted and not planner.traits.rounds_in_gemm:
+        add_symmetric(planner.plan, product, planner.add)
+    else:
+        planner.add(product._replace(is_gram=False))
     return planner.plan.build()
+
+
+def _is_mirrored(product: Product) -> bool:
+    return product.is_gram and not product.has_addends
 
 
 class _Planner:
@@ -46,13 +55,16 @@ class _Planner:
             self.sum_dtype = C32
 
     def add(self, product: Product) -> None:
+        # The parts of an embedded result lie side by side in its rows.
+        if self.is_embedded and not (product.out.runs_along_rows or product.b_is_encoded):
+            product = product.transposed()
         m, n, k = product.out.rows, product.out.columns, product.a.columns
         product = without_hazards(self.plan, product, "c", "bias")
         rows = columns = MAX_EXTENT // self.reals if k <= MAX_EXTENT else 1
         room = unpacking.MAX_DEQUANTIZED_BYTES // (2 if product.a_is_encoded else 1)
-        if product.a_is_encoded and self._needs_staging(product, product.a, n):
+        if product.a_is_encoded and self.needs_staging(product, product.a, n):
             rows = min(rows, self._columns_at_once(product.a.T, room))
-        if product.b_is_encoded and not product.b_is_prepared and self._needs_staging(product, product.b, m):
+        if product.b_is_encoded and not product.b_is_prepared and self.needs_staging(product, product.b, m):
             columns = min(columns, self._columns_at_once(product.b, room))
         if rows < m or columns < n:
             product = without_hazards(self.plan, product, "a", "b")
@@ -75,7 +87,7 @@ class _Planner:
         work = math.prod(product.out.shape) * product.a.columns
         return self.traits.tensor_cores and work >= PADDING_WORK and reuse >= PADDING_REUSE
 
-    def _needs_staging(self, product: Product, operand: View, reuse: int) -> bool:
+    def needs_staging(self, product: Product, operand: View, reuse: int) -> bool:
         return (
             self.is_embedded
             or operand.dtype != self.input_dtype
@@ -90,37 +102,61 @@ class _Planner:
         m, n, k = band.out.rows, band.out.columns, band.a.columns
         # An aligned operand is copied all the same if that is the only way to align the result's extent.
         is_ragged = self.input_dtype.itemsize == 2 and not band.out.is_aligned and self._pays_to_pad(band, min(m, n, k))
-        stages_a = self._needs_staging(band, band.a, n) or (is_ragged and not band.out.runs_along_rows and m % 8 > 0)
-        stages_b = self._needs_staging(band, band.b, m) or (is_ragged and band.out.runs_along_rows and n % 8 > 0)
+        stages_a = self.needs_staging(band, band.a, n) or (is_ragged and not band.out.runs_along_rows and m % 8 > 0)
+        stages_b = self.needs_staging(band, band.b, m) or (is_ragged and band.out.runs_along_rows and n % 8 > 0)
         stages_b = stages_b and not band.b_is_prepared
         b_can_grow = stages_b or band.b_is_prepared
         # Before Hopper, cuBLAS's fast kernels need the extents aligned too, not only the pitches.
         grows = self.traits.input_dtype.itemsize == 2 and self._pays_to_pad(band, PADDING_REUSE)
-        if self.traits.parts > 1 or (grows and stages_a and b_can_grow):
-            k = round_up(k, 8)
+        is_centred = self._is_centred(band) and columns >= n
+        has_tails = is_centred and not self._has_terms(band)
+        if self.traits.parts > 1 or has_tails or (grows and stages_a and b_can_grow):
+            k = round_up(k, 8) + TAIL_LENGTH * has_tails
         in_out = self._sums_fit_in_out(band, k, stages_a, b_can_grow)
         if grows and stages_a and not in_out and not (band.a.runs_along_rows and band.out.runs_along_rows):
             m = round_up(m, 8)
-        may_balance = not band.b_is_encoded and columns >= n
+        # Balancing would gain nothing for an array and its transpose, whose small columns meet only each other.
+        may_balance = not (band.b_is_encoded or band.is_gram) and columns >= n
         balance = staging.reserve_balance(self.plan, band.a, band.b, self.precision) if may_balance else None
-        a = self._stage(band.a, m, k, "left") if stages_a else StagedOperand(band.a)
-        staging.add_conversion(self.plan, a, balance)
+        shares_copy = band.is_gram and columns >= n and self.traits.parts == self.reals == 1
+        a = self._stage(band.a, round_up(m, 8) if shares_copy else m, k, "left") if stages_a else StagedOperand(band.a)
         in_use = self.plan.scratch_in_use
         for start, stop in runs(n, columns):
             self.plan.scratch_in_use = in_use
             tile = band.columns(start, stop)
             width = round_up(tile.b.columns, 8 if grows and b_can_grow and not in_out else 1)
-            if stages_b:
+            if shares_copy:
+                a, b = a._replace(values=a.values.resized(m, k)), StagedOperand(a.values.resized(width, k), a.exponents)
+            elif stages_b:
                 b = self._stage(tile.b.T, width, k, "right")
-                staging.add_conversion(self.plan, b, balance)
             else:
                 b = StagedOperand(tile.b.T.resized(width, a.values.columns), tile.b_exponents and tile.b_exponents.T)
+            if is_centred:
+                a, b = staging.add_centring(self.plan, tile, a, b, has_tails)
+            # Measuring the lines has left the end of `b` in the cache.
+            for staged in (b, a) if is_centred else (b,) if start else (a, b):
+                staging.add_conversion(self.plan, staged, balance)
             if balance:
                 staging.add_balancing(self.plan, a, b, balance)
             if self.traits.has_narrow_sums:
                 self._add_narrow_sums(tile, a, b)
             else:
                 self._add_sums(tile, a, b, in_out)
+            if _is_mirrored(tile):
+                self.plan.steps.append(mirror(tile.out, a.terms if in_out and self._gemm_does_it_all(tile) else None))
+
+    def _is_centred(self, product: Product) -> bool:
+        return product.may_centre and self.traits.centres(product.a.dtype, product.b.dtype, *product.out.shape[-2:])
+
+    def _has_terms(self, product: Product) -> bool:
+        """Whether a later pass adds the terms of centring. Otherwise they ride along K, in each BF16 copy."""
+        return self._is_centred(product) and (product.is_gram or self.traits.guard is not Guard.NONE)
+
+    def _gemms(
+        self, product: Product, a: StagedOperand, b: StagedOperand, piece: tuple[int, int], sums: View
+    ) -> Iterable[tuple[View, View, View]]:
+        whole = a.values.cut(-1, *piece), b.values.cut(-1, *piece).T, self._for_gemm(sums)
+        return lower_blocks(*whole, self.reals) if _is_mirrored(product) else [whole]
 
     def _stage(self, operand: View, rows: int, k: int, side: Side) -> StagedOperand:
         source = operand.without_repeats()
@@ -148,24 +184,10 @@ class _Planner:
         out, c, bias = product.out, product.c, product.bias
         if self.is_embedded and (product.has_alpha or c or bias):
             return False
-        fuses_c = c and self.cublas_fuses and (c.dtype, c.strides) == (out.dtype, out.strides) and c.is_addressable
-        fuses_bias = (
-            bias
-            and self.cublas_fuses
-            and bias.dtype == out.dtype
-            and working_dtype(self.input_dtype) == F32
-            and out.runs_along_rows
-            and out.row_pitch is not None
-            and not any(bias.strides[:-2])
-            and (bias.rows == 1 or not bias.strides[-2])
-            and bias.allows_vectors()
-        )
-        return bool(
-            not self._is_scaled(product)
-            and not product.alpha_is_zero  # cuBLAS would skip the product, and its NaNs with it
-            and (c is None or product.c_is_out or fuses_c)
-            and (bias is None or fuses_bias)
-        )
+        # Mirroring can add the terms of centring, but only to plain sums.
+        if self._has_terms(product) and not (_is_mirrored(product) and out.dtype == F32 and not product.has_alpha):
+            return False
+        return not self._is_scaled(product) and fuses_addends(product, self.input_dtype, self.cublas_fuses)
 
     def _sums_fit_in_out(self, product: Product, k: int, a_is_padded: bool, b_is_padded: bool) -> bool:
         out = product.out
@@ -190,10 +212,9 @@ class _Planner:
         beta = Factor.GIVEN if c else Factor.ZERO
         if product.c_is_out:
             c = None
-        for start, stop in self._pieces(a.values.columns):
-            left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
-            compute_type = self.precision.cublas_compute_type
-            self.plan.steps += gemm_steps(left, right, self._for_gemm(sums), compute_type, alpha, beta, c, bias)
+        for piece in self._pieces(a.values.columns):
+            for views in self._gemms(product, a, b, piece, sums):
+                self.plan.steps += gemm_steps(*views, self.precision.cublas_compute_type, alpha, beta, c, bias)
             beta, c, bias = Factor.ONE, None, None
         if self.traits.rounds_in_gemm:
             self.plan.steps.append(
@@ -213,9 +234,9 @@ class _Planner:
         buffers = [self._reserve_sums(product, a, b, self.sum_dtype) for _ in range(held)]
         for first in range(0, len(pieces), held):
             written = []
-            for buffer, (start, stop) in zip(buffers, pieces[first : first + held], strict=False):
-                left, right = a.values.cut(-1, start, stop), b.values.cut(-1, start, stop).T
-                self.plan.steps += gemm_steps(left, right, self._for_gemm(buffer), self.precision.cublas_compute_type)
+            for buffer, piece in zip(buffers, pieces[first : first + held], strict=False):
+                for views in self._gemms(product, a, b, piece, buffer):
+                    self.plan.steps += gemm_steps(*views, self.precision.cublas_compute_type)
                 written.append(buffer.resized(out.rows, out.columns))
             so_far = carry if first else None
             if carry and first + held < len(pieces):
@@ -232,9 +253,4 @@ class _Planner:
         return self.plan.reserve_like(product.out, dtype, a.values.rows, b.values.rows, pad)
 
     def _for_gemm(self, sums: View) -> View:
-        if not self.is_embedded:
-            return sums
-        real = self.traits.accumulate_dtype
-        return sums.resized(sums.rows, 2 * sums.columns)._replace(
-            dtype=real, strides=(*sums.strides[:-1], real.itemsize)
-        )
+        return sums.as_reals(self.traits.accumulate_dtype) if self.is_embedded else sums

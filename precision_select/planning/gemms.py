@@ -5,8 +5,10 @@ import math
 from collections.abc import Iterator
 
 from ..cuda.views import View, merge_batches
+from ..dtypes import F32, DType, working_dtype
 from ..precisions import ComputeType
 from .plan import Factor, Gemm, GemmShape, Matrix
+from .product import Product
 
 # A grid's z dimension stops here, and not every cuBLAS kernel splits a longer batch by itself.
 MAX_BATCH = 65535
@@ -58,6 +60,28 @@ def gemm_steps(
             alpha=alpha,
             beta=beta,
         )
+
+
+def fuses_addends(product: Product, input_dtype: DType, cublas_fuses: bool) -> bool:
+    """Whether cuBLAS can apply alpha, c and the bias as it writes `out`."""
+    out, c, bias = product.out, product.c, product.bias
+    fuses_c = c and cublas_fuses and (c.dtype, c.strides) == (out.dtype, out.strides) and c.is_addressable
+    fuses_bias = (
+        bias
+        and cublas_fuses
+        and bias.dtype == out.dtype
+        and working_dtype(input_dtype) == F32
+        and out.runs_along_rows
+        and out.row_pitch is not None
+        and not any(bias.strides[:-2])
+        and (bias.rows == 1 or not bias.strides[-2])
+        and bias.allows_vectors()
+    )
+    return bool(
+        not product.alpha_is_zero  # cuBLAS would skip the product, and its NaNs with it
+        and (c is None or product.c_is_out or fuses_c)
+        and (bias is None or fuses_bias)
+    )
 
 
 def _is_row_major(view: View) -> bool:

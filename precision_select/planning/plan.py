@@ -54,7 +54,13 @@ class Gemm(NamedTuple):
     beta: Factor
 
 
-Step: TypeAlias = Launch | Gemm
+class Gate(NamedTuple):
+    """The host waits here for the share that a certificate doubts, and gives the plan up if it is too large."""
+
+    is_double: bool
+
+
+Step: TypeAlias = Launch | Gemm | Gate
 
 
 class Plan(NamedTuple):

@@ -24,6 +24,12 @@ class Product(NamedTuple):
     # A prepared or quantized weight, which is never converted whole and never balanced.
     a_is_encoded: bool = False
     b_is_encoded: bool = False
+    may_centre: bool = False
+    is_gram: bool = False  # `b` is `a` transposed, in the very same memory
+
+    @property
+    def has_addends(self) -> bool:
+        return bool(self.c or self.bias)
 
     def with_results(self, change: Callable[[View], View]) -> "Product":
         return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))
@@ -32,13 +38,15 @@ class Product(NamedTuple):
         return self.with_results(lambda view: view.T)._replace(a=self.b.T, b=self.a.T)
 
     def rows(self, start: int, stop: int) -> "Product":
-        return self.with_results(lambda view: view.cut(-2, start, stop))._replace(a=self.a.cut(-2, start, stop))
+        part = self.with_results(lambda view: view.cut(-2, start, stop))._replace(a=self.a.cut(-2, start, stop))
+        return part._replace(is_gram=False) if self.is_gram and part.a != self.a else part
 
     def columns(self, start: int, stop: int) -> "Product":
         def cut(view: View) -> View:
             return view.cut(-1, start, stop)
 
-        return self.with_results(cut)._replace(b=cut(self.b), b_exponents=self.b_exponents and cut(self.b_exponents))
+        part = self.with_results(cut)._replace(b=cut(self.b), b_exponents=self.b_exponents and cut(self.b_exponents))
+        return part._replace(is_gram=False) if self.is_gram and part.b != self.b else part
 
     def matrices(self, axis: int, start: int, stop: int) -> "Product":
         return self._with_views([view.cut(axis, start, stop) for view in self._views()])

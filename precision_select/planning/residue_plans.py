@@ -1,20 +1,26 @@
-"""The plan of `split_f64`: the product in blocks that fit a fixed memory, each scaled and balanced by itself."""
+"""The plan of `split_f64`: the product in blocks that fit a fixed memory, each scaled and balanced by itself.
+
+With a certificate, each piece of a block is first tested. Its doubted tiles are computed again at the block's end.
+"""
 
 import itertools
 import math
 from collections.abc import Iterator
 
+from ..cuda.finishing import mirror
 from ..cuda.norms import OperandNorms, find_scales, reserve_shifts, reserve_survey, survey_bytes
-from ..cuda.residues import mend_lines, rebuild_sums, take_residues
+from ..cuda.residues import DOUBTED_SIDE, count_doubts, doubt_tiles, mend_lines, rebuild_sums, redo_tiles, take_residues
 from ..cuda.views import View, ceil_div, round_up, runs
-from ..dtypes import F64, I8, I32, is_complex, working_dtype
-from ..moduli import norm_limit, piece_length
-from ..precisions import ComputeType, Method
+from ..dtypes import F64, I8, I32, is_complex, is_double, working_dtype
+from ..moduli import certificate_for, norm_limit, piece_length
+from ..precisions import ComputeType, Method, native_precision
 from . import unpacking
+from .gemm_plans import gemm_plan
 from .gemms import gemm_steps
-from .plan import Plan, PlanBuilder
+from .plan import Gate, Plan, PlanBuilder
 from .product import Product
 from .staging import add_finish, without_hazards
+from .symmetry import add_symmetric
 
 _MIB = 2**20
 # All scratch memory but cuBLASLt's workspace, and then the most for each thing that a block holds throughout.
@@ -26,14 +32,25 @@ _TILE, _TILE_BYTES = 256, 384 * _MIB
 _LINES = 32
 # One batch of all moduli saves host time, but cuBLAS runs large products 10 to 30% faster one by one.
 _LONE_GEMM_WORK = 2**34
+# The lower triangle of a Gram matrix is covered by this many tiles of columns, unless they would be narrower than that.
+_TRIANGLE_TILES, _NARROWEST_TRIANGLE_TILE = 8, 512
 
 
 def residue_plan(product: Product, method: Method, cublas_fuses: bool) -> Plan:
-    assert method.piece is not None
-    planner = _Planner(product, method.piece)
-    product = without_hazards(planner.plan, product, "a", "b", "c", "bias")
-    planner.add(product if product.out.runs_along_rows or product.out.columns == 1 else product.transposed())
-    return planner.plan.build()
+    if method.certified and (product.a.is_packed or product.b.is_packed):  # its doubted tiles could not be redone
+        native = native_precision(working_dtype(product.a.dtype, product.b.dtype))
+        return gemm_plan(product, Method(native, None), cublas_fuses)
+    plan = PlanBuilder()
+
+    def add(product: Product) -> None:
+        planner = _Planner(plan, product, method)
+        planner.add(product if product.out.runs_along_rows or product.out.columns == 1 else product.transposed())
+        if planner.is_mirrored:
+            plan.steps.append(mirror(product.out))
+
+    product = without_hazards(plan, product, "a", "b", "c", "bias")
+    add_symmetric(plan, product, add) if product.is_gram else add(product)
+    return plan.build()
 
 
 def _even_runs(length: int, longest: int, unit: int) -> Iterator[tuple[int, int]]:
@@ -45,8 +62,13 @@ def _even_runs(length: int, longest: int, unit: int) -> Iterator[tuple[int, int]
 
 
 class _Planner:
-    def __init__(self, product: Product, count: int) -> None:
-        self.plan, self.count = PlanBuilder(), count
+    def __init__(self, plan: PlanBuilder, product: Product, method: Method) -> None:
+        assert method.piece is not None
+        self.plan, self.count, self.is_certified = plan, method.piece, method.certified
+        self.is_double = is_double(product.a.dtype) or is_double(product.b.dtype)
+        self.is_mirrored = product.is_gram and not product.has_addends
+        # Once `out` has been written over an input, the library can no longer start again from that.
+        self.may_give_up, self.spoils_inputs = True, product.c_is_out or bool(product.overlapped)
         self.value = working_dtype(product.a.dtype, product.b.dtype, F64)
         self.parts = 1 + is_complex(self.value)
         longest = piece_length(product.out.columns) // self.parts
@@ -68,7 +90,9 @@ class _Planner:
         rows, columns = (m, n) if math.prod(batch) > 1 else self._block_shape(product)
         in_use = self.plan.scratch_in_use
         for band, strip in itertools.product(_even_runs(m, rows, _TILE), _even_runs(n, columns, _TILE)):
-            self._add_block(product.rows(*band).columns(*strip), in_use)
+            start, stop = strip[0], min(strip[1], band[1]) if self.is_mirrored else strip[1]
+            if start < stop:
+                self._add_block(product.rows(*band).columns(start, stop), in_use)
             self.plan.scratch_in_use = in_use
 
     def _whole_bytes(self, product: Product) -> int:
@@ -82,46 +106,77 @@ class _Planner:
         rows = _LEFT_BYTES // (self.count * self._padded(self.k) + for_line)
         rows = min(rows, _TILE_BYTES // (width * self.parts * 4 * self.count), product.out.rows)
         columns, unpacked = _SURVEY_BYTES // for_line, max(_UNPACKED_BYTES // (self.k * F64.itemsize), _TILE)
-        rows = min(rows, unpacked) if _is_packed(product.a) else rows
-        columns = min(columns, unpacked) if _is_packed(product.b) else columns
+        rows = min(rows, unpacked) if product.a.is_packed else rows
+        columns = min(columns, unpacked) if product.b.is_packed else columns
         return rows, columns if self.is_direct else min(columns, _RESULT_BYTES // (rows * self.value.itemsize))
 
     def _add_block(self, block: Product, kept: int) -> None:
         """`kept` bytes of scratch memory hold copies of what `out` overlaps. They do not count against the limit."""
         plan = self.plan
         result = block.out if self.is_direct else plan.reserve(self.value, block.out.shape)
+        *batch, m, n = block.out.shape
+        tiles = ceil_div(m, DOUBTED_SIDE), ceil_div(n, DOUBTED_SIDE)
+        doubts = plan.reserve(I8, (*batch, *tiles)) if self.is_certified else None
         in_use = plan.scratch_in_use
         for start, stop in self.pieces:
             plan.scratch_in_use = in_use
             a, b = (
-                reserve_survey(unpacking.unpacked(plan, x) if _is_packed(x) else x, sign, plan.reserve)
+                reserve_survey(unpacking.unpacked(plan, x) if x.is_packed else x, sign, plan.reserve)
                 for x, sign in ((block.a.cut(-1, start, stop), 1), (block.b.T.cut(-1, start, stop), -1))
             )
-            self._add_piece(a, b, result, start > 0, kept)
+            shifts = reserve_shifts(a.values, plan.reserve)
+            plan.steps += find_scales(a, b, shifts, norm_limit(self.count, a.values.columns * self.parts), self.value)
+            if doubts:
+                self._add_certificate(a, b, shifts, doubts, start > 0)
+            self._add_piece(a, b, shifts, result, start > 0, kept, self.is_mirrored and block.is_gram)
+            self.may_give_up = not self.spoils_inputs
+        if doubts:
+            plan.steps.append(redo_tiles(result, block.a, block.b.T, doubts))
         if not self.is_direct or block.has_alpha or block.c or block.bias:
             add_finish(plan, block, result)
 
-    def _add_piece(self, a: OperandNorms, b: OperandNorms, result: View, adds: bool, kept: int) -> None:
+    def _add_certificate(self, a: OperandNorms, b: OperandNorms, shifts: View, doubts: View, adds: bool) -> None:
         plan, (*batch, m, k) = self.plan, a.values.shape
-        shifts, rows, length = reserve_shifts(a.values, plan.reserve), round_up(m, _LINES), self._padded(k)
-        plan.steps += find_scales(a, b, shifts, norm_limit(self.count, k * self.parts), self.value)
+        certificate, before = certificate_for(self.count, k, self.parts, self.is_double), plan.scratch_in_use
+        rows, length = round_up(m, _LINES), round_up(k, 128 if k > 1024 else _LINES)
+        left = plan.reserve(I8, (1, *batch, rows, length))
+        plan.steps.append(take_residues(a, shifts, left, self.value, certificate.coarseness))
+        in_use, fitting = plan.scratch_in_use, _TILE_BYTES // (math.prod(batch) * (length + 4 * rows))
+        for start, stop in _even_runs(b.values.rows, max(fitting // _LINES, 1) * _LINES, _TILE):
+            plan.scratch_in_use, tile = in_use, b.cut(start, stop)
+            lines = round_up(tile.values.rows, _LINES)
+            right, sums = plan.reserve(I8, (1, *batch, lines, length)), plan.reserve(I32, (*batch, rows, lines))
+            plan.steps.append(take_residues(tile, shifts, right, self.value, certificate.coarseness))
+            plan.steps += gemm_steps(left, right.T, sums.broadcast((1, *sums.shape)), ComputeType.CUBLAS_COMPUTE_32I)
+            own = doubts.cut(-1, start // DOUBTED_SIDE, ceil_div(stop, DOUBTED_SIDE))
+            plan.steps.append(doubt_tiles(sums, a, tile, own, certificate.least, adds))
+        if self.may_give_up:
+            plan.steps += count_doubts(doubts), Gate(self.is_double)
+        plan.scratch_in_use = before
+
+    def _add_piece(
+        self, a: OperandNorms, b: OperandNorms, shifts: View, result: View, adds: bool, kept: int, is_triangle: bool
+    ) -> None:
+        plan, (*batch, m, k) = self.plan, a.values.shape
+        rows, length = round_up(m, _LINES), self._padded(k)
         left = plan.reserve(I8, (self.count, *batch, rows, length))
         plan.steps.append(take_residues(a, shifts, left, self.value))
         in_use, for_column = plan.scratch_in_use, self.count * math.prod(batch) * self.parts * (length + 4 * rows)
         fitting = (MOST_BYTES + kept - in_use) // for_column // _LINES * _LINES
+        if is_triangle:
+            fitting = min(fitting, max(round_up(ceil_div(m, _TRIANGLE_TILES), _TILE), _NARROWEST_TRIANGLE_TILE))
         for start, stop in _even_runs(result.columns, fitting, _TILE):
-            plan.scratch_in_use = in_use
-            tile, target = b.cut(start, stop), result.cut(-1, start, stop)
+            plan.scratch_in_use, top = in_use, start if is_triangle else 0
+            band, tile, target = a.cut(top, m), b.cut(start, stop), result.cut(-2, top, m).cut(-1, start, stop)
             lines = round_up(target.columns, _LINES) * self.parts
-            right = plan.reserve(I8, (self.count, *batch, lines, length))
-            sums = plan.reserve(I32, (self.count, *batch, rows, lines))
-            plan.steps.append(take_residues(tile, shifts, right, self.value))
-            at_once = 1 if math.prod(batch) * rows * lines * length >= _LONE_GEMM_WORK else self.count
+            if is_triangle and self.parts == 1:
+                right = left.cut(-2, start, start + lines)
+            else:
+                right = plan.reserve(I8, (self.count, *batch, lines, length))
+                plan.steps.append(take_residues(tile, shifts, right, self.value))
+            sums = plan.reserve(I32, (self.count, *batch, rows - top, lines))
+            at_once = 1 if math.prod(batch) * sums.rows * lines * length >= _LONE_GEMM_WORK else self.count
             for planes in runs(self.count, at_once):
-                factors = left.cut(0, *planes), right.cut(0, *planes).T
+                factors = left.cut(0, *planes).cut(-2, top, rows), right.cut(0, *planes).T
                 plan.steps += gemm_steps(*factors, sums.cut(0, *planes), ComputeType.CUBLAS_COMPUTE_32I)
-            plan.steps += rebuild_sums(sums, target, a, tile, adds), mend_lines(target, a, tile)
-
-
-def _is_packed(operand: View) -> bool:
-    return bool(operand.format or operand.packing)
+            plan.steps += rebuild_sums(sums, target, band, tile, adds), mend_lines(target, band, tile)

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ..cuda import conversions
 from ..cuda.balancing import Balance, BalancingPass, survey_levels
+from ..cuda.centring import TAIL_LENGTH, Centres, find_centres
 from ..cuda.conversions import Embedding, Parts, TargetLayout
 from ..cuda.finishing import finish
 from ..cuda.views import EXPONENT, View, round_up
@@ -30,11 +31,12 @@ class Conversion(NamedTuple):
     precision: Precision
     side: Side
     is_embedded: bool = False  # `values` has reals for complex numbers
+    centres: Centres | None = None
 
     def add(self, plan: PlanBuilder, balancing: BalancingPass | None = None) -> None:
         if self.source.runs_along_rows:
             return self.add_along_rows(plan, balancing)
-        source, (target, layout), guard = self.source.T, self._target(), guard_of(self.source, self.precision)
+        source, (target, layout), guard = self.source.T, self._target(False), guard_of(self.source, self.precision)
         if self.exponents is None:
             plan.steps.append(conversions.convert_rows(source, target.T, layout=layout))
         else:
@@ -43,7 +45,7 @@ class Conversion(NamedTuple):
             )
 
     def add_along_rows(self, plan: PlanBuilder, balancing: BalancingPass | None = None) -> None:
-        source, (target, layout), guard = self.source, self._target(), guard_of(self.source, self.precision)
+        source, (target, layout), guard = self.source, self._target(True), guard_of(self.source, self.precision)
         if self.exponents is None:
             plan.steps.append(conversions.convert_rows(source, target, layout=layout))
         else:
@@ -51,11 +53,14 @@ class Conversion(NamedTuple):
                 source, target, guard, self.exponents, layout, plan.reserve, balancing
             )
 
-    def _target(self) -> tuple[View, TargetLayout]:
+    def _target(self, along_rows: bool) -> tuple[View, TargetLayout]:
         """The first part, with a row and a column for each of the source's."""
         count = TRAITS[self.precision].parts
         first = self.values.resized(self.values.rows, self.values.columns // count)
         parts = part_offsets(first.columns * first.strides[-1], self.side) if count > 1 else None
+        if self.centres:
+            pair = self.centres.factors, self.centres.direction
+            return first, TargetLayout(parts, centring=pair if along_rows else pair[::-1])
         if not self.is_embedded:
             return first, TargetLayout(parts)
         (*batch, row_step, k_step), rows_each = first.strides, 2 if self.side == "right" else 1
@@ -71,6 +76,7 @@ class StagedOperand(NamedTuple):
     values: View
     exponents: View | None = None
     conversion: Conversion | None = None
+    terms: View | None = None  # of its centred lines, as a row, if they are yet to be added
 
 
 def part_offsets(part_bytes: int, side: Side) -> Parts:
@@ -111,6 +117,25 @@ def add_conversion(plan: PlanBuilder, staged: StagedOperand, balance: Balance | 
         staged.conversion.add(
             plan, balance and BalancingPass(balance, is_b=staged.conversion.side == "right", redoes=False)
         )
+
+
+def add_centring(
+    plan: PlanBuilder, product: Product, a: StagedOperand, b: StagedOperand, has_tails: bool
+) -> tuple[StagedOperand, StagedOperand]:
+    """Both operands, now to be converted as rests. With `has_tails`, their last columns get the terms."""
+    assert a.conversion is not None
+    k = a.values.columns - TAIL_LENGTH * has_tails
+    tails = (a.values.cut(-1, k, k + TAIL_LENGTH), b.values.cut(-1, k, k + TAIL_LENGTH)) if has_tails else None
+    other, traits = None if product.is_gram else product.b.T, TRAITS[a.conversion.precision]
+    steps, of_a, of_b = find_centres(product.a, other, traits, tails, plan.reserve)
+    plan.steps += steps
+
+    def centred(staged: StagedOperand, centres: Centres) -> StagedOperand:
+        if conversion := staged.conversion:
+            conversion = conversion._replace(values=conversion.values.cut(-1, 0, k), centres=centres)
+        return staged._replace(conversion=conversion, terms=centres.terms)
+
+    return centred(a, of_a), centred(b, of_b)
 
 
 def reserve_balance(plan: PlanBuilder, a: View, b: View, precision: Precision) -> Balance | None:
@@ -158,15 +183,18 @@ def _copy(plan: PlanBuilder, view: View) -> View:
 def add_finish(
     plan: PlanBuilder, product: Product, *sums: View, carry: View | None = None, scales: Sequence[StagedOperand] = ()
 ) -> None:
-    """The last pass: add the sums, crop them, undo both operands' scales, and apply alpha, c and the bias."""
+    """The last pass: add the sums, crop them, undo scaling and centring, and apply alpha, c and the bias."""
     out = product.out
     row_exponents, column_exponents = (staged.exponents for staged in scales) if scales else (None, None)
+    row_terms, column_terms = (staged.terms for staged in scales) if scales else (None, None)
     step = finish(
         out,
         [view.resized(out.rows, out.columns) for view in sums],
         carry=carry,
         row_exponents=row_exponents,
         column_exponents=column_exponents and column_exponents.T,
+        row_terms=row_terms and row_terms.resized(1, out.rows).T,
+        column_terms=column_terms and column_terms.resized(1, out.columns),
         alpha=product.has_alpha,
         c=product.c,
         bias=product.bias,

@@ -2,7 +2,7 @@
 
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Precision, is_tiny_batch
+from ..precisions import TRAITS, Method, Precision, is_tiny_batch
 from .defaults import class_default, lack
 from .estimates import Estimates
 from .problem import Choice, Problem
@@ -15,8 +15,8 @@ _THIN_K = 4
 _TINY = Choice(Precision.F32_F32, "shape", "the arithmetic is too little for a lower precision to gain time")
 
 
-def _by_class(problem: Problem, gpu: Gpu) -> Choice:
-    precision = class_default(problem, gpu, gpu.gpu_class == GpuClass.GEFORCE)
+def _by_class(problem: Problem, gpu: Gpu, lowers_bf16: bool) -> Choice:
+    precision = class_default(problem, gpu, gpu.gpu_class == GpuClass.GEFORCE, lowers_bf16)
     if problem.own_precision:
         because = "float64 and complex operands keep their own precision"
     elif not gpu.tensor_cores:
@@ -32,12 +32,12 @@ def _by_class(problem: Problem, gpu: Gpu) -> Choice:
     return Choice(precision, "class", because)
 
 
-def by_card(problem: Problem, gpu: Gpu, measured: Rates | None) -> Choice:
+def by_card(problem: Problem, gpu: Gpu, measured: Rates | None, lowers_bf16: bool) -> Choice:
     """The class's default, unless calibration contradicts it."""
-    choice = _by_class(problem, gpu)
+    choice = _by_class(problem, gpu, lowers_bf16)
     if measured:
         penalty = measured.f32_accumulate_penalty
-        if (precision := class_default(problem, gpu, penalty)) is not choice.precision:
+        if (precision := class_default(problem, gpu, penalty, lowers_bf16)) is not choice.precision:
             because = f"calibration found that {gpu.name} pays {'a' if penalty else 'no'} penalty"
             choice = Choice(precision, "calibration", f"{because} for FP32 accumulation")
     return choice
@@ -68,7 +68,7 @@ class ShapeRule:
             return self._certain
 
         def time(precision: Precision) -> float:
-            return self._estimates.time_us(precision, TRAITS[precision].longest_piece, rows)
+            return self._estimates.time_us(Method(precision, TRAITS[precision].longest_piece), rows)
 
         if self._in_place and time(Precision.F32_F32) <= _TINY_LAUNCHES * self._estimates.rates.launch_us:
             return _TINY

@@ -6,7 +6,9 @@ from ..precisions import TRAITS, Precision
 from .problem import Problem
 
 
-def class_default(problem: Problem, gpu: Gpu | None, f32_accumulate_penalty: bool) -> Precision:
+def class_default(
+    problem: Problem, gpu: Gpu | None, f32_accumulate_penalty: bool, lowers_bf16: bool = False
+) -> Precision:
     """The table of defaults. GeForce cards have the penalty; no card stands for a recent one."""
     if problem.own_precision:
         return problem.own_precision
@@ -14,7 +16,7 @@ def class_default(problem: Problem, gpu: Gpu | None, f32_accumulate_penalty: boo
         return Precision.F32_F32
     has_f16 = problem.a.is_a(F16) or problem.b.is_a(F16)
     has_bf16 = problem.a.is_a(BF16) or problem.b.is_a(BF16)
-    if f32_accumulate_penalty and (has_f16 or problem.is_quantized or not has_bf16):
+    if f32_accumulate_penalty and (has_f16 or problem.is_quantized or lowers_bf16 or not has_bf16):
         return Precision.F16_F16
     if has_f16 or lack(gpu, Precision.BF16_F32):
         return Precision.F16_F32

@@ -21,7 +21,7 @@ _HEADROOM = 1.3
 class Estimates:
     def __init__(self, request: Request) -> None:
         self._request = request
-        self._curves: dict[tuple[Precision, int | None], Curve] = {}
+        self._curves: dict[Method, Curve] = {}
 
     @functools.cached_property
     def rates(self) -> Rates:
@@ -37,23 +37,32 @@ class Estimates:
     def working_error(self, method: Method) -> float:
         return self.model(method.precision).working_error(method.piece)
 
-    def time_us(self, precision: Precision, piece: int | None, rows: int) -> float:
-        curve, request = self._curves.get((precision, piece)), self._request
+    def time_us(self, method: Method, rows: int) -> float:
+        curve, request = self._curves.get(method), self._request
         if curve is None:
             problem = request.problem
             if request.any_shape:
                 a, b = problem.a._replace(matrices=1), problem.b._replace(matrices=1)
                 problem = problem._replace(a=a, b=b, batch=1, m=NOMINAL_SIZE, n=NOMINAL_SIZE)
-            curve = self._curves[precision, piece] = model_of(problem, precision).cost_curve(piece, self.rates)
+            curve = self._curves[method] = model_of(problem, method.precision).cost_curve(method, self.rates)
         return curve(NOMINAL_SIZE if request.any_shape else rows)
 
     def within_tolerance(self, precision: Precision) -> Method | None:
         """The fastest way to run this precision that is within the tolerance, if there is one."""
-        tolerance, first = self._request.tolerance, self._given_piece(precision)
-        if tolerance is None:
-            return Method(precision, first or self.model(precision).default_piece)
-        within = (piece for piece in self.pieces(precision) if self._error(precision, piece) <= tolerance)
-        return next((Method(precision, piece) for piece in within), None)
+        request, first = self._request, self._given_piece(precision)
+        is_certified = request.certified and precision is request.precision
+        pieces = [first or self.model(precision).default_piece] if request.tolerance is None else self.pieces(precision)
+        return next(filter(self.meets_tolerance, (Method(precision, piece, is_certified) for piece in pieces)), None)
+
+    def meets_tolerance(self, method: Method) -> bool:
+        return self._request.tolerance is None or self._error(method.precision, method.piece) <= self._request.tolerance
+
+    def by_shape(self, precision: Precision, rows: int) -> Method | None:
+        """The fastest method, for a precision whose shortest piece may be that. None for the others."""
+        if not self.model(precision).shape_picks_piece or self._request.gpu is None or self._given_piece(precision):
+            return None
+        within = filter(self.meets_tolerance, (Method(precision, piece) for piece in self.pieces(precision)))
+        return min(within, key=lambda method: self.time_us(method, rows), default=None)
 
     def least_error(self, precision: Precision) -> float:
         return min(self._error(precision, piece) for piece in self.pieces(precision))

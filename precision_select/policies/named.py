@@ -1,7 +1,7 @@
 """A precision that the call names, or that a weight was prepared for. It is used, or the call is an error."""
 
 from ..errors import BadValueError, must_be, one_of
-from ..precisions import Precision
+from ..precisions import TRAITS, Precision
 from .estimates import Estimates
 from .problem import Choice
 from .request import Request
@@ -29,6 +29,8 @@ def by_preparation(request: Request, prepared: Precision, estimates: Estimates) 
     unmet = next((floor for floor in floors if floor and not floor.admits(prepared)), None)
     if request.precision not in (None, prepared):
         need, keyword = f"the call names {request.precision}", f'precision="{request.precision}"'
+    elif request.accurate and not (TRAITS[prepared].bounds_elements or prepared is request.problem.native_precision):
+        need, keyword = "the call asks for accurate", 'precision="accurate"'
     elif unmet:
         need, keyword = unmet.origin, f'require="{unmet.requirement}"'
     elif not estimates.within_tolerance(prepared):

@@ -35,6 +35,10 @@ def gradient_of(op: Op) -> Op:
     return f"{op.removesuffix('.weight')}.{GRADIENT}" if op else GRADIENT
 
 
+def is_gradient_or_attention(op: Op) -> bool:
+    return str(op or "").rpartition(".")[2] in (GRADIENT, "attention", "attention_scores", "attention_values")
+
+
 def readings(op: Op) -> list[Op]:
     """The op, and then those whose rules and floors it inherits: itself unwrapped, and what it is the gradient of."""
     if isinstance(op, Site):

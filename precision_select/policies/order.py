@@ -3,13 +3,14 @@
 import functools
 
 from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision
+from .accurate import AccurateRule, why_accurate
 from .automatic import ShapeRule, by_card
 from .defaults import class_default
 from .estimates import Estimates
 from .named import by_call, by_preparation
 from .overrides import CLASS
 from .problem import Choice, Decision, Source
-from .request import Request
+from .request import Baseline, Request
 from .requirements import Floor, operand_floor, strongest
 from .tolerances import ToleranceRule
 
@@ -24,11 +25,16 @@ class Chooser:
             request = request._replace(problem=request.problem._replace(fuses_on_tensor_cores=False))
         if request.rule and request.rule.value == CLASS:
             request = request._replace(any_shape=True, measured=None)
+        if request.certified and request.is_preparing:  # a prepared weight has no room for the certificate
+            request = request._replace(precision=None, piece=None, certified=False, accurate=True)
         self.request, self.estimates = request, Estimates(request)
         value = request.rule.value if request.rule and not request.fastest else None
-        self._is_named = isinstance(value, Precision)
+        why = why_accurate(request)
+        self._accurate = why and AccurateRule(request, self.estimates, *why)
+        self._is_named = isinstance(value, Precision) and not why
+        self._is_asked_to_be_accurate = why is not None and why[0] != "class"
         has_fp64_error = isinstance(value, Precision) and self.estimates.model(value).has_fp64_error
-        own = None if request.fastest or has_fp64_error else operand_floor(request.problem)
+        own = None if request.fastest or has_fp64_error or why else operand_floor(request.problem)
         self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
         self._shape_rules: dict[Precision, ShapeRule] = {}
         self._decisions: dict[Choice, Decision] = {}
@@ -52,7 +58,10 @@ class Chooser:
             warning = f"{request.imposed.origin}, but a weight that was prepared for {choice.precision} stays in it"
         elif choice is None:
             warning = self._overruled
-            choice = self._substitute(self._preferred.precision, rows) or self._preferred
+            if self._accurate:
+                choice = self._accurate.choose(rows)
+            else:
+                choice = self._substitute(self._preferred.precision, rows) or self._preferred
             if self._floor and not self._floor.admits(choice.precision):
                 choice = self._lift(self._floor, rows)
             if missing := request.lack(choice.precision):
@@ -60,13 +69,20 @@ class Chooser:
                 warning = None if request.fastest else f"{missing}; using {choice.precision} instead"
             if request.tolerance is not None:
                 choice = self._by_tolerance(choice, rows)
+        if not choice.method and (method := self.estimates.by_shape(choice.precision, rows)):
+            choice = choice._replace(method=method)
         return choice, warning
+
+    @property
+    def is_accurate(self) -> bool:
+        return self._accurate is not None
 
     @functools.cached_property
     def insists(self) -> bool:
         """Whether the precision was asked for: by a rule, a tolerance or a floor above FP32 accumulation."""
         above_16_bits = self._floor is not None and self._floor.needs_fp32_inputs
-        return self._is_named or self.request.tolerance is not None or above_16_bits
+        is_named = self._is_named or self._is_asked_to_be_accurate
+        return is_named or self.request.tolerance is not None or above_16_bits
 
     def after_miss(self, missed: Method, error: float, rows: int) -> Decision | None:
         """A more accurate decision than one whose result was measured at this error, if there is one."""
@@ -108,7 +124,7 @@ class Chooser:
         if request.gpu is None:
             precision = request.problem.own_precision or Precision.F32_F32
             return Choice(precision, "class", "the host computes in the operands' own precision, FP32 at least")
-        return by_card(request.problem, request.gpu, request.measured)
+        return by_card(request.problem, request.gpu, request.measured, request.baseline is Baseline.FAST)
 
     def _substitute(self, default: Precision, rows: int) -> Choice | None:
         request = self.request
@@ -133,13 +149,13 @@ class Chooser:
 
     @functools.cached_property
     def _tolerance_rule(self) -> ToleranceRule:
-        return ToleranceRule(self.request, self._floor, self.estimates)
+        return ToleranceRule(self.request, self._floor, self.estimates, self.is_accurate)
 
     def _by_tolerance(self, current: Choice, rows: int) -> Choice:
         """The fastest precision within the tolerance. One that an override names stays if it is within."""
         request, rule = self.request, self.request.rule
-        stays = (self._is_named or request.any_shape) and not request.fastest
-        if stays and self.estimates.within_tolerance(current.precision):
+        stays = (self._is_named or self.is_accurate or request.any_shape) and not request.fastest
+        if stays and (current.method or self.estimates.within_tolerance(current.precision)):
             return current
         fastest = self._tolerance_rule.first(current.precision, rows)
         because = f"it is the fastest within tolerance={request.tolerance:g}"
@@ -150,19 +166,19 @@ class Chooser:
         return Choice(fastest, "requirement", because)
 
     def _first_decision(self, choice: Choice) -> Decision:
-        request, method = self.request, self.estimates.within_tolerance(choice.precision)
+        request, method = self.request, choice.method or self.estimates.within_tolerance(choice.precision)
         assert method is not None
         keeps_own = (
             request.tolerance
             and request.problem.own_precision is choice.precision
-            and not (request.fastest or self.fixed)
+            and not (request.fastest or self.fixed or self.is_accurate)
         )
         hint = '; precision="fastest" would let the tolerance go under the operands\' own' if keeps_own else ""
         return self._decision(method, choice.source, choice.because + hint)
 
     def _decision(self, method: Method, source: Source, because: str) -> Decision:
         problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
-        remark = (model := self.estimates.model(precision)).remark(method.piece)
+        remark = (model := self.estimates.model(precision)).remark(method)
         return Decision(
             precision=precision,
             out_dtype=problem.out_dtype,
@@ -172,4 +188,5 @@ class Chooser:
             source=source,
             reason=f"{precision} because {because}{f'; {remark}' if remark else ''}.",
             _piece=method.piece,
+            _certified=method.certified,
         )

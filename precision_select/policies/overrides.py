@@ -11,7 +11,7 @@ from ..precisions import Precision, parse_precision
 from .op_names import Op, Patterns, readings
 from .requirements import Floor, parse_requirement, parse_tolerance, strongest
 
-AUTO, CLASS, FASTEST = "auto", "class", "fastest"
+ACCURATE, AUTO, CLASS, FASTEST = "accurate", "auto", "class", "fastest"
 
 RuleSource: TypeAlias = Literal["context", "env"]
 
@@ -23,7 +23,7 @@ class Rule:
     source: RuleSource
     label: str  # where the user wrote it
     pattern: str | None  # None for the bare value
-    value: Precision | str | float  # or AUTO, or CLASS, or a tolerance
+    value: Precision | str | float  # or ACCURATE, AUTO or CLASS, or a tolerance
     forced: bool = False
 
     def __str__(self) -> str:
@@ -91,9 +91,9 @@ def _parse_entry(entry: str, source: RuleSource, label: str) -> Rule | Floor:
         return rule(parse_tolerance(number, f"a tolerance in {label}"))
     if forced := re.fullmatch(r"force\s*:(.*)", value, re.IGNORECASE):
         return rule(parse_precision(forced[1], f"the value after force: in {label}"), True)
-    if value.lower() in (AUTO, CLASS):
+    if value.lower() in (ACCURATE, AUTO, CLASS):
         return rule(value.lower())
-    also = ("a tolerance such as 1e-4", AUTO, CLASS, "force:PRECISION")
+    also = ("a tolerance such as 1e-4", ACCURATE, AUTO, CLASS, "force:PRECISION")
     return rule(parse_precision(value, f"each value in {label}", also))
 
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from ..dtypes import F32, DType, is_complex, is_double
+from ..dtypes import F32, DType, is_complex, is_double, promote
 from ..formats import Format
 from ..hardware.gpu import Gpu
-from ..precisions import TRAITS, Method, Precision
+from ..precisions import TRAITS, Method, Precision, native_precision
 
 Source: TypeAlias = Literal["call", "requirement", "context", "env", "shape", "calibration", "class"]
 
@@ -42,6 +42,7 @@ class Problem(NamedTuple):
     out_dtype: DType
     along_blocks: bool = True  # whether a quantized b's blocks run along K, and a is an array
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
+    may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
 
     @property
     def dtypes(self) -> list[DType]:
@@ -74,6 +75,16 @@ class Problem(NamedTuple):
         has_kernel = self.fuses_on_tensor_cores or not TRAITS[precision].tensor_cores
         return few and has_kernel and self.is_quantized and self.along_blocks and not self.is_complex
 
+    def is_centred_in(self, precision: Precision) -> bool:
+        """It counts a whole batch's lines, so it may be true where the planner finds too few."""
+        lines = self.batch * self.m, self.batch * self.n
+        return self.may_centre and TRAITS[precision].centres(self.a.dtype, self.b.dtype, *lines)
+
+    @property
+    def native_precision(self) -> Precision:
+        """Exact inputs, and FP32 accumulation at least."""
+        return native_precision(promote(*(F32 if x.dtype is None else x.dtype for x in (self.a, self.b))))
+
     @property
     def own_precision(self) -> Precision | None:
         """The precision that float64 and complex operands keep."""
@@ -88,6 +99,7 @@ class Choice(NamedTuple):
     precision: Precision
     source: Source
     because: str
+    method: Method | None = None  # if it is not the precision's usual one
 
 
 @dataclass(frozen=True)
@@ -101,9 +113,10 @@ class Decision:
     needs_guard: bool
     source: Source
     reason: str
-    # The piece of its `Method`. A decision that is passed back as `precision=` needs it to keep its error.
+    # The rest of its `Method`. A decision that is passed back as `precision=` needs that to keep its error.
     _piece: int | None = field(default=None, repr=False)
+    _certified: bool = field(default=False, repr=False)
 
     @property
     def _method(self) -> Method:
-        return Method(self.precision, self._piece)
+        return Method(self.precision, self._piece, self._certified)

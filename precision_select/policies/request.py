@@ -1,5 +1,6 @@
 """Everything that a decision rests on."""
 
+from enum import StrEnum
 from typing import NamedTuple
 
 from ..hardware.gpu import Gpu
@@ -11,10 +12,22 @@ from .problem import Problem
 from .requirements import Floor
 
 
+class Baseline(StrEnum):
+    """What a block gives a caught product where no override speaks. Each value says why."""
+
+    CLASS = "class"  # a layer of the named model, or a product under autocast
+    FAST = "fast"  # the class's choice too, and on a GeForce that lowers bfloat16 as well
+    ACCURATE = "accurate"
+    FP32 = "fp32"  # the program asks for FP32 in so many words, so not even a tolerance lowers it
+
+
 class Request(NamedTuple):
     problem: Problem
     precision: Precision | None = None
     piece: int | None = None  # from an earlier decision
+    certified: bool = False  # from that decision too
+    accurate: bool = False  # the call asks for it
+    baseline: Baseline | None = None  # None for a call of our own
     require: Floor | None = None
     built_in: Floor | None = None  # the op's
     imposed: Floor | None = None  # by an override, on every product
@@ -27,6 +40,7 @@ class Request(NamedTuple):
     real_gpu: Gpu | None = None  # the card that will run it
     measured: Rates | None = None
     any_shape: bool = False  # the shape is not known yet, or must not matter
+    is_preparing: bool = False  # the decision is for a weight that is yet to be prepared
 
     @property
     def unforced_built_in(self) -> Floor | None:

@@ -16,7 +16,7 @@ _LEAST_GAIN, _MOST_GAIN = 3, 16
 
 
 class ToleranceRule:
-    def __init__(self, request: Request, floor: Floor | None, estimates: Estimates) -> None:
+    def __init__(self, request: Request, floor: Floor | None, estimates: Estimates, stays_accurate: bool) -> None:
         self._request, self._estimates = request, estimates
         self._allowed = [
             precision
@@ -24,7 +24,11 @@ class ToleranceRule:
             if not request.lack(precision)
             and (floor is None or floor.admits(precision))
             and (request.gpu is not None or not TRAITS[precision].tensor_cores)
-            and estimates.model(precision).is_offered(request.fastest)
+            and (
+                TRAITS[precision].bounds_elements
+                if stays_accurate
+                else estimates.model(precision).is_offered(request.fastest)
+            )
         ]
 
     def first(self, current: Precision, rows: int) -> Precision:
@@ -71,6 +75,6 @@ class ToleranceRule:
             return next(iter(by_accuracy))
         time_us = self._estimates.time_us
         return min(
-            (time_us(method.precision, method.piece, rows), method.precision is not current, -place, method)
+            (time_us(method, rows), method.precision is not current, -place, method)
             for place, method in enumerate(by_accuracy)
         )[-1]

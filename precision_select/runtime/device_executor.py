@@ -1,11 +1,14 @@
 """A validated call on a GPU: its plans for each decision, and perhaps for each M."""
 
+import contextlib
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any
 
 from ..backends.bound_plans import BoundPlan
 from ..backends.choice import Backend, first_accepted
+from ..backends.gates import DoubtedError
 from ..backends.resources import resources_of
 from ..backends.trust import require_exact_int8
 from ..caches import KIB, cached, charge
@@ -53,6 +56,25 @@ class DeviceExecutor(Executor):
         self._symbolic_plans: dict[object, ForAnySize[Any]] = {}
 
     def bind(self, method: Method, rows: int, ignores_out: bool) -> Execute:
+        if method.certified:
+            return self._certified(method, rows, ignores_out)
+        return self._plain(method, rows, ignores_out)
+
+    def _certified(self, method: Method, rows: int, ignores_out: bool) -> Execute:
+        """A graph cannot wait for the certificate, so there too the library's arithmetic takes over."""
+        bound = functools.cache(lambda method: self._plain(method, rows, ignores_out))
+        native = Method(self.problem.native_precision, None)
+
+        def execute(operands: Operands, addresses: Addresses) -> Any:
+            if not self.is_capturing():
+                with self._resources.made_current(), contextlib.suppress(DoubtedError):
+                    addresses[Slot.TOTALS] = self._resources.pinned_buffer()[0]
+                    return bound(method)(operands, addresses)
+            return bound(native)(operands, addresses)
+
+        return execute
+
+    def _plain(self, method: Method, rows: int, ignores_out: bool) -> Execute:
         _, bound = self._accepted(method, rows, ignores_out)
         allocate = self.library.allocator(self._result(rows), self.problem.out_dtype, self._resources.index)
         return lambda operands, addresses: self._execute(bound, allocate, operands, addresses)
@@ -116,7 +138,8 @@ class DeviceExecutor(Executor):
         except UnavailableError as error:
             if not uses_int8:
                 raise
-            native = Method(native_precision(TRAITS[method.precision].input_dtype), None)
+            own = self.problem.native_precision
+            native = Method(own if method.certified else native_precision(TRAITS[method.precision].input_dtype), None)
             accepted = self._accepted(native, rows, ignores_out)
             warn_once(f"{native.precision} runs in place of {method.precision}, as we {error}")
             return accepted
@@ -140,7 +163,7 @@ class DeviceExecutor(Executor):
         return plans(traced, rows)
 
     def _product_plan(self, rows: int, backend: Backend, method: Method, ignores_out: bool) -> Plan | None:
-        return backend.plan(self._product(rows, ignores_out), method, self._resources.capability)
+        return backend.plan(self._product(rows, ignores_out), method, self._resources)
 
     def _check_plan(self, rows: int, careful: bool, round: int) -> Plan:
         product, along_rows = self._product(rows, ignores_out=True, as_values=True), self.validated.along_rows
@@ -158,7 +181,7 @@ class DeviceExecutor(Executor):
         (signatures, validated), flags = self._sized(rows), self._flags
         if ignores_out:
             signatures, flags = signatures._replace(out=None), flags._replace(overlaps=NO_OVERLAPS)
-        return product_of(signatures, validated, flags, as_values)
+        return product_of(signatures, validated, flags, as_values, self.problem.may_centre)
 
     def _sized(self, rows: int) -> tuple[Signatures, Validated]:
         if not self._any_rows:

@@ -85,7 +85,7 @@ class EinsumCall:
         def multiply_pair(is_last: bool, a: Any, b: Any, dtype: DType, out: Any) -> Any:
             tolerance = self._shares[is_last] if self._shares else given.tolerance
             operands = Operands(a, b, None, None, out)
-            keywords = Keywords(given.op, given.require, tolerance, given.precision, given.gpu, dtype, given.check)
+            keywords = given._replace(tolerance=tolerance, out_dtype=dtype)
             if Folded not in (type(a), type(b)):
                 return multiply(operands, keywords)
             route, addresses, keywords = look_up(operands, keywords, snapshot())

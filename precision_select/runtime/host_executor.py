@@ -25,10 +25,24 @@ class HostExecutor(Executor):
         if operands.out is not None:
             check_writable(self.library, operands.out)
         dtype, (c, bias) = self.problem.out_dtype, self._addends(operands)
-        sums = products.multiply(*self._lines(operands), method, self.validated.geometry.matrices, dtype)
+        a, b = self._lines(operands)
+        sums = products.multiply(a, b, method, self.validated.geometry.matrices, dtype, self.problem.may_centre)
+        if method.precision is not self.problem.native_precision and self._is_gram(operands):
+            sums = np.where(np.tri(sums.shape[-1], dtype=bool), sums, sums.mT)
         shape, alpha = self.validated.geometry.result, self.validated.whole_alpha(operands)
         result = products.finish(sums.reshape(shape), alpha, operands.beta, c, bias, dtype)
         return self.library.as_result(result) if operands.out is None else self._write(result, operands.out)
+
+    def _is_gram(self, operands: Operands) -> bool:
+        if (
+            isinstance(operands.a, Weight)
+            or isinstance(operands.b, Weight)
+            or min(operands.a.ndim, operands.b.ndim) < 2
+        ):
+            return False
+        a, b = self.library.to_numpy(operands.a), self.library.to_numpy(operands.b)
+        b = b if operands.linear else b.mT
+        return (a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides)
 
     def probe(
         self, rows: int, operands: Operands, addresses: Addresses, result: Any, careful: bool, round: int

@@ -44,8 +44,8 @@ def look_up(operands: Operands, keywords: Keywords, settings: Snapshot) -> tuple
     if out is not None:
         of_out, addresses["out"] = _describe(out, "out")
         overlaps = find_overlaps({"a": of_a, "b": of_b, "c": of_c, "bias": of_bias}, of_out, addresses)
-    is_usual = operands.alpha == 1.0 == operands.beta and overlaps is NO_OVERLAPS
-    flags = None if is_usual else flags_of(operands.alpha, operands.beta, overlaps)
+    is_usual = operands.alpha == 1.0 == operands.beta and overlaps is NO_OVERLAPS and (a_at != b_at or not a_at)
+    flags = None if is_usual else flags_of(operands.alpha, operands.beta, overlaps, a_at == b_at != 0)
     try:
         options = resolve(settings, keywords)
     except TypeError:

@@ -53,13 +53,14 @@ class Flags(NamedTuple):
     beta_is_zero: bool = False  # as in BLAS, c may then hold anything
     has_complex_factor: bool = False
     overlaps: Overlaps = NO_OVERLAPS
+    share_start: bool = False  # `a` and `b` have one address, so they may be an array and its transpose
 
 
 NO_FLAGS = Flags()
 
 
-def flags_of(alpha: complex, beta: complex, overlaps: Overlaps = NO_OVERLAPS) -> Flags:
-    return Flags(alpha != 1, alpha == 0, beta == 0, complex in (type(alpha), type(beta)), overlaps)
+def flags_of(alpha: complex, beta: complex, overlaps: Overlaps = NO_OVERLAPS, share_start: bool = False) -> Flags:
+    return Flags(alpha != 1, alpha == 0, beta == 0, complex in (type(alpha), type(beta)), overlaps, share_start)
 
 
 def find_overlaps(inputs: Mapping[str, SignatureKey | None], out: SignatureKey, addresses: Addresses) -> Overlaps:

@@ -38,7 +38,7 @@ def prepare(array: Any, keywords: Keywords) -> Weight:
     n, k = source.shape
     result = dtype if options.out_dtype is None else options.out_dtype
     problem = Problem(activations, Operand(dtype), batch=1, m=NOMINAL_SIZE, n=n, k=k, out_dtype=result)
-    decision = decide(chooser_for(problem, source.device, options, any_shape=True))
+    decision = decide(chooser_for(problem, source.device, options, any_shape=True, is_preparing=True))
     observe(keywords.op, decision, None, options.prints)
     for recorder in tuple(recorders):
         recorder.prepared.add(keywords.op)

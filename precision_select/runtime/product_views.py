@@ -8,7 +8,9 @@ from .operands import Flags
 from .validation import Signatures, Validated, is_encoded
 
 
-def product_of(signatures: Signatures, validated: Validated, flags: Flags, as_values: bool) -> Product:
+def product_of(
+    signatures: Signatures, validated: Validated, flags: Flags, as_values: bool, may_centre: bool
+) -> Product:
     """With `as_values`, a prepared weight is described by its values even where cuBLAS could read it as stored."""
     geometry, reads_c = validated.geometry, not flags.beta_is_zero
     assert isinstance(signatures.a, Signature) and isinstance(signatures.b, Signature)
@@ -42,7 +44,10 @@ def product_of(signatures: Signatures, validated: Validated, flags: Flags, as_va
         # These two describe the product after a lone weight on the left has been moved to the right.
         a_is_encoded=is_encoded(signatures.a) and is_encoded(signatures.b),
         b_is_encoded=is_encoded(signatures.a) or is_encoded(signatures.b),
+        may_centre=may_centre,
     )
+    if flags.share_start and not (encoding or is_encoded(signatures.a)):
+        product = product._replace(is_gram=_described(product.a) == _described(product.b.T) and geometry.m > 1)
     product = product.transposed() if validated.swapped else product
     if is_ready:
         exponents = View(EXPONENT_SLOTS[weight], EXPONENT, (1, product.b.columns), (0, EXPONENT.itemsize))
@@ -50,6 +55,12 @@ def product_of(signatures: Signatures, validated: Validated, flags: Flags, as_va
             b_is_prepared=True, b_exponents=exponents if weight in validated.scaled_weights else None
         )
     return product if 0 in geometry.result else product.simplified()
+
+
+def _described(view: View) -> View:
+    """Equal for views that reach the same elements from one address."""
+    strides = (stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
+    return view._replace(slot="", strides=tuple(strides))
 
 
 def _with_axis(view: View, axis: int) -> View:

@@ -7,7 +7,7 @@ from ..hardware.calibration import card_key, measured_rates
 from ..hardware.devices import inventory
 from ..policies.order import Chooser
 from ..policies.problem import Decision, Problem
-from ..policies.request import Request
+from ..policies.request import Baseline, Request
 from ..weights.encoding import Encoding
 from .settings.options import Options
 
@@ -16,7 +16,12 @@ NO_DEVICE = -1
 
 
 def chooser_for(
-    problem: Problem, device: int | None, options: Options, weight: Encoding | None = None, any_shape: bool = False
+    problem: Problem,
+    device: int | None,
+    options: Options,
+    weight: Encoding | None = None,
+    any_shape: bool = False,
+    is_preparing: bool = False,
 ) -> Chooser:
     # Only the code can ask the host to imitate a card; the environment cannot.
     gpu = options.code_gpu or (None if device is None else options.env_gpu)
@@ -27,15 +32,20 @@ def chooser_for(
     rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
     prepared = weight.prepared if weight and not weight.thawed else None
     tolerance, fastest = options.tolerance, options.fastest and options.tolerance is not None
-    if options.precision or prepared:  # these beat a rule, though a forced rule still removes a built-in floor
+    if (
+        options.precision or options.accurate or prepared
+    ):  # these beat a rule, though a forced rule still removes a built-in floor
         fastest = False
     elif rule and isinstance(rule.value, float):
-        tolerance, fastest = min(rule.value, tolerance or rule.value), True
+        tolerance, fastest = min(rule.value, tolerance or rule.value), options.baseline is not Baseline.FP32
     return Chooser(
         Request(
-            problem,
+            problem if options.may_centre else problem._replace(may_centre=False),
             precision=options.precision,
             piece=options.piece or (weight.piece if weight and prepared else None),
+            certified=options.certified,
+            accurate=options.accurate,
+            baseline=options.baseline,
             require=options.require,
             built_in=options.built_in,
             imposed=options.imposed,
@@ -48,6 +58,7 @@ def chooser_for(
             real_gpu=real_gpu,
             measured=measured,
             any_shape=any_shape,
+            is_preparing=is_preparing,
         )
     )
 

@@ -30,7 +30,7 @@ def route_for(options: Options, linear: bool, flags: Flags | None, *keys: Signat
 
 def _executor_for(signatures: Signatures, flags: Flags, options: Options) -> tuple[Executor, int]:
     """Also the call's M."""
-    if rows := varying_rows(signatures):
+    if not flags.share_start and (rows := varying_rows(signatures)):
         try:
             return executor_for_any_rows(with_rows(signatures, nominal_rows(signatures)), flags, options), rows
         except (TypeError, ValueError):

@@ -61,7 +61,7 @@ class Route:
             decision=self.decision,
             problem=problem._replace(m=self.rows),
             options=executor.options,
-            is_fixed=executor.chooser.fixed is not None,
+            is_fixed=executor.chooser.fixed is not None or executor.options.accurate,
         )
         self._recorded = call if operands else self._recorded
         return call

@@ -88,6 +88,8 @@ def validate(signatures: Signatures, requested_dtype: DType | None) -> Validated
         b.type.check_row(geometry.k, "a quantized Spec")
     may_fuse = along_rows and (swapped or not is_encoded(signatures.a))
     problem = Problem(a, b, math.prod(geometry.batch), m, n, geometry.k, out_dtype, may_fuse)
+    if not (signatures.linear or problem.is_quantized or encoding_of(signatures.a) or encoding_of(signatures.b)):
+        problem = problem._replace(may_centre=True)
     encodings = {Slot.A: encoding_of(signatures.a), Slot.B: encoding_of(signatures.b)}
     scaled = tuple(slot for slot, found in encodings.items() if found and found.scaled)
     with_factor = tuple(slot for slot, found in encodings.items() if found and found.has_factor)

@@ -34,9 +34,12 @@ _answers = Cache(KIB // 2)
 
 
 def reads_bf16(route: Route) -> bool:
-    """Whether the product is the same on BF16 copies. With a tolerance it is not: the check needs the originals."""
-    traits = TRAITS[route.decision.precision]
-    return traits.input_dtype == BF16 and traits.guard is Guard.NONE and not route.has_tolerance
+    """Whether the product is the same on BF16 copies. A check needs the originals, and so does centring."""
+    traits, is_centred = (
+        TRAITS[route.decision.precision],
+        route.executor.problem.is_centred_in(route.decision.precision),
+    )
+    return traits.input_dtype == BF16 and traits.guard is Guard.NONE and not (route.has_tolerance or is_centred)
 
 
 def gradients_read_bf16(a: Any, b: Any, call: Call, forward: Route) -> bool:

@@ -8,11 +8,13 @@ from ..dtypes import F32
 from ..errors import BadValueError, UnavailableError
 from ..hardware.gpu import Gpu, GpuClass
 from ..policies.op_names import Site, gradient_of
+from ..policies.overrides import ACCURATE
 from ..policies.problem import Decision
+from ..policies.request import Baseline
 from ..precisions import Precision
 from ..runtime.operands import Operands
 from ..runtime.settings import snapshots
-from ..runtime.settings.options import Keywords, is_fastest, named_precision, sited_options
+from ..runtime.settings.options import Keywords, is_accurate, is_fastest, named_precision, sited_options
 from ..runtime.settings.snapshots import OverrideArguments, Snapshot
 from ..weights.weight import Weight, by_handle
 
@@ -44,7 +46,9 @@ class Call(NamedTuple):
 
 @cached()
 def _of_gradient(forward: Keywords, settings: Snapshot) -> tuple[Keywords, Snapshot]:
+    named: str | None
     named, fastest = named_precision(forward.precision), forward.precision if is_fastest(forward.precision) else None
+    named = ACCURATE if is_accurate(forward.precision) else named
     keywords = forward._replace(op=gradient_of(forward.op), precision=fastest, out_dtype=None)
     return keywords, snapshots.with_rules(settings, named) if named else settings
 
@@ -64,15 +68,15 @@ def card_of(plain: Any) -> Any:
 
 def plain_precision(precision: Any) -> Any:
     if isinstance(precision, Decision):
-        return precision.precision.value, precision._piece
+        return precision.precision.value, precision._piece, precision._certified
     return precision.value if isinstance(precision, Precision) else precision
 
 
 def precision_of(plain: Any) -> Any:
-    """Of an earlier decision, a call reads only the precision and the pieces of K."""
+    """Of an earlier decision, a call reads only its method."""
     if not isinstance(plain, list | tuple):
         return plain
-    return Decision(Precision(plain[0]), F32, None, 0, False, "call", "", plain[1])
+    return Decision(Precision(plain[0]), F32, None, 0, False, "call", "", *plain[1:])
 
 
 def plain_settings(settings: Snapshot) -> dict[str, Any]:
@@ -113,6 +117,8 @@ def text_of(call: Call, a: Any, b: Any) -> str:
         "gpu": plain_card(keywords.gpu),
         "out_dtype": None if options.out_dtype is None else options.out_dtype.name,
         "check": options.check,
+        "baseline": keywords.baseline and keywords.baseline.value,
+        "is_layer": keywords.is_layer or None,
         "a": handle_of(a),
         "b": handle_of(b),
         **plain_settings(call.settings),
@@ -138,4 +144,6 @@ def _parsed(text: str) -> tuple[str | None, str | None, Call]:
     op = Site(fields["site"]) if "site" in fields else get("op")
     precision, gpu = precision_of(get("precision")), card_of(get("gpu"))
     keywords = Keywords(op, get("require"), get("tolerance"), precision, gpu, get("out_dtype"), fields["check"])
+    if "baseline" in fields:
+        keywords = keywords._replace(baseline=Baseline(fields["baseline"]), is_layer="is_layer" in fields)
     return get("a"), get("b"), Call(1.0, 1.0, fields["linear"], keywords, settings_of(fields))

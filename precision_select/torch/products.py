@@ -61,11 +61,12 @@ def repeater(keywords: Keywords, settings: Snapshot) -> Callable[[Operands], Any
         of_b, addresses["b"] = layout(operands.b)
         of_c, addresses["c"] = (None, 0) if operands.c is None else layout(operands.c)
         of_bias, addresses["bias"] = (None, 0) if operands.bias is None else layout(operands.bias)
-        if layouts != (of_a, of_b, of_c, of_bias) or not (route := route_of()):
+        now = of_a, of_b, of_c, of_bias, addresses["a"] == addresses["b"]
+        if layouts != now or not (route := route_of()):
             if resolved := _resolved(operands):
                 return repeat(resolved)
             route, addresses, _ = look_up(operands, keywords, settings)
-            last = (of_a, of_b, of_c, of_bias), weakref.ref(route)
+            last = now, weakref.ref(route)
         return _run(route, operands, addresses, keywords, settings)
 
     return repeat

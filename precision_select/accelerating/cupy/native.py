@@ -9,7 +9,7 @@ from ...dtypes import BF16, F16, F32, DType, is_complex, is_double, promote
 from ...policies.estimates import NOMINAL_SIZE
 from ...policies.overrides import CLASS
 from ...policies.problem import Operand, Problem
-from ...precisions import TRAITS, Precision, is_tiny_batch, native_precision
+from ...precisions import TRAITS, Method, Precision, is_tiny_batch, native_precision
 from ...runtime.requests import chooser_for
 from ...runtime.routes import Route
 from ...runtime.settings.options import Options
@@ -76,4 +76,4 @@ def takes(route: Route, native: Native, threshold: Threshold, is_batched: bool) 
     if decision.precision is native.precision:  # CuPy does as we would, except that it does not pad
         return TRAITS[native.precision].input_dtype.itemsize == 2 and bool(problem.n % 8 or problem.k % 8)
     time_us = route.executor.chooser.estimates.time_us
-    return _WORTHWHILE_GAIN * time_us(*decision._method, rows) < time_us(native.precision, None, rows)
+    return _WORTHWHILE_GAIN * time_us(decision._method, rows) < time_us(Method(native.precision, None), rows)

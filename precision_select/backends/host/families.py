@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ...dtypes import F16, F32, F64, DType
-from ...precisions import TRAITS, Family, Method
-from ...rounding import Array
+from ...precisions import KERNEL_PIECE, TRAITS, Family, Method
+from ...rounding import Array, to_tf32_parts
 from .residues import multiply_by_residues
 
 # Tensor cores add this many products at once, and round the accumulator after each such step.
@@ -24,11 +24,21 @@ def _multiply_in_pieces(a: Array, b: Array, method: Method) -> Array:
     return sums
 
 
+def _multiply_in_tf32_parts(a: Array, b: Array, method: Method) -> Array:
+    """As in kernels/split_values.cu. The many short pieces of our own kernel lose so little that FP64 stands in."""
+    (high_a, finite_a, rest_a), (high_b, finite_b, rest_b) = map(to_tf32_parts, (a, b))
+    cross_terms = rest_a @ finite_b.mT + finite_a @ rest_b.mT
+    if (method.piece or 0) > 2 * KERNEL_PIECE:
+        return _multiply_in_pieces(high_a, high_b, method) + cross_terms
+    return (high_a.astype(F64) @ high_b.astype(F64).mT + cross_terms).astype(F32)
+
+
 # Each gives a @ b.T.
 MULTIPLIERS: dict[Family, Callable[[Array, Array, Method], Array]] = {
     Family.PLAIN: _multiply_in_pieces,
     Family.GUARDED: _multiply_in_pieces,
     Family.SPLIT: _multiply_in_pieces,
+    Family.TF32_PARTS: _multiply_in_tf32_parts,
     Family.RESIDUES: multiply_by_residues,
 }
 

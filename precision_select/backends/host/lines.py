@@ -51,6 +51,9 @@ class Lines(NamedTuple):
         real = np.finfo(dtype).dtype
         return self._replace(shape=(*batch, copies * count, 2 * k), dtype=real, read=read, unit=copies * self.unit)
 
+    def whole(self) -> Array:
+        return self.read(0, self.shape[-2])
+
     def slabs(self, always: bool = False) -> Iterator[tuple[slice, Array]]:
         """A few lines at a time. An array that is not expanded comes in one piece, unless `always` is set."""
         *batch, count, k = self.shape

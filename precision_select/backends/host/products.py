@@ -1,21 +1,31 @@
 """Products of NumPy arrays: at NumPy's speed in FP32 and FP64, and with a GPU's rounding otherwise."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from ...dtypes import F32, F64, DType, complex_of, is_complex, is_double, working_dtype
-from ...precisions import TRAITS, Method
+from ...precisions import KERNEL_PIECE, TRAITS, Family, Method
 from ...rounding import Array
 from ...specs import Shape
+from .centring import centred
 from .families import multiply_rounded
 from .lines import Lines
 from .scaling import Rounded, balancing_shifts, round_operand
 
 
-def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DType) -> Array:
+def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DType, may_centre: bool = False) -> Array:
     """a @ b.T, in FP32 or wider, as a new array of this shape."""
-    if TRAITS[method.precision].embeds_complex and (is_complex(a.dtype) or is_complex(b.dtype)):
+    traits = TRAITS[method.precision]
+    of_a = math.prod(a.shape[:-1]) if math.prod(b.shape[:-2]) == 1 else a.shape[-2]
+    if may_centre and traits.centres(a.dtype, b.dtype, of_a, b.shape[-2]) and 0 not in (*shape, a.shape[-1]):
+        is_exact_enough = traits.family is Family.TF32_PARTS and method.piece == KERNEL_PIECE
+        if not (is_exact_enough or a.is_expanded or b.is_expanded) and (found := centred(a.whole(), b.whole(), traits)):
+            of_rests = multiply(Lines.of(found.a), Lines.of(found.b), method, shape, result_dtype)
+            with np.errstate(all="ignore"):
+                return (of_rests + found.terms).astype(working_dtype(of_rests.dtype, result_dtype))
+    if traits.embeds_complex and (is_complex(a.dtype) or is_complex(b.dtype)):
         reals = Method(method.precision, method.piece and 2 * method.piece)
         parts = multiply(a.as_reals(False), b.as_reals(True), reals, (*shape[:-1], 2 * shape[-1]), result_dtype)
         return np.ascontiguousarray(parts).view(complex_of(parts.dtype))
@@ -23,7 +33,7 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
 
     def rounded(lines: Lines, sign: int) -> Iterator[tuple[slice, Rounded]]:
         own = None if shifts is None else sign * shifts[(0,) * (shifts.ndim - len(lines.shape))]
-        return ((part, round_operand(slab, method.precision, own)) for part, slab in lines.slabs())
+        return ((part, _rounded(slab, method, own)) for part, slab in lines.slabs())
 
     whole_a = None if a.is_expanded else list(rounded(a, 1))
     for columns, right in rounded(b, -1):
@@ -35,6 +45,11 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
             sums[..., rows, columns] = tile
     assert sums is not None
     return sums
+
+
+def _rounded(values: Array, method: Method, shifts: Array | None) -> Rounded:
+    # The certificate has to know the operands' own type.
+    return Rounded(values, None) if method.certified else round_operand(values, method.precision, shifts)
 
 
 def _tile(left: Rounded, right: Rounded, method: Method, result_dtype: DType) -> Array:

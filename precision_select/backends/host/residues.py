@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ...dtypes import F64, is_complex, working_dtype
-from ...moduli import allowed_spread, norm_limit, piece_length
+from ...dtypes import F64, DType, is_complex, is_double, working_dtype
+from ...moduli import Certificate, allowed_spread, certificate_for, norm_limit, piece_length
 from ...precisions import Method
 from ...rounding import Array
 
@@ -13,31 +13,43 @@ _EXACT_BITS = 26
 
 
 def multiply_by_residues(a: Array, b: Array, method: Method) -> Array:
-    count = method.piece
-    assert count is not None
-    dtype = working_dtype(a.dtype, b.dtype, F64)
+    own, dtype = working_dtype(a.dtype, b.dtype), working_dtype(a.dtype, b.dtype, F64)
     piece = piece_length(b.shape[-2]) // (1 + is_complex(dtype))
     with np.errstate(all="ignore"):
         pieces = (
-            _piece(a[..., start : start + piece].astype(dtype), b[..., start : start + piece].astype(dtype), count)
+            _piece(
+                a[..., start : start + piece].astype(dtype), b[..., start : start + piece].astype(dtype), method, own
+            )
             for start in range(0, max(a.shape[-1], 1), piece)
         )
         return sum(pieces, next(pieces))
 
 
-def _piece(a: Array, b: Array, count: int) -> Array:
+def _piece(a: Array, b: Array, method: Method, own: DType) -> Array:
+    count, parts = method.piece, 1 + is_complex(a.dtype)
+    assert count is not None
     finite: list[Array] = [np.isfinite(x) for x in (a, b)]
     left, right = (np.where(mask, x, 0) for mask, x in zip(finite, (a, b), strict=True))
-    shifts, limit = _shifts(left, right), norm_limit(count, a.shape[-1] * (1 + is_complex(a.dtype)))
+    shifts, limit = _shifts(left, right), norm_limit(count, a.shape[-1] * parts)
     (left, row_scales), (right, column_scales) = _integers(left, shifts, limit), _integers(right, -shifts, limit)
     dropped = max(int(np.ceil(np.log2(limit))) - _EXACT_BITS, 0)
     high_left, high_right = (np.rint(x * 2.0**-dropped) * 2.0**dropped for x in (left, right))
     sums = high_left @ high_right.mT + (high_left @ (right - high_right).mT + (left - high_left) @ right.mT)
     sums = _scaled(sums, -row_scales - column_scales.mT)
+    if method.certified and a.shape[-1]:
+        is_doubted = _doubted(left, right, certificate_for(count, a.shape[-1], parts, is_double(own)))
+        sums = np.where(is_doubted, a.astype(own) @ b.astype(own).mT, sums) if is_doubted.any() else sums
     if all(mask.all() for mask in finite):
         return sums
     rows, columns = (mask.all(-1, keepdims=True) for mask in finite)
     return np.where(rows & columns.mT, sums, a @ b.mT)
+
+
+def _doubted(left: Array, right: Array, certificate: Certificate) -> Array:
+    """As in kernels/doubt_tiles.cu, but element by element."""
+    sizes = [np.maximum(abs(x.real), abs(x.imag)) for x in (left, right)]
+    of_left, of_right = (np.minimum(np.floor(x * 2.0**-certificate.coarseness), 127) for x in sizes)
+    return of_left @ of_right.mT < certificate.least
 
 
 def _scaled(values: Array, exponents: Array) -> Array:

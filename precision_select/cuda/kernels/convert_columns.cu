@@ -3,12 +3,13 @@
 // each band, and `convert_columns` merges those. The batch's row dimension counts the bands.
 // If BALANCED, they replace an earlier conversion with a balanced one where that is needed.
 #include "balance.cuh"
+#include "centring.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
 
-enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
+enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING, ROW_FACTORS, COLUMN_FACTORS };
 struct Settings { i64 source_rows, source_columns, rows, band_rows, strips, side; Parts parts; };
-typedef Arguments<7, Settings> Args;
+typedef Arguments<9, Settings> Args;
 
 constexpr int THREADS = 256, ROWS_AT_ONCE = THREADS / (STRIP / 8);
 constexpr int DEPTH = (BALANCED ? 2 : 4) / (is_complex<VALUE> ? 2 : 1);
@@ -30,16 +31,23 @@ struct Band {
         column = strip_column + threadIdx.x % (STRIP / 8) * 8;
     }
 
-    DEVICE void read(const Args& args, i64 row, VALUE (&values)[DEPTH][8]) const {
+    DEVICE void read(const Args& args, i64 first, VALUE (&values)[DEPTH][8]) const {
         SOURCE::Raw raw[DEPTH];
 #pragma unroll
-        for (int d = 0; d < DEPTH; ++d, row += ROWS_AT_ONCE) {
+        for (int d = 0; d < DEPTH; ++d) {
+            const i64 row = first + d * ROWS_AT_ONCE;
             const bool present = row < min(end_row, args.settings.source_rows);
             const auto from = args.source<FROM>(matrix) + (present ? row : 0) * args.row_step(FROM);
             raw[d] = SOURCE::fetch(from, column, present ? args.settings.source_columns : 0, args.column_step(FROM));
         }
 #pragma unroll
-        for (int d = 0; d < DEPTH; ++d) SOURCE::unpack(raw[d], values[d]);
+        for (int d = 0; d < DEPTH; ++d) {
+            SOURCE::unpack(raw[d], values[d]);
+            const i64 row = first + d * ROWS_AT_ONCE;
+            if (CENTRED && row < min(end_row, args.settings.source_rows) && column < args.settings.source_columns)
+                centre(values[d], reinterpret_cast<const f32*>(args.at(ROW_FACTORS, matrix))[row],
+                       args.at(COLUMN_FACTORS, matrix) + column * sizeof(f32));
+        }
     }
 
     DEVICE int shift(const Args& args, i64 row) const {

@@ -1,16 +1,18 @@
 // Convert and pad an operand from SOURCE to TARGET, through VALUE. With a guard, each row gets its own scale.
 // A team keeps the first HELD octets of each thread in registers, so a row that FITS is read only once.
 #include "balance.cuh"
+#include "centring.cuh"
 #include "guard.cuh"
 #include "sources.cuh"
 
-enum { FROM, TO, EXPONENTS, A_LEVELS, B_LEVELS, MISSING };
+enum { FROM, TO, EXPONENTS, A_LEVELS, B_LEVELS, MISSING, ROW_FACTORS, COLUMN_FACTORS };
 struct Settings { i64 source_rows, source_columns, team_bits, tiles, side; Parts parts; };
-typedef Arguments<6, Settings> Args;
+typedef Arguments<8, Settings> Args;
 
 template <class Value> DEVICE void convert(const Args& args) {
     const Settings& settings = args.settings;
-    const Team team(blockIdx.x, settings.team_bits, settings.tiles);
+    // After a pass that measured the lines, backwards, to start with what it left in the cache.
+    const Team team(CENTRED ? gridDim.x - 1 - blockIdx.x : blockIdx.x, settings.team_bits, settings.tiles);
     Args::Place place = args.place(team.row);
     char* to = args.at(TO, place);
     int* exponent_at = reinterpret_cast<int*>(args.at(EXPONENTS, place));
@@ -29,19 +31,25 @@ template <class Value> DEVICE void convert(const Args& args) {
     const bool starts_levels = BALANCE == STARTS_LEVELS && in_source && place.row() == 0;
     auto levels = [&] { return levels_of(args, A_LEVELS, place, settings.side); };
 
+    const f32 factor = CENTRED && in_source ? *reinterpret_cast<const f32*>(args.at(ROW_FACTORS, place)) : 0;
+    auto unpack = [&](const SOURCE::Raw& raw, i64 column, Value (&values)[8]) {
+        SOURCE::unpack(raw, values);
+        if (CENTRED && column < readable) centre(values, factor, args.at(COLUMN_FACTORS, place) + column * sizeof(f32));
+    };
+
     SOURCE::Raw raw[HELD];
     Value held[HELD][8], values[8];
 #pragma unroll
     for (int h = 0; h < HELD; ++h) raw[h] = SOURCE::fetch(from, start(h), readable, step, beyond(h));
 #pragma unroll
-    for (int h = 0; h < HELD; ++h) SOURCE::unpack(raw[h], held[h]);
+    for (int h = 0; h < HELD; ++h) unpack(raw[h], start(h), held[h]);
 
     if constexpr (GUARD != 0) {
         Size size = Size::of_nothing();
 #pragma unroll
         for (int h = 0; h < HELD; ++h) size.absorb(held[h]);
         for (i64 column = rest; !FITS && column < readable; column += stride) {
-            SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
+            unpack(SOURCE::fetch(from, column, readable, step), column, values);
             size.absorb(values);
         }
         const int exponent = agreed_exponent(size_of_team(size, team), team);
@@ -49,7 +57,7 @@ template <class Value> DEVICE void convert(const Args& args) {
 #pragma unroll
         for (int h = 0; h < HELD; ++h) apply_scale(held[h], exponent);
         for (i64 column = rest; !FITS && column < writable; column += stride) {
-            SOURCE::unpack(SOURCE::fetch(from, column, readable, step), values);
+            unpack(SOURCE::fetch(from, column, readable, step), column, values);
             apply_scale(values, exponent);
             if (starts_levels) start_levels(levels() + column, values);
             store_inputs(to + column * STORED_BYTES, values, settings.parts);

@@ -1,12 +1,13 @@
 // out = alpha * 2^(row exponent + column exponent) * (carry + the pieces) + beta * c + bias, computed in VALUE.
+// The terms of centred lines join the sum before alpha. PIECES is their number, or -1 if a setting has it.
 // Each view has its element type in NAME_TYPE, or Absent. Bit n of VECTORS: view n allows vector accesses.
 // A thread takes WIDTH neighbours at a time: 4 where `out` allows it, or 1 to keep odd rows coalesced.
-#include "arguments.cuh"
+#include "centring.cuh"
 
 struct Absent {};
-enum { OUT, PIECE, CARRY, ROW_EXPONENTS, COLUMN_EXPONENTS, C, BIAS };
-struct Settings { i64 team_bits, tiles, piece_stride; };
-typedef Arguments<7, Settings> Args;
+enum { OUT, PIECE, CARRY, ROW_EXPONENTS, COLUMN_EXPONENTS, C, BIAS, ROW_TERMS, COLUMN_TERMS };
+struct Settings { i64 team_bits, tiles, piece_stride, pieces; };
+typedef Arguments<9, Settings> Args;
 
 constexpr int WIDTH = VECTORS >> OUT & 1 ? 4 : 1, GROUPS = PER_THREAD / WIDTH;
 
@@ -43,8 +44,8 @@ template <class Value> DEVICE void finish_as(const Args& args) {
     Value sums[GROUPS][WIDTH] = {};
     auto add_in = [&](int g, int i, Value value) { sums[g][i] = add(sums[g][i], value); };
     read<CARRY, CARRY_TYPE, Value>(args, args.at(CARRY, place), columns, add_in);
-#pragma unroll
-    for (int piece = 0; piece < PIECES; ++piece)
+#pragma unroll 4
+    for (int piece = 0; piece < (PIECES < 0 ? args.settings.pieces : PIECES); ++piece)
         read<PIECE, PIECE_TYPE, Value>(args, args.at(PIECE, place) + piece * args.settings.piece_stride, columns,
                                        add_in);
 
@@ -52,6 +53,13 @@ template <class Value> DEVICE void finish_as(const Args& args) {
     const int row_exponent = !BY_ROW ? 0 : *reinterpret_cast<const int*>(args.at(ROW_EXPONENTS, place));
     auto unscale = [&](int g, int i, int exponent) { sums[g][i] = scaled(sums[g][i], row_exponent + exponent); };
     read<COLUMN_EXPONENTS, COLUMN_EXPONENTS_TYPE, int>(args, args.at(COLUMN_EXPONENTS, place), columns, unscale);
+    if constexpr (!same<ROW_TERMS_TYPE, Absent>) {
+        const Terms of_row = *reinterpret_cast<const Terms*>(args.at(ROW_TERMS, place));
+        if (!is_zero(of_row.factor) || !is_zero(of_row.dot))
+            read<COLUMN_TERMS, Terms, Terms>(args, args.at(COLUMN_TERMS, place), columns, [&](int g, int i, Terms of_column) {
+                sums[g][i] = with_terms(sums[g][i], of_row, of_column);
+            });
+    }
     const Value alpha = scalar<Value>(args.alpha), beta = scalar<Value>(args.beta);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {

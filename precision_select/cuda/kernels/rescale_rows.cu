@@ -2,11 +2,12 @@
 // A long row can be cut into tiles, a block each: one launch then MEASURES them, and the next CONVERTS.
 // If BALANCED, it replaces an earlier conversion with a balanced one where that is needed.
 #include "balance.cuh"
+#include "centring.cuh"
 #include "guard.cuh"
 
-enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING };
+enum { FROM, TO, EXPONENTS, SIZES, A_LEVELS, B_LEVELS, MISSING, ROW_FACTORS, COLUMN_FACTORS };
 struct Settings { i64 source_rows, source_columns, team_bits, tiles, tile_columns, side; Parts parts; };
-typedef Arguments<7, Settings> Args;
+typedef Arguments<9, Settings> Args;
 
 constexpr int DEPTH = (BALANCED ? 2 : 4) / (is_complex<VALUE> ? 2 : 1);
 
@@ -26,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
     const i64 start = team.tile * settings.tile_columns, end = start + settings.tile_columns, stride = 8 * team.size;
     const i64 readable = in_source ? min(end, settings.source_columns) : 0;
     const i64 writable = place.exists ? min(end, args.columns()) : 0;
+    const f32 factor = CENTRED && in_source ? *reinterpret_cast<const f32*>(args.at(ROW_FACTORS, place)) : 0;
 
     // Calls `use(column, values)` for each of the thread's octets, shifted and divided by 2^exponent if it `scales`.
     auto walk = [&](i64 stop, bool scales, int exponent, auto use) {
@@ -39,6 +41,8 @@ extern "C" __global__ void __launch_bounds__(256) rescale_rows(const Args args) 
                 const i64 column = first + d * stride;
                 VALUE values[8];
                 SOURCE::unpack(raw[d], values);
+                if (CENTRED && column < readable)
+                    centre(values, factor, args.at(COLUMN_FACTORS, place) + column * sizeof(f32));
                 if (BALANCED && column < readable) {
 #pragma unroll
                     for (int i = 0; i < 8; ++i) values[i] = shifted(values[i], shifts.at(column + i) - exponent);

@@ -3,11 +3,13 @@
 //
 // A complex line has eight real parts and then eight imaginary ones. If it IS_RIGHT it becomes two lines, (re, -im) and
 // (im, re), whose products with a left one are the result's two parts.
+//
+// For the certificate it stores one plane of MAGNITUDES instead: rounded down by `coarseness` bits, and at most 127.
 #include "norms.cuh"
 #include "sources.cuh"
 
 enum { FROM, TO, LINES, SHIFTS };
-struct Settings { i64 lines, source_columns, plane_step, team_bits, tiles, sign; };
+struct Settings { i64 lines, source_columns, plane_step, team_bits, tiles, sign, coarseness; };
 typedef Arguments<4, Settings> Args;
 
 constexpr int PARTS = is_complex<VALUE> ? 2 : 1;
@@ -60,6 +62,14 @@ DEVICE void store_planes(const Args& args, char* to, const u64 (&integers)[3][8]
     if constexpr (sizeof...(OTHERS) > 0) store_planes<OTHERS...>(args, to + args.settings.plane_step, integers);
 }
 
+DEVICE void store_magnitudes(char* to, const u64 (&integers)[3][8], int coarseness) {
+    auto size = [](u64 integer) { return max(integer, 0 - integer) - (1ull << 63); };
+    u64 bytes = 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) bytes |= min(max(size(integers[0][i]), size(integers[1][i])) >> coarseness, 127ull) << 8 * i;
+    *reinterpret_cast<u64*>(to) = bytes;
+}
+
 extern "C" __global__ void __launch_bounds__(256) take_residues(const Args args) {
     const Settings& settings = args.settings;
     const u32 thread = threadIdx.x;
@@ -89,6 +99,7 @@ extern "C" __global__ void __launch_bounds__(256) take_residues(const Args args)
         integers[1][i] = integer_of(part_of<1>(values[i]), exponent, column + i);
         integers[2][i] = 0 - integers[1][i];
     }
+    if (MAGNITUDES) return store_magnitudes(args.at(TO, matrix) + line * args.row_step(TO) + column, integers, settings.coarseness);
     const i64 lines_each = IS_RIGHT ? PARTS : 1;
     store_planes<MODULI>(args, args.at(TO, matrix) + line * lines_each * args.row_step(TO) + column * PARTS, integers);
 }

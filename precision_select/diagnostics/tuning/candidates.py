@@ -88,7 +88,7 @@ def _candidate(tallies: Sequence[Tally], value: Precision | float) -> _Candidate
 def estimated_us(call: RecordedCall, decision: Decision) -> float:
     """For one call, by the cost model."""
     assert call.problem and call.options
-    return chooser_for(call.problem, call.device, call.options).estimates.time_us(*decision._method, call.problem.m)
+    return chooser_for(call.problem, call.device, call.options).estimates.time_us(decision._method, call.problem.m)
 
 
 def policy_text(values: Mapping[Op, Precision | float]) -> str:

@@ -5,11 +5,13 @@ from ..problem import Decision, Problem
 from .base import PrecisionModel
 from .gemms import GemmModel, GuardedModel
 from .residues import ResidueModel
+from .tf32_parts import Tf32PartsModel
 
 MODELS: dict[Family, type[PrecisionModel]] = {
     Family.PLAIN: GemmModel,
     Family.GUARDED: GuardedModel,
     Family.SPLIT: GuardedModel,
+    Family.TF32_PARTS: Tf32PartsModel,
     Family.RESIDUES: ResidueModel,
 }
 

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from ...dtypes import F16, F32, is_double, unit_roundoff
 from ...hardware.rates import Rates
-from ...precisions import TRAITS, Precision
+from ...precisions import TRAITS, Method, Precision
 from ..problem import Problem
 
 # Gives the microseconds for a number of rows. All that does not depend on the rows has been worked out already.
@@ -22,6 +22,7 @@ TYPICAL_SHARE = 0.425
 # The host's time for a call of ours and for one of cuBLAS, counted in kernel launches.
 CALL_LAUNCHES, GEMM_LAUNCHES = 2.3, 1.7
 KERNEL_LATENCY_US = 2.5
+CENTRING_KERNELS = 4  # on data without a mean they move next to nothing
 # FP32's, and BF16's.
 _LEAST_NORMAL = 2.0**-126
 
@@ -34,6 +35,7 @@ class PrecisionModel(ABC):
     # A finer piece gives a proved bound in the end, also for values that are too large or small to be measured.
     can_prove_any_range = False
     piece_counts_moduli = False
+    shape_picks_piece = False  # which piece is fastest depends on the shape
 
     def __init__(self, problem: Problem, precision: Precision) -> None:
         self.problem, self.precision, self.traits = problem, precision, TRAITS[precision]
@@ -52,7 +54,9 @@ class PrecisionModel(ABC):
 
     def proved_error(self, piece: int | None) -> float:
         """A bound for any data whose results do not underflow. It is infinite where range could be lost on the way."""
-        return math.inf if self.problem.out_dtype == F16 or self.narrows_range else self._bound(piece)
+        # A centred line's error goes with its rest, which can be larger than the line where that has zeros.
+        is_unbounded = self.problem.out_dtype == F16 or self.narrows_range or self.problem.is_centred_in(self.precision)
+        return math.inf if is_unbounded else self._bound(piece)
 
     @abstractmethod
     def _bound(self, piece: int | None) -> float: ...
@@ -89,15 +93,15 @@ class PrecisionModel(ABC):
         return True
 
     @abstractmethod
-    def remark(self, piece: int | None) -> str | None:
-        """What a decision's reason should add about the piece."""
+    def remark(self, method: Method) -> str | None:
+        """What a decision's reason should add about the method."""
 
-    def cost_curve(self, piece: int | None, rates: Rates) -> Curve:
+    def cost_curve(self, method: Method, rates: Rates) -> Curve:
         """It gives the longer of the host's time and the GPU's, as the two overlap."""
         if (tflops := rates.tflops(self.precision)) == 0:
             return lambda _: math.inf
-        return self._curve(piece, 2 * (4 if self.problem.is_complex else 1) * 1e-6 / tflops, rates)
+        return self._curve(method, 2 * (4 if self.problem.is_complex else 1) * 1e-6 / tflops, rates)
 
     @abstractmethod
-    def _curve(self, piece: int | None, per_term: float, rates: Rates) -> Curve:
+    def _curve(self, method: Method, per_term: float, rates: Rates) -> Curve:
         """`per_term` is the microseconds of one multiplication and addition."""

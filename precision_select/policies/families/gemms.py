@@ -1,13 +1,21 @@
 """The models of precisions that run as floating-point GEMMs. Their traits hold all that differs among them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from ...dtypes import F32, complex_of, unit_roundoff
 from ...hardware.rates import Rates
-from ...precisions import F32_DRIFT, TRAITS, Guard, Precision, is_tiny_batch
+from ...precisions import F32_DRIFT, TRAITS, Guard, Method, Precision, is_tiny_batch
 from ..problem import Operand, Problem
-from .base import CALL_LAUNCHES, GEMM_LAUNCHES, KERNEL_LATENCY_US, TYPICAL_SHARE, Curve, PrecisionModel
+from .base import (
+    CALL_LAUNCHES,
+    CENTRING_KERNELS,
+    GEMM_LAUNCHES,
+    KERNEL_LATENCY_US,
+    TYPICAL_SHARE,
+    Curve,
+    PrecisionModel,
+)
 
 # Short sums are ruled by their few largest roundings, not by the drift.
 _SHORTEST_SUM = 16
@@ -50,7 +58,7 @@ class GemmModel(PrecisionModel):
         terms = problem.k * (2 if problem.is_complex else 1)
         return 1.05 * factor * math.sqrt(terms) + unit_roundoff(problem.out_dtype)
 
-    def pieces(self, first: int | None, needs_fp32_inputs: bool) -> Iterator[int | None]:
+    def pieces(self, first: int | None, needs_fp32_inputs: bool) -> Iterable[int | None]:
         default = self.default_piece
         yield first or default
         if first and default and default < first:
@@ -59,17 +67,18 @@ class GemmModel(PrecisionModel):
             longest = min(self.problem.k, default or math.inf, first or math.inf)
             yield from (length for length in _PIECE_LENGTHS if length < longest)
 
-    def remark(self, piece: int | None) -> str | None:
+    def remark(self, method: Method) -> str | None:
+        piece = method.piece
         if self.problem.is_fused_in(self.precision) and piece is None:
             return "a fused kernel reads the quantized blocks and accumulates in FP32"
         return None if piece == self.default_piece else f"K is summed in pieces of {piece}"
 
-    def _curve(self, piece: int | None, per_term: float, rates: Rates) -> Curve:
+    def _curve(self, method: Method, per_term: float, rates: Rates) -> Curve:
         problem = self.problem
         is_tiny = problem.is_float32 and is_tiny_batch(problem.batch, problem.m, problem.n, problem.k)
         if (is_tiny and self.traits.has_tiny_kernel) or problem.is_fused_in(self.precision):
             return _on_our_kernels(problem, self.precision, per_term, rates)
-        return _on_cublas(problem, self.precision, piece, per_term, rates)
+        return _on_cublas(problem, self.precision, method.piece, per_term, rates)
 
     def _runs(self, piece: int | None) -> tuple[int, int]:
         """The terms in one accumulator, and the number of pieces."""
@@ -120,7 +129,7 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     of_a, of_b, of_result = problem.a.matrices * k, problem.b.matrices * k * n, batch * n
 
     passes: list[tuple[float, float]] = []  # the bytes that each of our kernels moves: for a row, and once
-    scaled, further_kernels = 0, 0
+    scaled, further_kernels = 0, CENTRING_KERNELS * problem.is_centred_in(precision)
     for operand, staged, (each, once) in ((problem.a, width, (of_a, 0)), (problem.b, b_width, (0, of_b))):
         guarded = traits.guard_for(operand.dtype) is not Guard.NONE
         scaled += guarded

@@ -5,6 +5,7 @@ import math
 from ...dtypes import F64, is_double, unit_roundoff
 from ...hardware.rates import Rates
 from ...moduli import COUNTS, MODULI, allowed_spread, count_for_fp64, norm_limit, piece_length, typical_error
+from ...precisions import Method
 from .base import CALL_LAUNCHES, GEMM_LAUNCHES, KERNEL_LATENCY_US, TYPICAL_SHARE, Curve, PrecisionModel
 
 # What rebuilding a sum from its residues can lose, over the product of its lines' norms.
@@ -12,7 +13,7 @@ _REBUILDING = 2.0**-58
 # With fewer moduli the integers have fewer bits than FP32 values, and would not meet a floor of `f32`.
 _MODULI_FOR_FP32 = 8
 _SMALLEST_INT8_TILE = 64
-_KERNELS, _EFFICIENCY = 11, 0.85
+_KERNELS, _CERTIFYING_KERNELS, _EFFICIENCY = 11, 7, 0.85
 
 
 class ResidueModel(PrecisionModel):
@@ -40,11 +41,13 @@ class ResidueModel(PrecisionModel):
     def is_offered(self, fastest: bool) -> bool:
         return fastest and not self.problem.is_quantized
 
-    def remark(self, piece: int | None) -> str:
-        return f"it uses {piece} moduli"
+    def remark(self, method: Method) -> str:
+        return f"it uses {method.piece} moduli{', with a certificate' * method.certified}"
 
-    def _curve(self, piece: int | None, per_term: float, rates: Rates) -> Curve:
-        problem, count = self.problem, piece or len(MODULI)
+    def _curve(self, method: Method, per_term: float, rates: Rates) -> Curve:
+        # The certificate costs what one more modulus would, and a wait.
+        problem, count = self.problem, (method.piece or len(MODULI)) + method.certified
+        kernels = _KERNELS + _CERTIFYING_KERNELS * method.certified
         batch, n, k, parts = problem.batch, problem.n, problem.k, 2 if problem.is_complex else 1
         per_byte, pieces = 1e-3 / rates.bandwidth_gb_s, max(math.ceil(k * parts / piece_length(n)), 1)
         # An operand is read for its norms and for its residues.
@@ -52,13 +55,15 @@ class ResidueModel(PrecisionModel):
         of_b = batch * k * n * (2 * problem.b.bytes_per_value + count * parts**2)
         sums = batch * n * parts * pieces * count * 4
         result = batch * n * parts * pieces * (8 if is_double(problem.out_dtype) else 20)
-        host = rates.launch_us * (CALL_LAUNCHES + pieces * (_KERNELS + GEMM_LAUNCHES))
+        host = rates.launch_us * (CALL_LAUNCHES + pieces * (kernels + GEMM_LAUNCHES))
 
         def curve(m: int) -> float:
             arithmetic = count * batch * k * max(m, _SMALLEST_INT8_TILE) * max(n, _SMALLEST_INT8_TILE) * per_term
             gemms = max(arithmetic, (sums * m + count * batch * k * parts * (m + n * parts)) * per_byte)
             passes = ((of_a + sums + result) * m + of_b) * per_byte / _EFFICIENCY
-            return ((gemms + passes + KERNEL_LATENCY_US * _KERNELS * pieces) ** 6 + host**6) ** (1 / 6)
+            return ((gemms + passes + KERNEL_LATENCY_US * kernels * pieces) ** 6 + host**6) ** (
+                1 / 6
+            ) + host * method.certified
 
         return curve
 

@@ -10,9 +10,10 @@ from ...dtypes import DType, parse_dtype
 from ...errors import BadTypeError, BadValueError, must_be
 from ...hardware.catalogue import parse_gpu
 from ...hardware.gpu import Gpu
-from ...policies.op_names import Site
-from ...policies.overrides import AUTO, FASTEST, Rule
+from ...policies.op_names import Site, is_gradient_or_attention
+from ...policies.overrides import ACCURATE, AUTO, FASTEST, Rule
 from ...policies.problem import Decision
+from ...policies.request import Baseline
 from ...policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance, strongest
 from ...precisions import Precision, parse_precision
 from .sites import calling_site
@@ -29,6 +30,9 @@ class Keywords(NamedTuple):
     gpu: Any = None
     out_dtype: Any = None
     check: Any = True
+    # Only a block gives these.
+    baseline: Baseline | None = None
+    is_layer: bool = False  # an operand is a weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,10 @@ class Options:
 
     precision: Precision | None
     piece: int | None  # from an earlier decision
+    certified: bool
+    accurate: bool
+    baseline: Baseline | None
+    may_centre: bool
     require: Floor | None
     built_in: Floor | None
     imposed: Floor | None
@@ -78,6 +86,10 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     options = Options(
         precision=named_precision(keywords.precision),
         piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
+        certified=isinstance(keywords.precision, Decision) and keywords.precision._certified,
+        accurate=_word(keywords.precision) == ACCURATE,
+        baseline=keywords.baseline,
+        may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
         require=None if keywords.require is None else parse_requirement(keywords.require),
         built_in=built_in_floor(keywords.op),
         tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),
@@ -126,15 +138,24 @@ def reject_unhashable(keywords: Keywords) -> None:
             raise BadTypeError(must_be(name, "a single value", value)) from None
 
 
+def _word(value: Any) -> str | None:
+    return value.strip().lower() if isinstance(value, str) else None
+
+
 def is_fastest(value: Any) -> bool:
-    return isinstance(value, str) and value.strip().lower() == FASTEST
+    return _word(value) == FASTEST
+
+
+def is_accurate(value: Any) -> bool:
+    """By name, or as a decision with a certificate."""
+    return _word(value) == ACCURATE or (isinstance(value, Decision) and value._certified)
 
 
 def named_precision(value: Any) -> Precision | None:
-    if value is None or (isinstance(value, str) and value.strip().lower() in (AUTO, FASTEST)):
+    if value is None or _word(value) in (ACCURATE, AUTO, FASTEST):
         return None
     return (
         value.precision
         if isinstance(value, Decision)
-        else parse_precision(value, "precision", (AUTO, FASTEST, "a Decision"))
+        else parse_precision(value, "precision", (ACCURATE, AUTO, FASTEST, "a Decision"))
     )
