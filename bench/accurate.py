@@ -19,9 +19,10 @@ _ROWS = 256  # of each result, that errors are taken over
 
 
 def element_error(result: Any, a: Any, b: Any) -> float:
+    """With the allowances that float32 has at the end of its range."""
     a, b = (x.astype(cupy.result_type(x, "d")) for x in (a[..., :_ROWS, :], b))
-    terms = abs(a) @ abs(b)
-    return float((abs(result[..., :_ROWS, :] - a @ b) / cupy.where(terms, terms, 1)).max())
+    terms = cupy.maximum(abs(a), 1e-33 * (a != 0)) @ cupy.maximum(abs(b), 1e-33 * (b != 0))
+    return float(((abs(result[..., :_ROWS, :] - a @ b) - 1e-37) / cupy.where(terms, terms, 1)).max())
 
 
 def kinds_of_data(side: int, dtype: str) -> dict[str, Callable[[], Any]]:

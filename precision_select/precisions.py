@@ -114,6 +114,7 @@ class Traits:
     needs_tensor_cores: bool = False
     fused_rows: int = 0  # up to this many rows, a kernel of ours reads a quantized weight's blocks directly
     fused_accumulators: int = 1  # that kernel shares K among at least this many sums
+    has_split_kernel: bool = False  # a kernel of ours runs it where its piece is KERNEL_PIECE
     has_tiny_kernel: bool = False  # see `is_tiny_batch`
 
     @property
@@ -255,6 +256,7 @@ TRAITS = {
         in_attention=Precision.F32_F32,
         min_capability=(8, 0),
         needs_tensor_cores=True,
+        has_split_kernel=True,
     ),
     Precision.F32_F32: Traits(
         family=Family.PLAIN,

@@ -122,12 +122,21 @@ def observed():
 @pytest.fixture
 def slow_card(monkeypatch):
     """An RTX 4090 but for its clock, so that products which the host can imitate at once are worth lowering."""
-    card = ps.classify("NVIDIA GeForce RTX 4091", 5, (8, 9))
+    return slowed(ps.classify("NVIDIA GeForce RTX 4091", 5, (8, 9)), monkeypatch)
+
+
+@pytest.fixture
+def slow_h100(monkeypatch):
+    """The same for an H100. It lacks INT8, which so slow a card would take for float32 too."""
+    return slowed(ps.classify("NVIDIA H101", 14, (9, 0)), monkeypatch, int8=0)
+
+
+def slowed(card, monkeypatch, **changes):
     rates = dataclasses.asdict(catalogue.typical_rates(card))
     slow = {
         name: rate / (1e5 if name != "bandwidth_gb_s" else 1e3) for name, rate in rates.items() if name != "launch_us"
     }
-    monkeypatch.setitem(catalogue._RATES, card, catalogue.Rates(**slow))
+    monkeypatch.setitem(catalogue._RATES, card, catalogue.Rates(**slow | changes))
     return card
 
 

@@ -17,6 +17,8 @@ from precision_select.planning.plan import Gemm
 
 ROOT = Path(__file__).parents[1]
 DECODED = [name for name, entry in FORMATS.items() if entry.has_decoder]
+# An op that has no floor and is not centred, for tests that need the error of rounding data with a mean.
+UNCENTRED = "attention"
 HOST, EMULATED, EMULATED_CLASSIC = "host", "emulated-cublaslt", "emulated-cublas"
 GPU, GPU_CLASSIC = (pytest.param(f"gpu-{backend}", marks=pytest.mark.gpu) for backend in ("cublaslt", "cublas"))
 

@@ -54,7 +54,7 @@ def caught(a, b, rules):
 def passed_on_by_pytorch(size):
     import torch
 
-    with ps.accelerate():
+    with ps.accelerate(), ps.override("auto"):  # with no override, it would not even be looked up
         torch.ones(1, 1).expand(2, size) @ torch.ones(1, 1).expand(size, 2)
 
 

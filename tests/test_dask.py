@@ -49,7 +49,7 @@ def test_partial_products_are_added_in_fp32(client, dtype):
 
 
 def test_checks_sites_and_policy_files_reach_the_workers(client, monkeypatch, tmp_path):
-    a, b = np.tile(np.float32([1.0039, 1.0039, 1.0039, -3.0117]), (24, 128)), 100 + normal(512, 24)
+    a, b = np.tile(np.float32([1.0039, 1.0039, 1.0039, -3.0117]), (12, 128)), 100 + normal(512, 12)
     (path := tmp_path / "policy.txt").write_text("*policy_files_reach_the_workers:*=bf16")
     monkeypatch.setenv("PRECISION_SELECT", f"@{path}")
     lazy = [

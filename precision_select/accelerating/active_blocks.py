@@ -3,20 +3,33 @@
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..policies.op_names import Op
 from ..runtime.saved_contexts import blocks
 
 
 class Origin(NamedTuple):
-    """The module of a model that asks for a product."""
+    """What a block knows of a caught call beside its arguments: the module that asks for it, and what holds there."""
 
     op: Op = None
     in_attention: bool = False
+    in_model: bool = False  # one that a block was given, and not only one that `run` has found
+    has_weight: bool = False  # an operand is a parameter: of that model, or under `fast` of any
+    asks_for_fp32: tuple[str, ...] = ()  # on these kinds of device
 
 
 NOWHERE = Origin()
+
+
+class BlockTerms(NamedTuple):
+    """What a block has from its arguments and from the blocks around it."""
+
+    origins: Mapping[int, Origin] = {}  # by the ids of its models' modules
+    models: tuple[Any, ...] = ()
+    fast: bool = False
+    finds_modules: bool = False  # it names products by the paths of whatever modules are running
+    asks_for_fp32: bool = False  # it was entered within `autocast(enabled=False)`
 
 
 class ActiveBlock:
@@ -25,9 +38,10 @@ class ActiveBlock:
     # Gives the number of the backward pass that is running on this thread. PyTorch's hooks put the real one here.
     backward_pass: Callable[[], int] = staticmethod(lambda: -1)
 
-    def __init__(self, origins: Mapping[int, Origin], node: Origin | None = None) -> None:
-        """`origins` are by the modules' ids. A block around one node of a compiled graph has that node's as `node`."""
-        self.origins, self.node, self.held = origins, node, contextlib.ExitStack()
+    def __init__(self, terms: BlockTerms, node: Origin | None = None) -> None:
+        """A block around one node of a compiled graph has that node's origin as `node`."""
+        self.terms, self.origins, self.fast = terms, terms.origins, terms.fast
+        self.node, self.held = node, contextlib.ExitStack()
         self._entered_in: int | None = ActiveBlock.backward_pass()
 
     def end(self) -> None:
@@ -43,6 +57,10 @@ class ActiveBlock:
     def naming(self) -> str:
         """Equal for blocks that name products alike."""
         return str(hash(tuple(self.origins.items())))
+
+    @functools.cached_property
+    def parameter_ids(self) -> set[int]:
+        return {id(parameter) for model in self.terms.models for parameter in model.parameters()}
 
 
 def current_block() -> ActiveBlock | None:

@@ -2,16 +2,25 @@
 
 from typing import Any
 
+import numpy as np
+
+from ..caches import KIB, Cache
+from ..errors import BadTypeError, must_be
 from ..runtime.saved_contexts import blocks
 from ..runtime.settings.scopes import Entry, Scope
-from .active_blocks import ActiveBlock
-from .libraries import check_model, hold_hooks, origins_in, uncompiled
+from ..runtime.settings.sites import calling_site
+from .active_blocks import ActiveBlock, BlockTerms, current_block
+from .libraries import check_model, hold_hooks, is_within_disabled_autocast, origins_in, uncompiled
+
+# By the line that entered an outermost block.
+_without_autocast = Cache(KIB // 2)
 
 
 class Block(Scope):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, fast: bool, finds_modules: bool = False) -> None:
         super().__init__(blocks, None)
-        self._model = model
+        self._model, self._fast, self._finds_modules = model, fast, finds_modules
+        self._was_without_autocast: bool | None = None
 
     def _begin(self, entry: Entry) -> None:
         uncompiled(lambda: self._activate(entry))
@@ -21,21 +30,35 @@ class Block(Scope):
             uncompiled(entry.value.end)
 
     def _activate(self, entry: Entry) -> None:
-        outer = blocks.get().values
-        origins = outer[0].origins if outer and outer[0].holds() else {}
+        outer = current_block()
+        terms = outer.terms if outer else BlockTerms()
         if self._model is not None:
-            origins = {**origins, **origins_in(self._model)}
-        entry.value = ActiveBlock(origins)
+            terms = terms._replace(
+                origins={**terms.origins, **origins_in(self._model)}, models=(*terms.models, self._model)
+            )
+        asks_for_fp32 = terms.asks_for_fp32 if outer else self._is_within_disabled_autocast()
+        fast, finds_modules = terms.fast or self._fast, terms.finds_modules or self._finds_modules
+        entry.value = ActiveBlock(terms._replace(fast=fast, finds_modules=finds_modules, asks_for_fp32=asks_for_fp32))
         hold_hooks(entry.value)
         super()._begin(entry)  # after the hooks, which import all that it needs where no fork can come between
 
+    def _is_within_disabled_autocast(self) -> bool:
+        """A recomputation runs under an autocast of checkpointing's own, so there the forward pass's answer counts."""
+        if ActiveBlock.backward_pass() < 0:
+            self._was_without_autocast = _without_autocast[calling_site()] = is_within_disabled_autocast()
+        is_new = self._was_without_autocast is None  # the recomputed function has made it
+        return bool(_without_autocast[calling_site()] if is_new else self._was_without_autocast)
 
-def accelerate(model: Any = None) -> Block:
+
+def accelerate(model: Any = None, *, fast: bool = False) -> Block:
     """Within the block or the decorated function, for this thread and task, CuPy's and PyTorch's products are ours.
 
-    That is the consent to lower float32 in them. With a `model`, its modules' paths name the products, so that
-    patterns and built-in floors match them.
+    They keep the accuracy of their own type, and run sooner where they can. A `model`'s layers run in the class's
+    16 bits, and its modules' paths name the products, so that patterns and built-in floors match them. With `fast`,
+    every float32 product may run in 16 bits.
     """
     if model is not None:
         check_model(model)
-    return Block(model)
+    if not isinstance(fast, bool | np.bool_):
+        raise BadTypeError(must_be("fast", "True or False", fast))
+    return Block(model, bool(fast))

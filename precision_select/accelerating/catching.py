@@ -18,12 +18,13 @@ from typing import Any, TypeAlias
 from ..arrays.base import Library
 from ..caches import KIB, Cache, cached
 from ..errors import BadIndexError, BadTypeError, MismatchError
-from ..policies.op_names import Op
+from ..policies.op_names import Op, Site
+from ..policies.request import Baseline
 from ..runtime.recording.observers import is_logged, observe, observers
 from ..runtime.recording.recorders import RecordedCall, recorders, timed
-from ..runtime.settings.options import Keywords, Options, sited_options
+from ..runtime.settings.options import Keywords, Options, resolve
 from ..runtime.settings.sites import calling_site
-from ..runtime.settings.snapshots import Snapshot, snapshot
+from ..runtime.settings.snapshots import Snapshot, is_silent, snapshot
 from .active_blocks import NOWHERE, ActiveBlock, Origin, current_block
 from .patches import Patches, Replacement, Replacements
 from .verdicts import INTEGERS, UNSUPPORTED, PassedOn, Taken, Verdict
@@ -48,10 +49,17 @@ class Caller:
 
     original: Function
     op: Op  # its module's path, or its site if a pattern may name that
-    in_attention: bool
+    origin: Origin
+    fast: bool
     settings: Snapshot
     options: Options  # for that op, and no keywords
     is_watched: bool  # a recording or a log wants its decision, even if it is passed on
+
+    def baseline(self, is_layer: bool = False, asks_for_fp32: bool = False) -> Baseline:
+        """The block's row for it, if no override speaks. A product under autocast counts as a layer."""
+        if asks_for_fp32:
+            return Baseline.FP32
+        return Baseline.FAST if self.fast else Baseline.CLASS if is_layer else Baseline.ACCURATE
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,12 +72,14 @@ class Operation:
     decide: Callable[[Caller, Any], Verdict]
     key_of: KeyOf | None = None  # if it is not the library's
     is_recorded: bool = True  # false if the original calls another caught function, which a recording then sees
+    # From the positional arguments alone, whether it could gain nothing unless an override says otherwise.
+    is_negligible: Callable[[tuple[Any, ...]], bool] | None = None
+    is_layer: bool = False  # whatever its operands are
 
 
 class Catcher(ABC):
     """What that path has to know of one library."""
 
-    has_origins = False  # whether it has models, whose modules name products
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
     def __init__(self, name: str, arrays: Library, operations: Sequence[Operation]) -> None:
@@ -91,7 +101,8 @@ class Catcher(ABC):
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
         """The arrays that a recording lists for a call that is passed on, and the device that runs it."""
 
-    def origin(self, block: ActiveBlock, frame: FrameType) -> Origin:
+    def origin(self, block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> Origin:
+        """`operands` is empty where it does not matter whether one is a weight."""
         return NOWHERE
 
     def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
@@ -102,34 +113,30 @@ class Catcher(ABC):
         """Whether calls are only noted down, to be run later."""
         return False
 
-    def as_it_runs(self, call: RecordedCall) -> RecordedCall:
-        """With the precision that the library's own switches give the call now."""
-        return call
-
 
 def catching(original: Function, operation: Operation, catcher: Catcher) -> Function:
     """The function that takes the original's place."""
-    key_of, describe, has_origins = operation.key_of or catcher.key_of, operation.describe, catcher.has_origins
+    key_of, describe, is_negligible = operation.key_of or catcher.key_of, operation.describe, operation.is_negligible
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
-        if (of_arguments := key_of(arguments, keywords)) is INTEGERS:
-            return original(*arguments, **keywords)
-        origin, block = None, current_block() if has_origins else None
-        if block:
-            origin = catcher.origin(block, sys._getframe(1)) if block.origins else block.node
         settings, is_watched = snapshot(), True if recorders or observers else is_logged(INFO)
-        key: Any = caught, origin, settings, is_watched, of_arguments
+        if is_negligible and not is_watched and is_silent(settings) and is_negligible(arguments):
+            return original(*arguments, **keywords)
+        if (of_arguments := key_of(arguments, keywords)) is INTEGERS or not (block := current_block()):
+            return original(*arguments, **keywords)
+        origin = catcher.origin(block, sys._getframe(1), () if operation.is_layer else arguments)
+        key: Any = caught, origin, block.fast, settings, is_watched, of_arguments
         if (known := _recently_known(key) or _known[key]) is _BY_SITE:
             known = _known[key, calling_site(2)]
-        if (known and known.is_quietly_passed_on) or not (block := block or current_block()):
+        if known and known.is_quietly_passed_on:
             return original(*arguments, **keywords)
 
         if known is None:
             if instead := catcher.diversion(original, block, sys._getframe(1), (*arguments, *keywords.values())):
                 return instead(*arguments, **keywords)
-            known = _Known(operation, _caller(original, origin or NOWHERE, settings, is_watched), arguments, keywords)
+            known = _Known(operation, _caller(original, origin, block, settings, is_watched), arguments, keywords)
             if of_arguments is not None and known.verdict is not UNSUPPORTED:
-                known.remember(key, is_by_site=known.caller.op != (origin or NOWHERE).op)
+                known.remember(key, calling_site(2) if isinstance(known.caller.op, Site) and not block.node else None)
         if type(verdict := known.verdict) is not PassedOn:
             try:
                 call = describe(*arguments, **keywords)
@@ -161,9 +168,9 @@ class _Known:
                     self.verdict = operation.decide(caller, call)
         self.caller, self.is_quietly_passed_on = caller, type(self.verdict) is PassedOn and not caller.is_watched
 
-    def remember(self, key: Hashable, is_by_site: bool) -> None:
-        if is_by_site:
-            _known[key], key = _BY_SITE, (key, self.caller.op)
+    def remember(self, key: Hashable, site: Site | None) -> None:
+        if site:
+            _known[key], key = _BY_SITE, (key, site)
         _known[key] = self
 
     def without_memory(self) -> PassedOn | None:
@@ -184,7 +191,7 @@ class _Known:
         if (call := self._recorded) is None or operation.key_of:
             call = _recorded(verdict, *catcher.operands(run.args, run.keywords))
             self._recorded = call if verdict is self.verdict else None
-        return timed(op, catcher.arrays, catcher.as_it_runs(call), run) if call else run()
+        return timed(op, catcher.arrays, call, run) if call else run()
 
 
 class _Pause:
@@ -200,9 +207,13 @@ class _Pause:
         return self.theirs
 
 
-def _caller(original: Function, origin: Origin, settings: Snapshot, is_watched: bool) -> Caller:
-    options, keywords = sited_options(settings, Keywords(origin.op))
-    return Caller(original, keywords.op, origin.in_attention, settings, options, is_watched or options.prints)
+def _caller(original: Function, origin: Origin, block: ActiveBlock, settings: Snapshot, is_watched: bool) -> Caller:
+    op, unnamed = origin.op, resolve(settings, Keywords())
+    # A path that `run` has found leaves the product its site.
+    if not block.node and not (op and origin.in_model) and (unnamed.needs_site or (op and is_watched)):
+        op = calling_site()._replace(path=str(op) if op else None)
+    options = resolve(settings, Keywords(op))
+    return Caller(original, op, origin, block.fast, settings, options, is_watched or options.prints)
 
 
 @cached()
@@ -220,4 +231,10 @@ def _recorded(verdict: PassedOn, arrays: Sequence[Any], device: int | None) -> R
     if verdict is UNSUPPORTED and any(name.startswith(("int", "uint", "bool")) for name in dtypes[:2]):
         verdict = INTEGERS
     call = verdict.decided or RecordedCall()
-    return replace(call, shapes=shapes, dtypes=dtypes, device=device, passed_on=verdict.cause) if arrays else None
+    return (
+        replace(
+            call, shapes=shapes, dtypes=dtypes, device=device, passed_on=verdict.cause, is_product=verdict.is_product
+        )
+        if arrays
+        else None
+    )

@@ -51,8 +51,14 @@ def check_model(model: Any) -> None:
 
 def origins_in(model: Any) -> dict[int, Origin]:
     require_version("torch")
-    modules = model.named_modules()
-    return {id(module): Origin(path or None, "Attention" in type(module).__name__) for path, module in modules}
+    return importlib.import_module(".torch.origins", __package__).origins_in(model, in_model=True)
+
+
+def is_within_disabled_autocast() -> bool:
+    # PyTorch lacks that attribute while it is still being imported.
+    if not (hasattr(sys.modules.get("torch"), "compiler") and _is_supported("torch")):
+        return False
+    return importlib.import_module(".torch.fp32_requests", __package__).is_within_disabled_autocast()
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:

@@ -17,6 +17,7 @@ class PassedOn:
 
     cause: str
     op: Op = None  # if it is not the caller's
+    is_product: bool = True
     # If the call was decided: what a recording says of it, with the precision that the library runs it in.
     decided: RecordedCall | None = None
 
@@ -39,9 +40,9 @@ Verdict: TypeAlias = PassedOn | Callable[[Any], Any]
 # This one is never remembered, so it may rest on anything.
 UNSUPPORTED = PassedOn("only the library knows these arguments")
 INTEGERS = PassedOn("integers are not ours to multiply")
-NO_GAIN = PassedOn("a lower precision would gain no time")
+NO_GAIN = PassedOn("we would gain no time")
 NO_MEMORY = "there was no memory for its conversions"
-_OWN_PRECISION = "float64 and complex stay as they are, unless an override gives a tolerance"
+_TF32_IS_ON = "the program has switched TF32 on"
 
 
 class Native(NamedTuple):
@@ -55,8 +56,8 @@ class Native(NamedTuple):
 def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
     """For a product that has been decided, and that we have no reason to run ourselves."""
     decision, chooser = route.decision, route.executor.chooser
-    if chooser.request.problem.own_precision and not chooser.request.fastest:
-        cause = _OWN_PRECISION
+    if native.precision is Precision.TF32_F32 and chooser.is_accurate:
+        cause = _TF32_IS_ON
     elif decision.precision is not native.precision or decision.source == "shape":
         cause = NO_GAIN.cause
     else:
@@ -78,7 +79,7 @@ def for_lack_of_memory(routes: Sequence[Route], native: Native, op: Op = None) -
 
 def left_to(native: Native, cause: str, op: Op, decided: RecordedCall | None) -> PassedOn:
     """`decided` is what a recording would say if we ran the call. It may be None where nobody is watching."""
-    return PassedOn(cause, op, decided and as_run_in(native.precision, decided, cause))
+    return PassedOn(cause, op, decided=decided and as_run_in(native.precision, decided, cause))
 
 
 def as_run_in(precision: Precision, call: RecordedCall, cause: str) -> RecordedCall:

@@ -25,7 +25,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _C = torch._C
 # Before, its tracer cannot follow `guard_scalar`, and only the later stages can make a constant of a variable.
 TRACES_GUARDS = version_of("torch") >= (2, 8)
-_HAS_FP32_PRECISION = hasattr(torch.backends.cuda.matmul, "fp32_precision")
 
 # --- Wanted: allocation and the current stream at C's speed.
 # The public functions do the same, but would add a third to a small product's time (`python -m bench.host_time`).
@@ -49,7 +48,7 @@ is_transformed: Callable[[], bool] = _C._are_functorch_transforms_active
 has_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled
 function_mode_count: Callable[[], int] = _C._len_torch_function_stack  # older compilers can trace only this one
 dispatch_modes: Callable[[], list[Any]] = _get_current_dispatch_mode_stack
-_dispatch_mode_count, _is_jit_traced, _compilation = (
+_dispatch_mode_count, is_jit_traced, _compilation = (
     _C._len_torch_dispatch_stack,
     _C._is_tracing,
     torch._guards.CompileContext.try_get,
@@ -69,7 +68,7 @@ def is_intercepted() -> bool:
         _dispatch_mode_count()
         or is_transformed()
         or forward_ad._current_level >= 0
-        or _is_jit_traced()
+        or is_jit_traced()
         or (has_function_mode() and _C._dispatch_tls_is_dispatch_key_included(_C.DispatchKey.PreDispatch))
     )
 
@@ -80,7 +79,7 @@ def is_traced() -> bool:
         return False
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-    return _is_jit_traced() or get_proxy_mode() is not None
+    return is_jit_traced() or get_proxy_mode() is not None
 
 
 def is_compiled() -> bool:
@@ -97,15 +96,30 @@ def is_rewriting(caller: FrameType, in_our_node: bool) -> bool:
     """Whether a call is a tracer's own work, which must keep the meaning of what it works on."""
     if caller.f_globals is globals():  # it is the wrapper that `never_compiled` may have made
         caller = caller.f_back or caller
-    if _is_jit_traced() or caller.f_globals.get("__name__", "").startswith(_REWRITERS):
+    if is_jit_traced() or caller.f_globals.get("__name__", "").startswith(_REWRITERS):
         return True
     return not in_our_node and _compilation() is not None and not _is_exporting()
 
 
-def uses_tf32() -> bool:
-    """From 2.9 on, the old flag raises once a program has set the new one."""
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
+# --- Wanted: a way to ask what a program has said about FP32.
+
+# From 2.9 on, the old flag raises once a program has set the new one. That one shows an explicit "ieee" too.
+SHOWS_HIGHEST = hasattr(_C, "_get_fp32_precision_getter")
+fp32_precision: Callable[[], str] = (
+    functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+    if SHOWS_HIGHEST
+    else lambda: "tf32" if _C._get_cublas_allow_tf32() else "none"
+)
+
+
+def is_within_autocast() -> bool:
+    """Enabled or not."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def is_switched_off(autocast: Any) -> bool:
+    return not autocast._enabled
 
 
 # --- Wanted: a way to ask whether a tensor has values, and for a symbolic size's example.
@@ -127,6 +141,11 @@ def is_freed(tensor: Any) -> bool:
     if is_wrapper(tensor) or is_fake(tensor) or tensor._is_zerotensor() or not _C._has_storage(tensor):
         return False
     return tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
+
+
+def parameter_behind(tensor: Any) -> Any:
+    """The parameter that it is, or is a view of. None if there is none."""
+    return next((x for x in (tensor, getattr(tensor, "_base", None)) if isinstance(x, torch.nn.Parameter)), None)
 
 
 def likely_size(size: Any) -> int:
@@ -223,6 +242,7 @@ class MovableModule(torch.nn.Module):  # type: ignore[misc]
 
 # Functions that we replace are found in these places too, or only there.
 NN_FUNCTIONS, EINSUM, GROUPED_MM = "torch._C._nn", "torch:_VF.einsum", "torch:_grouped_mm"
+TENSORDOT, CDIST = "torch:_VF.tensordot", "torch:_VF.cdist"
 FAST_PATH = torch.backends.mha, "_is_fastpath_enabled"
 
 
@@ -309,16 +329,15 @@ def never_compiled(function: Function) -> Function:
 # --- Wanted: a way to ask the compiler which line, and which module, it is tracing.
 
 
-def traced_site(skipped: tuple[str, ...]) -> str:
-    """As "module.function:line", of the innermost frame whose module's name has none of these beginnings."""
-    frames = list(_traced_frames())
-    frame = next((f for f in frames if not f.f_globals.get("__name__", "").startswith(skipped)), frames[-1])
-    function = frame.f_code.co_name.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
-    return f"{frame.f_globals.get('__name__', '')}.{function}:{frame.lineno}"
+def traced_lines() -> Iterator[tuple[str, str]]:
+    """Innermost first, each as "module.function:line" and with its file."""
+    for frame in _traced_frames():
+        function = frame.f_code.co_name.removeprefix("torch_dynamo_resume_in_").partition("_at_")[0]
+        yield f"{frame.f_globals.get('__name__', '')}.{function}:{frame.lineno}", frame.f_code.co_filename
 
 
-def traced_modules() -> Iterator[Any]:
-    """Innermost first. The graph is tied to each one that is yielded, or another layer could reuse it."""
+def traced_modules(ties: bool = True) -> Iterator[Any]:
+    """Innermost first. If it `ties`, the graph holds only for each one that is yielded, and not for another layer."""
     from torch._dynamo.guards import GuardBuilder, install_guard
 
     for frame in _traced_frames():
@@ -327,9 +346,20 @@ def traced_modules() -> Iterator[Any]:
             continue
         variable = variable.realize()
         if isinstance(module := getattr(variable, "value", None), torch.nn.Module):
-            if variable.source is not None:
+            if ties and variable.source is not None:
                 install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
             yield module
+
+
+def traced_tensors(name: str) -> Iterator[Any]:
+    """Stand-ins for the tensors in this variable of the innermost traced frame, which holds nested sequences."""
+    pending = [next(_traced_frames()).symbolic_locals[name]]
+    while pending:
+        variable = pending.pop().realize()
+        if isinstance(proxy := vars(variable).get("proxy"), torch.fx.Proxy):
+            yield proxy.node.meta.get("example_value")
+        elif isinstance(items := vars(variable).get("items"), list):
+            pending += items
 
 
 def _traced_frames() -> Iterator[Any]:

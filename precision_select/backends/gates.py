@@ -9,7 +9,7 @@ from ..planning.plan import Gate
 from .resources import DeviceResources
 
 # Our kernel for doubted tiles keeps up with the library where the arithmetic is slow, and is far behind elsewhere.
-_MOST_WHERE_SLOW, _MOST_OTHERWISE = 0.5, 0.02
+_MOST_WHERE_SLOW, _MOST_OTHERWISE = 0.5, 0.005
 
 
 class DoubtedError(Exception):

@@ -18,7 +18,7 @@ from ..errors import BadValueError, PrecisionSelectError, must_be, one_of
 from ..hardware.catalogue import CATALOGUE
 from ..hardware.devices import inventory
 from ..hardware.gpu import GpuClass
-from ..policies.overrides import FASTEST
+from ..policies.overrides import ACCURATE, FASTEST
 from ..policies.requirements import REQUIREMENTS
 from ..precisions import Precision
 from ..runtime.settings.options import Keywords
@@ -102,15 +102,16 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     explaining.add_argument("--dtype", metavar="TYPE", default="f32", help="of both operands (default: f32)")
     explaining.add_argument("--a", metavar="TYPE", help="of the left operand, or of a model's activations")
     explaining.add_argument("--b", metavar="TYPE", help="of the right operand; may be a format such as q4_k")
-    explaining.add_argument("--precision", help=one_of([*Precision, FASTEST]))
+    explaining.add_argument("--precision", help=one_of([*Precision, ACCURATE, FASTEST]))
     explaining.add_argument("--tokens", help=f"rows of activations, for a model (default: {_DEFAULT_TOKENS})")
     comparing = command("compare", _compare, "each precision's error and time on A @ B", choosing)
     comparing.add_argument("files", nargs="*", metavar="A.npy B.npy", help="default: normally distributed matrices")
     comparing.add_argument("--plot", metavar="FILE", help="draw error against time, as .png, .svg or .pdf")
     command("calibrate", _calibrate, "measure the current GPU and remember it")
     about = "run a Python program with its CuPy and PyTorch products accelerated"
-    usage = "%(prog)s [--report] [--measure] [--json FILE] [--gpu CARD] (script.py | -m module) [arguments]"
+    usage = "%(prog)s [--fast] [--report] [--measure] [--json FILE] [--gpu CARD] (script.py | -m module) [arguments]"
     running = commands.add_parser("run", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False)
+    running.add_argument("--fast", action="store_true", help="let every float32 product run in 16 bits")
     running.add_argument("--report", action="store_true", help="print what ran, on standard error, at the end")
     running.add_argument("--measure", action="store_true", help="also measure each product's error, which is slower")
     running.add_argument("--json", metavar="FILE", dest="json_file", help="write what ran to this file")

@@ -53,7 +53,7 @@ def prepare_run(options: argparse.Namespace, program: list[str], is_whole_proces
             os.environ["PRECISION_SELECT"] = rules  # the path is absolute now, so workers find it from any folder
         with contextlib.ExitStack() as stack:
             start = as_main(target, is_module, arguments, stack)
-            stack.enter_context(accelerate_process(gpu))
+            stack.enter_context(accelerate_process(gpu, options.fast, is_run=True))
             if prints or file:
                 recording = Recording(options.measure)
                 stack.callback(_hand_over, recording, prints, file, os.getpid())

@@ -18,7 +18,7 @@ _HEADING: DType = np.dtype("V8")
 _MEASURES: DType = np.dtype("V32")
 _MOST_TURNS = 32  # of a thread along a sampled line; a longer one is sketched in part
 _MOST_SHARES = 128
-_WANTED_BLOCKS, _MOST_SLICES = 512, 128
+_WANTED_BLOCKS, _MOST_SLICES = 128, 128
 
 
 class Centres(NamedTuple):

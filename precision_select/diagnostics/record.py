@@ -1,6 +1,7 @@
 """`ps.record`: which products ran, how, and for how long."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..runtime.recording.recorders import Recorder, Tally, recorders
 from ..runtime.recording.timers import timer_of
 from ..runtime.settings.snapshots import snapshot
 from ..text import duration, printable, table
+from .advice import closing_lines
 from .json_data import gpu_data
 
 # Of the file that `precision-select run --json` writes.
@@ -24,11 +26,13 @@ class Recording:
 
     def __init__(self, measure: bool) -> None:
         self._recorder, self._depth = Recorder(measure), 0
+        self._seconds = self._opened_at = 0.0
 
     def __enter__(self) -> "Recording":
         self._recorder.note_patterns(snapshot())
         if not self._depth:
             recorders.append(self._recorder)
+            self._opened_at = time.perf_counter()
         self._depth += 1
         return self
 
@@ -36,6 +40,7 @@ class Recording:
         self._depth -= 1
         if not self._depth and self._recorder in recorders:
             recorders.remove(self._recorder)
+            self._seconds += time.perf_counter() - self._opened_at
         with contextlib.suppress(BadValueError):  # a bad setting is for a product to report
             self._recorder.note_patterns(snapshot())
 
@@ -65,7 +70,9 @@ class Recording:
         return {"version": FORMAT, "measured": self._recorder.measures, "rows": self.rows, "unmatched": self.unmatched}
 
     def __repr__(self) -> str:
-        return "\n".join(_lines(self._data()))
+        tallies = self._tallies()
+        seconds = self._seconds + (time.perf_counter() - self._opened_at if self._depth else 0)
+        return "\n".join([*_lines(self._data(), tallies), *closing_lines(tallies, 1e6 * seconds)])
 
 
 def record(measure: bool = False) -> Recording:
@@ -76,12 +83,13 @@ def record(measure: bool = False) -> Recording:
 
 
 def _row(tally: Tally) -> dict[str, Any]:
-    call, decision, is_site = tally.call, tally.call.decision, isinstance(tally.name, Site)
+    call, decision, site = tally.call, tally.call.decision, tally.name if isinstance(tally.name, Site) else None
     ran_on = None if call.device is None else inventory().devices[call.device : call.device + 1]
     card = ran_on[0].gpu if ran_on else None
     return {
-        "op": None if is_site else tally.name,
-        "site": str(tally.name) if is_site else None,
+        "op": site.path if site else tally.name,
+        "site": site and site.name,
+        "caller": site and site.caller,
         "shapes": None if call.shapes is None else [list(shape) for shape in call.shapes],
         "dtypes": list(call.dtypes),
         "calls": tally.calls,
@@ -97,14 +105,15 @@ def _row(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _lines(data: dict[str, Any]) -> Iterator[str]:
+def _lines(data: dict[str, Any], tallies: list[Tally]) -> Iterator[str]:
     rows = data["rows"]
     if not rows:
         yield "No product was recorded."
     for place in dict.fromkeys(map(_place, rows)):
         own = [row for row in rows if _place(row) == place]
-        calls, time = sum(row["calls"] for row in own), sum(row["time_us"] or 0 for row in own)
-        yield printable(f"{calls} product{'s' * (calls != 1)} on {place}: {duration(time)}")
+        products = [tally for tally in tallies if tally.call.is_product and _place(_row(tally)) == place]
+        calls, time_us = sum(tally.calls for tally in products), sum(tally.time_us or 0 for tally in products)
+        yield printable(f"{calls} product{'s' * (calls != 1)} on {place}: {duration(time_us)}")
         header = ["op or site", "operands", "calls", "time", "precision", *["error"] * data["measured"], "source"]
         yield from table([header, *(_cells(row, data["measured"]) for row in own)])
     if any(row["calls"] == 1 and row["device"] is not None for row in rows):
@@ -122,7 +131,7 @@ def _place(row: dict[str, Any]) -> str:
 def _cells(row: dict[str, Any], is_measured: bool) -> list[object]:
     shapes = "other shapes" if row["shapes"] is None else ", ".join(str(tuple(shape)) for shape in row["shapes"])
     return [
-        row["op"] or row["site"] or "others",
+        (row["op"] or row["site"] or "others") + (f" from {row['caller']}" if row["caller"] and not row["op"] else ""),
         f"{'/'.join(dict.fromkeys(row['dtypes']))} {shapes}",
         row["calls"],
         "-" if row["time_us"] is None else duration(row["time_us"]),

@@ -7,7 +7,7 @@ from ..cuda.fused_tilings import tiling_for
 from ..cuda.products import Epilogue, fused_product, tiny_products
 from ..cuda.views import EXPONENT, View, round_up
 from ..dtypes import F32, is_complex, is_double, working_dtype
-from ..precisions import FUSED_TENSOR_CAPABILITY, TRAITS, Family, Guard, Method, Precision, is_tiny_batch
+from ..precisions import FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision, is_tiny_batch
 from .plan import Plan, PlanBuilder
 from .product import Product
 from .split_plans import add_in_kernel, runs_in_kernel
@@ -27,7 +27,7 @@ def direct_plan(product: Product, method: Method, capability: tuple[int, int], m
         _add_fused(plan, without_hazards(plan, product, "c", "bias"), method.precision, capability)
     elif _are_tiny(product, method.precision):
         _add_tiny(plan, without_hazards(plan, product, "c", "bias", "a", "b"))
-    elif TRAITS[method.precision].family is Family.TF32_PARTS and runs_in_kernel(product, method):
+    elif TRAITS[method.precision].has_split_kernel and runs_in_kernel(product, method):
         add_in_kernel(plan, product, capability, multiprocessors)
     else:
         return None

@@ -90,9 +90,10 @@ class _Planner:
         rows, columns = (m, n) if math.prod(batch) > 1 else self._block_shape(product)
         in_use = self.plan.scratch_in_use
         for band, strip in itertools.product(_even_runs(m, rows, _TILE), _even_runs(n, columns, _TILE)):
-            start, stop = strip[0], min(strip[1], band[1]) if self.is_mirrored else strip[1]
-            if start < stop:
-                self._add_block(product.rows(*band).columns(start, stop), in_use)
+            if self.is_mirrored:
+                band, strip = (max(band[0], strip[0]), band[1]), (strip[0], min(strip[1], band[1]))
+            if band[0] < band[1]:
+                self._add_block(product.rows(*band).columns(*strip), in_use)
             self.plan.scratch_in_use = in_use
 
     def _whole_bytes(self, product: Product) -> int:

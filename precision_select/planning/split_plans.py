@@ -24,7 +24,8 @@ from .symmetry import add_symmetric, lower_blocks
 _LARGEST_FOR_CUBLAS = 2**28  # it counts in 32 bits, and a complex value's cross terms take four places
 
 _LARGE, _SMALL = SplitTiling(128, 128, 2), SplitTiling(64, 64, 4)
-_SMALL_TILE_SLOWDOWN, _LONE_BLOCK_SLOWDOWN = 1.2, 1.3
+_SMALL_TILE_SLOWDOWN = 1.2
+_IDLE_SHARE = 0.4  # of a block's time, that a multiprocessor loses for each further block that it has room for
 _SLICE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 16, 22, 26, 33, 44, 66, 88, 132, 264)
 # In steps along K of one tile on one multiprocessor: starting and storing it; and adding it to the others, for all.
 _BLOCK_OVERHEAD, _ADDING, _ADDING_LAUNCH = 48, 0.6, 100 * 128 * 128
@@ -108,10 +109,10 @@ def _tiling_for(
     def time(choice: tuple[SplitTiling, int]) -> float:
         tiling, slices = choice
         blocks, area = int(tiles[tiling]) * slices, tiling.rows * tiling.columns
-        turns = ceil_div(blocks, multiprocessors)
-        slowdown = (_SMALL_TILE_SLOWDOWN if tiling is _SMALL else 1) * (_LONE_BLOCK_SLOWDOWN if turns == 1 else 1)
+        turns, slowdown = ceil_div(blocks, multiprocessors), _SMALL_TILE_SLOWDOWN if tiling is _SMALL else 1
+        missing = -turns % tiling.resident
         adding = _ADDING_LAUNCH + _ADDING * blocks * area if slices > 1 else 0
-        return turns * slowdown * area * (k / slices + _BLOCK_OVERHEAD) + adding
+        return (turns + _IDLE_SHARE * missing) * slowdown * area * (k / slices + _BLOCK_OVERHEAD) + adding
 
     return min(itertools.product(tiles, [count for count in _SLICE_COUNTS if count <= max(k // 64, 1)]), key=time)
 

@@ -8,8 +8,9 @@ from .plan import PlanBuilder
 from .product import Product
 from .staging import add_finish
 
-# Below these, GEMMs on parts of the result would leave the card idle, or gain less than a further pass costs.
-_LEAST_SIDE, _LEAST_BLOCK, _MOST_BLOCKS, _LEAST_K = 3072, 768, 8, 512
+# Below these, GEMMs on parts of the result would leave the card idle.
+_LEAST_SIDE, _LEAST_BLOCK, _MOST_BLOCKS = 3072, 768, 8
+# Below this, half of the arithmetic takes less time than the further passes would.
 _LEAST_K_FOR_ADDENDS = 2048
 
 
@@ -34,7 +35,7 @@ def lower_blocks(a: View, b: View, sums: View, twins: int = 1) -> Iterator[tuple
     n, blocks = min(sums.rows, sums.columns // twins), 1
     while 2 * blocks <= min(n // _LEAST_BLOCK, _MOST_BLOCKS):
         blocks *= 2
-    if len(sums.shape) > 2 or n < _LEAST_SIDE or a.columns < _LEAST_K:
+    if len(sums.shape) > 2 or n < _LEAST_SIDE:
         yield a, b, sums
         return
 

@@ -1,5 +1,7 @@
 """`accurate`: the accuracy of the operands' own type in each element, by the fastest means on the card."""
 
+import math
+
 from ..dtypes import is_double
 from ..moduli import COUNT_FOR_FP32
 from ..precisions import TRAITS, Method, Precision
@@ -13,6 +15,7 @@ from .requirements import strongest
 _CLEAR_GAIN = 1.2
 # The certificate waits for the GPU, which only a product that takes the library this long can afford.
 _LEAST_US_TO_WAIT = 1000
+_LEAST_LAUNCHES = 5  # a shorter product is bound by the host
 
 
 def why_accurate(request: Request) -> tuple[Source, str] | None:
@@ -52,12 +55,15 @@ class AccurateRule:
         if not self._others:
             return self._by_library
         native_us = self._estimates.time_us(self._native, rows)
+        if native_us < _LEAST_LAUNCHES * self._estimates.rates.launch_us:
+            return self._by_library
         choice, to_beat = self._by_library, native_us / _CLEAR_GAIN
         for method, other in self._others.items():
-            if (native_us > _LEAST_US_TO_WAIT or not method.certified) and (
-                us := self._estimates.time_us(method, rows)
-            ) < to_beat:
-                choice, to_beat = other, us
+            time_us = self._estimates.time_us(method, rows)
+            if method.certified:  # it must clearly beat a means that never waits, too
+                time_us = math.inf if native_us < _LEAST_US_TO_WAIT else time_us * (_CLEAR_GAIN if choice.method else 1)
+            if time_us < to_beat:
+                choice, to_beat = other, time_us
         return choice
 
 

@@ -21,6 +21,8 @@ class Site(NamedTuple):
     """The line of the program that asks for a product. It serves as the name of one that has no op."""
 
     name: str  # module.function:line
+    caller: str | None = None  # if that lies in an installed package: the nearest line of the user's own program
+    path: str | None = None  # of the running module, where `run` has found one
 
     def __str__(self) -> str:
         return self.name
@@ -31,7 +33,7 @@ Op: TypeAlias = str | Site | None
 
 def gradient_of(op: Op) -> Op:
     if isinstance(op, Site):
-        return Site(f"{op.name}.{GRADIENT}")
+        return Site(f"{op.name}.{GRADIENT}", *(part and f"{part}.{GRADIENT}" for part in op[1:]))
     return f"{op.removesuffix('.weight')}.{GRADIENT}" if op else GRADIENT
 
 
@@ -42,19 +44,21 @@ def is_gradient_or_attention(op: Op) -> bool:
 def readings(op: Op) -> list[Op]:
     """The op, and then those whose rules and floors it inherits: itself unwrapped, and what it is the gradient of."""
     if isinstance(op, Site):
-        forward = op.name.removesuffix(f".{GRADIENT}")
-        # Patterns without a colon still see what they would with no site: an empty name.
-        others = [None] if forward == op.name else [GRADIENT, *readings(Site(forward))]
-        return [op, *_as_imported(op), *others]
+        sites = [site for name in filter(None, (op.name, op.caller)) for site in (Site(name), *_as_imported(name))]
+        # Patterns without a colon still see what they would with no site: the path, or an empty name.
+        if not op.name.endswith(f".{GRADIENT}"):
+            return [*sites, *(readings(op.path) if op.path else [None])]
+        forward = Site._make(part and part.removesuffix(f".{GRADIENT}") for part in op)
+        return [*sites, op.path or GRADIENT, *readings(forward)]
     name = (op or "").removesuffix(".weight")
-    forward, _, last = name.rpartition(".")
-    inherited: list[Op] = readings(forward) if forward and last == GRADIENT else []
+    stem, _, last = name.rpartition(".")
+    inherited: list[Op] = readings(stem) if stem and last == GRADIENT else []
     return [*dict.fromkeys([name, _WRAPPERS.sub("", name).lstrip("."), *inherited])]
 
 
-def _as_imported(site: Site) -> list[Site]:
+def _as_imported(site: str) -> list[Site]:
     """A script's sites also have the names that they would in a module, so one policy serves both."""
-    module, _, place = site.name.partition(".")
+    module, _, place = site.partition(".")
     script = getattr(sys.modules.get("__main__"), "__file__", None) if module == "__main__" else None
     return [Site(".".join([*PurePath(script).with_suffix("").parts, place]))] if script else []
 
@@ -66,6 +70,13 @@ def matches(pattern: str, op: Op) -> bool:
     parts = str(op or "").split(".")
     glob = pattern.removesuffix(".weight")
     return any(fnmatchcase(".".join(parts[start:]), glob) for start in range(len(parts)))
+
+
+def spelling_for(pattern: str, site: Site) -> str | None:
+    """For a pattern without a colon that names the module or package of a site: one that would match the site."""
+    names = [name for name in (site.name, site.caller) if name and name.partition(".")[0] == pattern.partition(".")[0]]
+    spellings = (f"{pattern}{end}" for end in (":*", ".*:*"))
+    return next((spelling for spelling in spellings if any(fnmatchcase(name, spelling) for name in names)), None)
 
 
 class Patterns:

@@ -73,6 +73,9 @@ class Chooser:
             choice = choice._replace(method=method)
         return choice, warning
 
+    def admits(self, precision: Precision) -> bool:
+        return self._floor is None or self._floor.admits(precision)
+
     @property
     def is_accurate(self) -> bool:
         return self._accurate is not None

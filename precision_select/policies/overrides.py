@@ -41,6 +41,11 @@ class Override:
         return any(":" in (rule.pattern or "") for rule in self.rules)
 
     @functools.cached_property
+    def plain_patterns(self) -> list[str]:
+        """Those without a colon, which match no site."""
+        return [pattern for pattern in self._last_places if pattern and ":" not in pattern]
+
+    @functools.cached_property
     def _last_places(self) -> dict[str | None, int]:
         return {rule.pattern: place for place, rule in enumerate(self.rules)}
 

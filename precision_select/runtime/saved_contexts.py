@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from .checked_routes import needed_methods
 from .settings.scopes import Stack, stack_variable
@@ -9,11 +10,14 @@ from .settings.snapshots import restored, snapshot
 
 # The blocks of `accelerate` that this thread or task is in.
 blocks = stack_variable("precision_select_blocks")
+# For each `autocast(enabled=False)` that it has entered within them, the kind of device.
+without_autocast: ContextVar[tuple[str, ...]] = ContextVar("precision_select_without_autocast", default=())
 
 
 class SavedContext:
     def __init__(self) -> None:
         self._settings, self._needed = snapshot(), needed_methods.get().copy()
+        self._without_autocast = without_autocast.get()
         self._blocks = [entry.scope for entry in blocks.get().entries if entry.scope and entry.value.holds()]
 
     @contextlib.contextmanager
@@ -22,6 +26,7 @@ class SavedContext:
             stack.enter_context(restored(self._settings))
             # Checked products start from what their sites had needed the first time, and so end where they did then.
             stack.callback(needed_methods.reset, needed_methods.set(self._needed.copy()))
+            stack.callback(without_autocast.reset, without_autocast.set(self._without_autocast))
             stack.callback(blocks.reset, blocks.set(Stack(blocks.name)))
             for block in reversed(self._blocks):
                 stack.enter_context(block)

@@ -110,7 +110,7 @@ def text_of(call: Call, a: Any, b: Any) -> str:
     fields = {
         "format": FORMAT,
         "linear": call.linear,
-        "site" if isinstance(op, Site) else "op": op and str(op),
+        **({"site": op.name, "caller": op.caller, "path": op.path} if isinstance(op, Site) else {"op": op and str(op)}),
         "require": keywords.require,
         "tolerance": options.tolerance,
         "precision": plain_precision(keywords.precision),
@@ -141,7 +141,7 @@ def _parsed(text: str) -> tuple[str | None, str | None, Call]:
             f"this graph holds products in format {fields['format']}; it needs a newer precision_select"
         )
     get = fields.get
-    op = Site(fields["site"]) if "site" in fields else get("op")
+    op = Site(fields["site"], get("caller"), get("path")) if "site" in fields else get("op")
     precision, gpu = precision_of(get("precision")), card_of(get("gpu"))
     keywords = Keywords(op, get("require"), get("tolerance"), precision, gpu, get("out_dtype"), fields["check"])
     if "baseline" in fields:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from ..arrays.torch_internals import TRACES_GUARDS, traced_site
+from ..arrays.torch_internals import TRACES_GUARDS, traced_lines
 from ..dtypes import parse_dtype
 from ..policies.op_names import Site
 from ..runtime.einsum_calls import run_contraction
 from ..runtime.operands import Operands
 from ..runtime.settings.options import Keywords, resolve
-from ..runtime.settings.sites import BETWEEN
+from ..runtime.settings.sites import site_among
 from ..runtime.settings.snapshots import Snapshot, on_worker, restored
 from . import compiled_settings, products
 from .calls import card_of, handle_of, plain_card, plain_precision, precision_of, settings_of, weight_of
@@ -45,10 +45,10 @@ def _plain(keywords: Keywords, out: Any) -> tuple[Any, ...]:
     return _constant((op, require, tolerance, plain_precision(precision), plain_card(gpu), dtype, check))
 
 
-def _keywords_of(plain: tuple[Any, ...], settings: Snapshot, place: str) -> Keywords:
+def _keywords_of(plain: tuple[Any, ...], settings: Snapshot, place: Any) -> Keywords:
     given = Keywords(*_constant(plain))
     keywords = given._replace(precision=precision_of(given.precision), gpu=card_of(given.gpu))
-    return keywords._replace(op=Site(place)) if resolve(settings, keywords).needs_site else keywords
+    return keywords._replace(op=Site(*place)) if resolve(settings, keywords).needs_site else keywords
 
 
 def _constant(value: Any) -> Any:
@@ -66,8 +66,8 @@ def _name_of(dtype: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def site() -> str:
-    return traced_site(BETWEEN)
+def site() -> tuple[str | None, ...]:
+    return tuple(site_among(traced_lines()))
 
 
 def settings_in(text: str) -> Snapshot:
@@ -75,7 +75,7 @@ def settings_in(text: str) -> Snapshot:
 
 
 @torch.compiler.allow_in_graph
-def _node(handles: Any, factors: Any, linear: bool, plain: Any, text: str, place: str, *tensors: Any) -> Any:
+def _node(handles: Any, factors: Any, linear: bool, plain: Any, text: str, place: Any, *tensors: Any) -> Any:
     (a, b, c, bias), (alpha, beta) = tensors, _constant(factors)
     a, b = (weight_of(handle) if handle else x for x, handle in zip((a, b), handles, strict=True))
     settings = settings_in(text)
@@ -85,7 +85,7 @@ def _node(handles: Any, factors: Any, linear: bool, plain: Any, text: str, place
 
 
 @torch.compiler.allow_in_graph
-def _contraction_node(form: str, plain: tuple[Any, ...], text: str, place: str, *arguments: Any) -> Any:
+def _contraction_node(form: str, plain: tuple[Any, ...], text: str, place: Any, *arguments: Any) -> Any:
     with restored(settings := settings_in(text)):
         return run_contraction(
             form, _constant(arguments), None, _keywords_of(plain, settings, place), products.multiply

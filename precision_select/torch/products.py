@@ -54,7 +54,7 @@ def repeater(keywords: Keywords, settings: Snapshot) -> Callable[[Operands], Any
     def repeat(operands: Operands) -> Any:
         nonlocal last
         notice_checkpoints()
-        if is_seen:
+        if is_seen or operands.out is not None:  # the overlaps of `out` have to be looked for each time
             return multiply(operands, keywords, settings)
         addresses, (layouts, route_of) = {}, last
         of_a, addresses["a"] = layout(operands.a)

@@ -194,7 +194,7 @@ def test_the_program_may_import_pytorch_through_us(python):
         (["run", "-m"], "needs a script"),
         (["run", "missing.py"], "missing.py: No such file"),
         (["run", "--json", "~no_such_user/report.json", __file__], "No such file"),
-        (["run", "--fast", "script.py"], "unrecognized arguments: --fast"),
+        (["run", "--quick", "script.py"], "unrecognized arguments: --quick"),
         (["run", "--gpu", "RTX 9", "script.py"], "--gpu must be"),
         (["--gpu", "RTX 9", "run", "script.py"], "--gpu must be"),
         (["--json", "run", "script.py"], "--json goes after run"),
@@ -251,3 +251,55 @@ for magic in ("pass", "%load_ext precision_select", "%reload_ext precision_selec
     shell.run_cell("print(is_lowered(), pool.submit(is_lowered).result())").raise_error()
 """
     assert run_python(code).split() == ["False"] * 2 + ["True"] * 4 + ["False"] * 2
+
+
+@pytest.mark.slow
+def test_it_holds_in_the_python_processes_that_the_program_starts(python, tmp_path):
+    pytest.importorskip("torch")
+    python.write("own/sitecustomize.py", "import sys; sys.has_own = True")
+    python.write(
+        "child.py",
+        """
+        import sys
+        print("precision_select" in sys.modules, sys.has_own, any("startup" in entry for entry in sys.path))
+        import torch
+        x = torch.full((2048, 2048), 1 + 2.0**-12)
+        print(float(torch.nn.functional.linear(torch.eye(2048), x)[0, 0]))
+        """,
+    )
+    python.write("script.py", "import subprocess, sys; subprocess.run([sys.executable, 'child.py'])")
+    path = os.pathsep.join([str(ROOT), str(tmp_path / "own"), os.environ.get("PYTHONPATH", "")])
+    for options, expected in (((), 1 + 2.0**-12), (("--fast",), 1.0)):
+        done = python(*RUN, *options, "--gpu", "h100", "script.py", PYTHONPATH=path)
+        assert done.stdout.split() == ["False", "True", "False", str(expected)], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiles", ["", "compiled"])
+def test_it_names_products_by_their_modules(python, tmp_path, compiles):
+    pytest.importorskip("torch")
+    python.write(
+        "script.py",
+        """
+        import sys, torch
+        class Model(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.router, self.down = (torch.nn.Linear(2048, 2048) for _ in range(3))
+            def forward(self, x):
+                x = self.router(self.up(x))
+                return self.down(x)
+        model = torch.compile(Model(), backend="aot_eager") if sys.argv[1] else Model()
+        with torch.no_grad():
+            model(torch.ones(4096, 2048))
+        """,
+    )
+
+    def ran(*options, **variables):
+        done = python(*RUN, *options, "--gpu", "h100", "--json", "found.json", "script.py", compiles, **variables)
+        assert done.returncode == 0, done.stderr
+        return {row["op"]: row["precision"] for row in json.loads((tmp_path / "found.json").read_text())["rows"]}
+
+    assert ran().items() >= {"up": "split_tf32", "down": "split_tf32"}.items()
+    found = ran("--fast", PRECISION_SELECT="script.forward:9=f16_f32")
+    assert (found["up"], found.get("router", "f32_f32"), found["down"]) == ("bf16_f32", "f32_f32", "f16_f32")

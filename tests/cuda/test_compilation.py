@@ -22,22 +22,29 @@ from precision_select.cuda.finishing import finish
 from precision_select.cuda.fused_tilings import most_shared_bytes, tiling_for
 from precision_select.cuda.gathering import RowSelection, take_rows
 from precision_select.cuda.head_scaling import narrow_heads, widen_heads
+from precision_select.cuda.launches import Launch
 from precision_select.cuda.probing import PLANES, apply_probes, compare_probes, seed_probes
 from precision_select.cuda.products import Epilogue, fused_product, tiny_products
 from precision_select.cuda.repairing import repair_tf32
+from precision_select.cuda.split_tf32 import SplitTiling, split_product
 from precision_select.cuda.views import EXPONENT, Slot, View, dense_view
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64, I8
 from precision_select.formats import FORMATS
-from precision_select.planning.plan import Gemm, PlanBuilder
+from precision_select.planning.gemm_plans import gemm_plan
+from precision_select.planning.plan import PlanBuilder
 from precision_select.planning.product import Product
 from precision_select.planning.residue_plans import residue_plan
+from precision_select.planning.split_plans import split_plan
 from precision_select.precisions import Guard, Method, Precision
 from precision_select.specs import Folding
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96)
+# The largest tile of `split_tf32` has half of the registers for its sums.
+MOST_SPILLED_BYTES = collections.defaultdict(
+    lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96, split_product=160
+)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -47,7 +54,28 @@ def dense(dtype, *shape):
 
 def residue_steps(dtype):
     plan = residue_plan(Product(*[dense(dtype, 1024, 1024)] * 3), Method(Precision.SPLIT_F64, 15), False)
-    return [step for step in plan.steps if not isinstance(step, Gemm)]
+    return launches(plan)
+
+
+def launches(plan):
+    return [step for step in plan.steps if isinstance(step, Launch)]
+
+
+def steps_of_accurate_products():
+    square, cut = dense(F32, 1024, 1024), dense(F32, 1023, 1023)
+    general, gram = (Product(square, b, square, may_centre=True, is_gram=b != square) for b in (square, square.T))
+    on_cublas, certified = Method(Precision.SPLIT_TF32, 1024), Method(Precision.SPLIT_F64, 15, certified=True)
+    of_certificate = launches(residue_plan(Product(*[dense(C128, 1024, 1024)] * 3), certified, False))
+    return [
+        *launches(gemm_plan(general, Method(Precision.F16_F16, 4096), True)),
+        *launches(gemm_plan(gram, Method(Precision.BF16_F32, None), True))[2:],
+        *launches(split_plan(general, on_cublas, True))[2:],
+        *launches(split_plan(Product(*[dense(C64, 1024, 1024)] * 3), on_cublas, True)),
+        split_product(square, square.T, [square], SplitTiling(128, 128, 2), alpha=True, c=square, bias=square),
+        split_product(cut, cut, [cut], SplitTiling(64, 64, 4), is_symmetric=True),
+        *of_certificate[8:11],
+        of_certificate[-1],
+    ]
 
 
 def fused(name, tokens, dtype, tensor_cores, capability, n=14336, k=4096):
@@ -76,6 +104,7 @@ def sample_kernels(capability):
     )
     steps = [
         *residue_steps(F64),
+        *steps_of_accurate_products(),
         *residue_steps(C128)[:2],
         *residue_steps(C128)[-3:],
         convert_rows(c64, dense(BF16, 8, 256), layout=left),

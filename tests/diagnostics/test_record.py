@@ -1,9 +1,12 @@
 """`ps.record`."""
 
 import gc
+import importlib
 import json
+import re
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -41,7 +44,7 @@ def test_a_row_for_each_name_and_shape(place):
     assert row["error"] is row["passed_on"] is None and times == sorted(times, reverse=True) and min(times) > 0
     assert recording.unmatched == ["typo"] and json.loads(json.dumps(recording.rows)) == recording.rows
     where = "the host" if place.is_host else ps.detect()[0].name
-    assert where in str(recording).splitlines()[0] and str(recording).endswith("matched nothing: typo")
+    assert where in str(recording).splitlines()[0] and "matched nothing: typo\n" in str(recording)
 
 
 @on_host_and_devices
@@ -98,8 +101,11 @@ def test_what_cupy_ran_is_listed_with_the_cause(place):
     found = {(row["dtypes"][0], row["calls"]): (row["precision"], row["passed_on"]) for row in recording.rows}
     assert found == {
         ("int32", 2): (None, "integers are not ours to multiply"),
-        ("float32", 2): ("f32_f32", "a lower precision would gain no time"),
-        ("float64", 2): ("f64_f64", "float64 and complex stay as they are, unless an override gives a tolerance"),
+        ("float32", 2): ("f32_f32", "we would gain no time"),
+        ("float64", 2): (
+            "f64_f64",
+            "a block keeps float64 and complex products accurate, and no other means is clearly faster",
+        ),
         ("float64", 1): found["float64", 2],
     }
     assert all(row["time_us"] > 0 and row["site"].startswith("tests.") for row in recording.rows)
@@ -117,8 +123,8 @@ def test_a_pytorch_model_with_its_gradients_and_attention(device):
     found = {row["op"] or row["site"]: row["precision"] for row in recording.rows if not row["passed_on"]}
     assert found == dict.fromkeys((site, f"{site}.gradient", "attention"), "bf16_f32") and not recording.unmatched
     assert sorted(row["passed_on"][:12] for row in recording.rows if row["passed_on"]) == [
+        "a block keep",
         "each sum has",
-        "float64 and ",
     ]
 
 
@@ -195,3 +201,67 @@ def test_the_time_is_the_gpus_and_a_graph_can_be_captured(place):
     rows = {row["op"]: row["time_us"] for row in recording.rows}
     # No card multiplies FP32 at 300 TFLOP/s, and no launch takes that long.
     assert rows["large"] > 450 and rows["captured"] is None and error(result, wide(small) @ wide(small)) < 1e-6
+
+
+def test_it_ends_with_the_share_of_products_and_what_to_try(slow_h100):
+    def ending(dtype, pause=0, **keywords):
+        a = normal(512, 512, dtype=dtype)
+        with ps.record() as recording:
+            ps.matmul(a, a, **keywords)
+            time.sleep(pause)
+        return str(recording).splitlines()[-2:]
+
+    share, advice = ending("f", gpu=slow_h100, precision="accurate")
+    assert re.fullmatch(r"Products took \d+% of the run's .*s\.", share) and "fast=True" in advice
+    assert "tolerance" in ending("d", gpu=slow_h100)[1] and "ps.tune" in ending("f", gpu=slow_h100)[1]
+    assert "on the host" in ending("d")[1] and "gain little" in ending("f", pause=0.5)[1]
+
+
+def test_convolutions_and_solvers_are_listed():
+    torch = pytest.importorskip("torch")
+    x, layer = torch.randn(400, 400), torch.nn.Conv2d(1, 1, 3)
+    with ps.accelerate(), ps.record() as recording:
+        values = torch.linalg.eigh(x[:, :2] @ x[:, :2].T).eigenvalues
+        layer(x[None, :9])
+    assert torch.equal(values, torch.linalg.eigh(x[:, :2] @ x[:, :2].T).eigenvalues)
+    causes = {row["passed_on"]: row["time_us"] for row in recording.rows}
+    assert causes["linalg.eigh is the library's own"] > 0 and causes["conv2d is the library's own"] > 0
+    assert str(recording).startswith("1 product on") and "The most is in linalg.eigh" in str(recording)
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages" / "fitting").mkdir(parents=True)
+    (folder / "__init__.py").write_text("import precision_select as ps\ndef fit(x):\n    return ps.matmul(x, x)\n")
+    monkeypatch.syspath_prepend(folder.parent)
+    yield importlib.import_module("fitting")
+    del sys.modules["fitting"]
+
+
+def test_a_site_in_an_installed_package_has_its_caller(package):
+    a = normal(8, 8)
+    with ps.record() as recording, ps.override(f"fitting.fit:3=f16,{here(-2)}=bf16"):
+        package.fit(a)
+        package.fit(a)
+        ps.matmul(a, a)
+    first, second, own = here(3), here(2), here(1)
+    found = {(row["site"], row["caller"]) for row in recording.rows}
+    assert found == {("fitting.fit:3", first), ("fitting.fit:3", second), (own, None)}
+    assert f"fitting.fit:3 from {first}" in str(recording) and not recording.unmatched
+    with ps.record() as recording, ps.override(f"{here(-1)}=bf16"):
+        package.fit(a)
+    assert recording.rows[0]["precision"] == "bf16_f32"
+
+
+@pytest.mark.parametrize(
+    ("pattern", "spelling"),
+    [("fitting.*", "fitting.*:*"), ("fitting", "fitting.*:*"), ("fitting.fit", "fitting.fit:*")],
+)
+def test_a_pattern_that_lacks_its_colon_gets_one_line(package, capsys, pattern, spelling):
+    with ps.override(f"{pattern}=bf16,json.*=bf16"):
+        package.fit(normal(8, 8)), package.fit(normal(9, 9))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith(f"write {spelling}")
+    with ps.override(f"{spelling}=bf16"), ps.record() as recording:
+        package.fit(normal(8, 8))
+    assert recording.rows[0]["precision"] == "bf16_f32" and not capsys.readouterr().err

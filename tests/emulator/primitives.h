@@ -9,6 +9,7 @@
 #define fabs __builtin_fabs
 #define fabsf __builtin_fabsf
 #define sqrtf __builtin_sqrtf
+#define log2f __builtin_log2f
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf
 #define copysignf __builtin_copysignf

@@ -171,6 +171,16 @@ def test_mixed_units_are_balanced_too(place):
     np.testing.assert_allclose(to_host(ps.matmul(*place.put(a, b), precision="f16_f32")), wide(a) @ wide(b), rtol=1e-4)
 
 
+@on_host_and_devices
+def test_small_units_are_not_swamped_by_a_large_one_that_varies(place):
+    """All lines point along the incomes. A rich row's factor, times the others' ages, would bury its own."""
+    table = abs(normal(64, 24)) + np.float32(1)
+    table[:, 0] = 1e3 * np.exp(3 * normal(64))
+    standardising = np.diag(1 / table.std(0))
+    found = ps.matmul(*place.put(table, standardising), precision="bf16")
+    np.testing.assert_allclose(to_host(found), wide(table) @ standardising, rtol=3e-2)
+
+
 @on_devices
 def test_where_it_applies(place, observed):
     def is_centred(a, b, precision="bf16", **keywords):

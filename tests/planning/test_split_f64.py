@@ -316,7 +316,7 @@ def test_it_runs_only_when_named_or_under_fastest():
         assert (named.precision, named.source, named._piece) == ("split_f64", "context", 15)
         assert ps.select(*large, tolerance=1e-8)._piece < 12
     with ps.override(require="f64"), pytest.warns(UserWarning, match="lifted"):
-        assert ps.select(*large, precision=named)._method == ("f64_f64", None)
+        assert ps.select(*large, precision=named)._method == ("f64_f64", None, False)
 
 
 @on_host_and_devices

@@ -33,7 +33,7 @@ converting = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def small_triangles(monkeypatch):
-    for name, value in {"_LEAST_SIDE": 32, "_LEAST_BLOCK": 16, "_LEAST_K": 8, "_LEAST_K_FOR_ADDENDS": 32}.items():
+    for name, value in {"_LEAST_SIDE": 32, "_LEAST_BLOCK": 16, "_LEAST_K_FOR_ADDENDS": 32}.items():
         monkeypatch.setattr(symmetry, name, value)
     monkeypatch.setattr(residue_plans, "_TILE", 32)
     monkeypatch.setattr(residue_plans, "_NARROWEST_TRIANGLE_TILE", 32)

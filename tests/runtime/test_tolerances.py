@@ -14,6 +14,7 @@ from ..planning.test_layouts import random_case
 from ..support import (
     EMULATED,
     GPU,
+    UNCENTRED,
     contract_error,
     mixed_units,
     normal,
@@ -77,8 +78,8 @@ def test_one_line_at_fault_is_enough(place, observed, line, at):
     a[at] = two_values(1, 2048)
     a, b = (a, b) if line == "row" else (b.T, a.T)
     with ps.override("bf16"):
-        assert contract_error(ps.matmul(*place.put(a, b), tolerance=1e-2, check=False), a, b) > 1e-2
-        assert contract_error(ps.matmul(*place.put(a, b), tolerance=1e-2), a, b) <= 1e-2
+        assert contract_error(ps.matmul(*place.put(a, b), op=UNCENTRED, tolerance=1e-2, check=False), a, b) > 1e-2
+        assert contract_error(ps.matmul(*place.put(a, b), op=UNCENTRED, tolerance=1e-2), a, b) <= 1e-2
     assert "was measured at" in observed[-1].decision.reason
 
 
@@ -315,7 +316,7 @@ def test_infinities_in_what_is_added_hide_no_error(place, mask):
     finite, placed = np.isfinite(c), place.put(a, b, c)
 
     def miss(**keywords):
-        result = to_host(ps.gemm(*placed, beta=1, tolerance=1e-2, **keywords))
+        result = to_host(ps.gemm(*placed, beta=1, op=UNCENTRED, tolerance=1e-2, **keywords))
         assert np.array_equal(np.isfinite(result), finite)
         exact = (wide(a) @ wide(b) + c)[finite]
         terms = np.sqrt(np.square(wide(a)).sum(0) @ np.square(wide(b)).sum(1))

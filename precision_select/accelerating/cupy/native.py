@@ -5,19 +5,20 @@ import os
 from typing import NamedTuple
 
 from ...caches import cached
-from ...dtypes import BF16, F16, F32, DType, is_complex, is_double, promote
+from ...dtypes import BF16, F16, F32, DType, is_double, promote
 from ...policies.estimates import NOMINAL_SIZE
 from ...policies.overrides import CLASS
 from ...policies.problem import Operand, Problem
-from ...precisions import TRAITS, Method, Precision, is_tiny_batch, native_precision
+from ...precisions import Precision, is_tiny_batch, native_precision
 from ...runtime.requests import chooser_for
 from ...runtime.routes import Route
 from ...runtime.settings.options import Options
 from ...specs import Shape
+from .. import gains
 from ..verdicts import Native
 
-# Our call takes the host a little longer than CuPy's, and the cost model can be off.
-_WORTHWHILE_GAIN = 1.15
+# The slowest card takes under a millisecond for so many complex multiplications in FP64.
+_LEAST_DOUBLE_WORK = 2**24
 # Where CuPy's arithmetic takes no longer than this many launches, a product is passed on without a decision.
 _LEAST_LAUNCHES = 3
 
@@ -41,16 +42,26 @@ def native_for(a: DType, b: DType, is_batched: bool) -> Native:
 @cached()
 def threshold_for(options: Options, a: DType, b: DType, native: Native, device: int) -> Threshold:
     rule = options.code_rule or options.env_rule
-    if (is_double(native.dtype) or is_complex(native.dtype)) and not (rule or options.imposed):
-        return Threshold(math.inf, False)  # so a program in float64 never even asks NVML
     problem = Problem(Operand(a), Operand(b), 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, native.dtype)
     chooser = chooser_for(problem, device, options)
     if chooser.request.tolerance is not None or (rule and rule.value == CLASS):
         return Threshold(0, False)
-    if chooser.insists:
-        return Threshold(math.inf if chooser.choose()[0].precision is native.precision else 0, False)
+    is_native = chooser.choose()[0].precision is native.precision
+    if chooser.insists and not (chooser.is_accurate and native.precision is problem.native_precision):
+        return Threshold(math.inf if is_native else 0, False)
+    if is_native and problem.own_precision:  # not even a large one would gain
+        return Threshold(math.inf, True)
     rates = chooser.estimates.rates
     return Threshold(_LEAST_LAUNCHES * rates.launch_us * rates.tflops(native.precision) * 1e6 / 2, True)
+
+
+def is_small_on_any_card(options: Options, native: Native, work: int) -> bool:
+    """So a program of small float64 products never even asks NVML."""
+    return (
+        is_double(native.dtype)
+        and work < _LEAST_DOUBLE_WORK
+        and not (options.code_rule or options.env_rule or options.imposed)
+    )
 
 
 def is_too_small(threshold: Threshold, a: Shape, b: Shape, is_batched: bool) -> bool:
@@ -64,16 +75,8 @@ def is_too_small(threshold: Threshold, a: Shape, b: Shape, is_batched: bool) -> 
 
 
 def takes(route: Route, native: Native, threshold: Threshold, is_batched: bool) -> bool:
-    decision, problem, rows = route.decision, route.executor.problem, route.rows
-    if route.is_unproved:
+    problem = route.executor.problem
+    is_tiny = is_batched and problem.out_dtype == F32 and is_tiny_batch(problem.batch, route.rows, problem.n, problem.k)
+    if is_tiny and threshold.needs_gain:
         return True
-    if not threshold.needs_gain:
-        return decision.precision is not native.precision
-    if is_batched and problem.out_dtype == F32 and is_tiny_batch(problem.batch, rows, problem.n, problem.k):
-        return True
-    if problem.batch * rows * problem.n * problem.k <= threshold.work:
-        return False
-    if decision.precision is native.precision:  # CuPy does as we would, except that it does not pad
-        return TRAITS[native.precision].input_dtype.itemsize == 2 and bool(problem.n % 8 or problem.k % 8)
-    time_us = route.executor.chooser.estimates.time_us
-    return _WORTHWHILE_GAIN * time_us(decision._method, rows) < time_us(Method(native.precision, None), rows)
+    return problem.batch * route.rows * problem.n * problem.k > threshold.work and gains.takes(route, native)

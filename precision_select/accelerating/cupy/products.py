@@ -18,14 +18,16 @@ from ...runtime.einsum_calls import einsum_call
 from ...runtime.front_ends import multiply
 from ...runtime.lookup import look_up, route_by_outline, route_by_shapes
 from ...runtime.operands import Operands
-from ...runtime.settings.options import Keywords
+from ...runtime.settings.options import Keywords, resolve
 from ..catching import Caller, Operation
+from ..listed import listed
 from ..verdicts import INTEGERS, NO_GAIN, UNSUPPORTED, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
-from .native import is_too_small, native_for, takes, threshold_for
+from .native import is_small_on_any_card, is_too_small, native_for, takes, threshold_for
 
 FLOATS = frozenset(SHORT_NAMES)
 
 _NO_SUM = PassedOn("there is nothing to sum")
+_SOLVERS = ("cholesky", "qr", "svd", "eigh", "eigvalsh", "solve", "inv", "lstsq", "slogdet")
 _PATHS = (False, True, "greedy", "optimal")
 
 
@@ -72,16 +74,22 @@ def _decide(caller: Caller, call: Operands | _Contraction, may_be_batched: bool 
     a, b = arrays[:2]
     is_batched = may_be_batched and (isinstance(call, _Contraction) or a.ndim > 2 or b.ndim > 2)
     native = native_for(a.dtype, b.dtype, is_batched)
-    threshold = threshold_for(caller.options, a.dtype, b.dtype, native, a.data.device_id)
+    most_work = math.prod([x.size for x in arrays])
+    if not caller.is_watched and is_small_on_any_card(
+        caller.options, native, most_work // (a.shape[-1] if isinstance(call, Operands) else 1)
+    ):
+        return NO_GAIN
+    keywords = Keywords(caller.op, baseline=caller.baseline())
+    options = resolve(caller.settings, keywords)
+    threshold = threshold_for(options, a.dtype, b.dtype, native, a.data.device_id)
     if isinstance(call, _Contraction):
-        is_small = math.prod([x.size for x in arrays]) <= threshold.work
+        is_small = most_work <= threshold.work
     else:
         is_small = is_too_small(threshold, a.shape, b.shape, is_batched)
     if is_small and not caller.is_watched:
         return NO_GAIN
     if not _is_ordinary(a, b, call.out, native, is_batched):
         return UNSUPPORTED
-    keywords = Keywords(caller.op)
     if isinstance(call, Operands):
         route = route_by_outline(call, keywords, caller.settings)
         if is_small or not takes(route, native, threshold, is_batched):
@@ -91,7 +99,7 @@ def _decide(caller: Caller, call: Operands | _Contraction, may_be_batched: bool 
     equation, shapes = call.equation or tensordot_equation(a.shape, b.shape, call.axes), tuple(x.shape for x in arrays)
     products = plan_contraction(equation, shapes).product_shapes
     check_ellipsis(equation, shapes)
-    routes = [route_by_shapes(cupy_library(), (a, b), pair, caller.options) for pair in products]
+    routes = [route_by_shapes(cupy_library(), (a, b), pair, options) for pair in products]
     if any(takes(route, native, threshold, is_batched) for route in routes):
         ours = functools.partial(_run_contraction, caller, keywords, equation)
         return Taken.of(ours, lambda: for_lack_of_memory(routes, native))
@@ -134,7 +142,11 @@ def _run_contraction(caller: Caller, keywords: Keywords, equation: str, call: _C
         return UNSUPPORTED
     names = tuple(map(str, range(len(arrays))))
     ours = einsum_call(
-        equation, tuple(map(outline, arrays)), names, None if out is None else outline(out), caller.options
+        equation,
+        tuple(map(outline, arrays)),
+        names,
+        None if out is None else outline(out),
+        resolve(caller.settings, keywords),
     )
     result = ours.run(arrays, out, keywords, multiply, in_order=True)
     # Wherever CuPy's result is C-ordered, a program may rely on that. With two operands ours then is too.
@@ -149,4 +161,5 @@ OPERATIONS = [
     Operation(["cupy:inner"], _inner, _decide),
     Operation(["cupy:tensordot"], _tensordot, _decide),
     Operation(["cupy:einsum"], _einsum, _decide_batches, is_recorded=False),
+    *listed(f"cupy:linalg.{name}" for name in _SOLVERS),
 ]

@@ -12,6 +12,7 @@ from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH, torch_dtype
 from ...caches import KIB, cached
 from ...dtypes import F32
+from ...policies.op_names import Site
 from ...policies.order import Chooser
 from ...policies.overrides import CLASS
 from ...policies.problem import Decision, Operand, Problem
@@ -26,7 +27,7 @@ from ...torch.recomputation import notice_checkpoints
 from ..catching import Caller, Operation
 from ..verdicts import NO_MEMORY, UNSUPPORTED, Native, PassedOn, Taken, Verdict, left_to
 from .keys import key_of
-from .native import native_for
+from .native import baseline_for, native_for
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8
@@ -34,7 +35,8 @@ _NOMINAL = Problem(Operand(F32), Operand(F32), batch=1, m=1024, n=1024, k=64, ou
 
 
 def attention_op(caller: Caller) -> str:
-    return f"{caller.op}.attention" if isinstance(caller.op, str) else "attention"
+    path = caller.op.path if isinstance(caller.op, Site) else caller.op
+    return f"{path}.attention" if path else "attention"
 
 
 def _key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
@@ -51,12 +53,16 @@ def _is_decoding(queries: int, keys: int) -> bool:
 
 
 def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verdict:
-    query, op, native = call.query, attention_op(caller), native_for(*call.inputs)
+    query, op, native = call.query, attention_op(caller), native_for(caller, *call.inputs)
+    if native and native.precision is Precision.TF32_F32:  # fused attention does not read that flag
+        native = native._replace(precision=Precision.F32_F32)
     if native and not native.by_autocast and native.dtype is not torch.float32:
         return PassedOn("only float32 attention is lowered", op)
     if not native or min(query.ndim, call.key.ndim) < 3:
         return UNSUPPORTED
-    options = resolve(caller.settings, Keywords(op))
+    options = resolve(
+        caller.settings, Keywords(op, baseline=baseline_for(caller, native, query, caller.origin.in_model))
+    )
     is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(call.key.shape[-2]))
     decision, insists = _decision(options, query.device.index if query.is_cuda else None, is_decoding)
     traits = TRAITS[decision.precision]
@@ -202,4 +208,4 @@ def _decision(options: Options, device: int | None, is_decoding: bool) -> tuple[
 
 
 _PLACES = [f"{owner}:scaled_dot_product_attention" for owner in ("torch.nn.functional", internals.NN_FUNCTIONS)]
-OPERATION = Operation(_PLACES, Attention, _decide, _key_of)
+OPERATION = Operation(_PLACES, Attention, _decide, _key_of, is_layer=True)

@@ -4,6 +4,7 @@ As in torch/compiling.py, each product becomes one node. That node enters a bloc
 """
 
 import functools
+import json
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -20,13 +21,21 @@ from ...runtime.settings.snapshots import restored
 from ...torch import compiled_settings
 from ...torch.compiling import settings_in, site
 from ...torch.module_stack import first_of
-from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block
+from ..active_blocks import NOWHERE, ActiveBlock, BlockTerms, Origin, current_block
 from ..patches import Patches, owner_of
 from . import compiled_names
+from .fp32_requests import devices_in_fp32
 from .hooks import NATIVE, catcher
+from .origins import origin_among
 
 # These call caught functions, but the tracer does not look inside them.
-_OPAQUE = "torch.functional:einsum", "torch:Tensor.__rmatmul__", "torch.nn.functional:multi_head_attention_forward"
+_OPAQUE = (
+    "torch.functional:einsum",
+    "torch.functional:tensordot",
+    "torch.functional:cdist",
+    "torch:Tensor.__rmatmul__",
+    "torch.nn.functional:multi_head_attention_forward",
+)
 # A node gets a function's place and not the function, as it can hold only tensors and constants.
 _NAMES = {own: place for place, own in NATIVE.items()} | {getattr(*owner_of(place)): place for place in _OPAQUE}
 _NAMES[internals.traced_checkpoint()] = _CHECKPOINT = "checkpoint"
@@ -41,14 +50,13 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
             return function(*arguments, **keywords)
         if (method := _untraceable_method(function)) and type(arguments[0]) in (torch.Tensor, torch.nn.Parameter):
             return getattr(arguments[0], method)(*arguments[1:], **keywords)
-        if "out" in keywords or (name := _name_of(function)) is None:
+        if keywords.get("out") is not None or (name := _name_of(function)) is None:
             return function(*arguments, **keywords)
         if name == _CHECKPOINT:  # a mode is off within a call that it handles, but must see the checkpointed function
             return function(functools.partial(self._within, arguments[0]), *arguments[1:], **keywords)
-        op, in_attention = _traced_origin() if compiled_names.naming else (None, False)
-        if op is None and compiled_names.naming:
-            op, in_attention = compiled_names.op or None, compiled_names.in_attention
-        return _node(name, op, in_attention, site(), compiled_settings.text, *arguments, **keywords)
+        # The graph holds only while these three attributes stay as they are.
+        origin = _traced_origin(compiled_names.terms, compiled_names.op, compiled_names.in_attention)
+        return _node(name, origin, compiled_names.terms, site(), compiled_settings.text, *arguments, **keywords)
 
     def _within(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         _switch_mode(True)
@@ -77,17 +85,30 @@ def _name_of(function: Any) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _traced_origin() -> tuple[Any, bool]:
-    block = current_block()
-    op, in_attention = (block and first_of(internals.traced_modules(), block.origins)) or NOWHERE
-    return op, in_attention
+def _traced_origin(terms: str, op: Any, in_attention: Any) -> tuple[Any, ...]:
+    """The arguments are about the code around the compiled function."""
+    if (block := current_block()) is None:
+        return tuple(NOWHERE)
+    origin = first_of(internals.traced_modules(), block.origins) if block.origins else None
+    if origin is None or (origin.op is None and op):
+        origin = None if in_attention == "" else Origin(op or None, in_attention, in_model=True)
+    if origin is None:
+        # A path within the compiled module is the same for each layer that shares its graph.
+        origin = origin_among(list(internals.traced_modules(ties=False)))[0] if block.terms.finds_modules else NOWHERE
+    # Only the stand-ins of parameters can be seen, so one counts wherever the block has a model.
+    is_weighted = (block.origins or block.fast) and any(
+        internals.parameter_behind(x) is not None for x in internals.traced_tensors("arguments")
+    )
+    return tuple(origin._replace(has_weight=bool(is_weighted), asks_for_fp32=devices_in_fp32(block)))
 
 
 @torch.compiler.allow_in_graph
-def _node(name: str, op: Any, in_attention: bool, place: str, text: str, /, *arguments: Any, **keywords: Any) -> Any:
-    settings = settings_in(text)
-    op = Site(place) if resolve(settings, Keywords(op)).needs_site else op
-    with restored(settings), Scope(blocks, ActiveBlock({}, node=Origin(op, in_attention))):
+def _node(name: str, fields: Any, terms: str, place: Any, text: str, /, *arguments: Any, **keywords: Any) -> Any:
+    settings, origin = settings_in(text), Origin(*fields)
+    origin = origin._replace(asks_for_fp32=tuple(origin.asks_for_fp32))
+    if not (origin.op and origin.in_model) and resolve(settings, Keywords()).needs_site:
+        origin = origin._replace(op=Site(*place)._replace(path=fields[0]))
+    with restored(settings), Scope(blocks, ActiveBlock(BlockTerms(fast=json.loads(terms)["fast"]), node=origin)):
         function = catcher.of_native(name) if name in NATIVE else getattr(*owner_of(name.removeprefix(_WRAPPER)))
         return function(*arguments, **keywords)
 

@@ -15,20 +15,30 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH
-from ...caches import KIB, cached
-from ...precisions import Precision
-from ...runtime.recording.recorders import RecordedCall
 from ...runtime.requests import warn_once
 from ...torch.module_stack import innermost
-from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block
+from ..active_blocks import ActiveBlock, current_block
 from ..catching import Catcher, Function, catching
+from ..listed import listed
 from ..patches import Patches, Replacement
-from ..verdicts import as_run_in
-from . import attention, products
+from . import attention, composites, fp32_requests, products
 from .keys import key_of
+from .origins import origin_of
 from .wrappers import around_wrapper, is_native
 
-OPERATIONS = [*products.OPERATIONS, attention.OPERATION]
+OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]
+_CONVOLUTIONS = [f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)]
+_SOLVERS = (
+    *("cholesky", "cholesky_ex", "qr", "svd", "svdvals", "eig", "eigh", "eigvalsh", "solve", "solve_triangular"),
+    *("inv", "pinv", "lstsq", "lu_factor", "slogdet", "matrix_exp"),
+)
+_LISTED = listed(
+    [
+        *(f"torch.nn.functional:{name}" for name in _CONVOLUTIONS),
+        *(f"torch:linalg.{name}" for name in _SOLVERS),
+        *(f"torch:{name}" for name in ("cholesky_solve", "svd", "matrix_exp")),
+    ]
+)
 # By their places, the functions that this version of PyTorch has.
 NATIVE = {place: own for operation in OPERATIONS for place in operation.places if (own := internals.native_at(place))}
 _NAMELESS_TRACE = (
@@ -38,7 +48,7 @@ _NAMELESS_TRACE = (
 
 
 class _TorchCatcher(Catcher):
-    key_of, has_origins = staticmethod(key_of), True
+    key_of, origin = staticmethod(key_of), staticmethod(origin_of)
     memory_errors = MemoryError, torch.OutOfMemoryError
 
     def replacement(self, original: Function, place: str) -> Any:
@@ -52,9 +62,6 @@ class _TorchCatcher(Catcher):
     def of_native(self, place: str) -> Function:
         """The replacement of PyTorch's own function, whatever another library has put in its place."""
         return self._replacements.of(NATIVE[place], place)
-
-    def origin(self, block: ActiveBlock, frame: FrameType) -> Origin:
-        return innermost(frame, block.origins) or NOWHERE
 
     def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
         if internals.is_rewriting(frame, in_our_node=block.node is not None):
@@ -77,15 +84,6 @@ class _TorchCatcher(Catcher):
             return (), None
         return tensors[:3], tensors[0].get_device() if tensors[0].is_cuda else None
 
-    def as_it_runs(self, call: RecordedCall) -> RecordedCall:
-        is_fp32 = call.decision and call.decision.precision is Precision.F32_F32 and not call.is_attention
-        return _in_tf32(call) if is_fp32 and call.device is not None and internals.uses_tf32() else call
-
-
-@cached(2 * KIB)
-def _in_tf32(call: RecordedCall) -> RecordedCall:
-    return as_run_in(Precision.TF32_F32, call, "PyTorch's TF32 flag is on")
-
 
 class _OutsideBlocks:
     """True where attention and encoder layers may run as one native function, whose products we would not see."""
@@ -95,7 +93,7 @@ class _OutsideBlocks:
 
 
 _OUTSIDE_BLOCKS = _OutsideBlocks()
-catcher = _TorchCatcher("torch", TORCH, OPERATIONS)
+catcher = _TorchCatcher("torch", TORCH, [*OPERATIONS, *_LISTED])
 
 
 def _reduced(function: Any) -> Any:
@@ -112,5 +110,6 @@ def install(patches: Patches) -> None:
         patches.on_undo(lambda: copyreg.dispatch_table.pop(BuiltinFunctionType, None))
         copyreg.pickle(BuiltinFunctionType, _reduced)
     catcher.install(patches)
+    fp32_requests.install(patches)
     if torch.backends.mha.get_fastpath_enabled():
         patches.put(*internals.FAST_PATH, _OUTSIDE_BLOCKS)

@@ -5,21 +5,21 @@ from typing import Any
 
 import torch
 
-from ...arrays.torch_internals import has_function_mode, is_intercepted
+from ...arrays.torch_internals import fp32_precision, has_function_mode, is_intercepted
 from ...arrays.torch_tensors import PLAIN_TENSORS
 
 _CONSTANTS = {type(None), bool, int, float, str}
-_is_cast, _cast_to = torch.is_autocast_enabled, torch.get_autocast_dtype
+_is_cast, _cast_to, _records = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_grad_enabled
 
 
 def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     """None where a mode, a tracer or a subclass is involved, which has to be looked at each time."""
     if has_function_mode() or is_intercepted():
         return None
-    key = [_is_cast("cuda") and _cast_to("cuda"), _is_cast("cpu") and _cast_to("cpu"), *keywords]
+    key = [fp32_precision(), _is_cast("cuda") and _cast_to("cuda"), _is_cast("cpu") and _cast_to("cpu"), *keywords]
     for value in (*arguments, *keywords.values()) if keywords else arguments:
         if (kind := type(value)) in PLAIN_TENSORS and not value.is_nested:
-            key += value.shape, value.dtype, value.device
+            key += value.shape, value.dtype, value.device, value.requires_grad and _records()
         elif kind in _CONSTANTS:
             key.append(value)
         elif kind in (tuple, list) and (of_items := key_of(tuple(value), {})):

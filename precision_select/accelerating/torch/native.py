@@ -1,20 +1,30 @@
-"""Which of PyTorch's products we take: those that our decision would change."""
+"""How PyTorch would run a product, and which ones we take from it."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...arrays import torch_internals as internals
+from ...arrays.torch_tensors import PLAIN_TENSORS
 from ...dtypes import SHORT_NAMES
-from ...precisions import FEW_ROWS, TRAITS, Precision, native_precision
+from ...policies.request import Baseline
+from ...precisions import TRAITS, Precision, native_precision
 from ...runtime.routes import Route
+from .. import gains
+from ..catching import Caller
 from ..verdicts import Native
 
 _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 _PRECISIONS = {getattr(torch, dtype.name): native_precision(dtype) for dtype in SHORT_NAMES}
+# For each multiprocessor, so many multiplications take less time than taking them would add.
+_NEGLIGIBLE_WORK = 2**21
+_FAST_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
 
-def native_for(*tensors: Any) -> Native | None:
+def native_for(caller: Caller, *tensors: Any) -> Native | None:
     """None for operands that are not ours to multiply, or that PyTorch would refuse for their types."""
     dtypes = set()
     for tensor in tensors:
@@ -24,34 +34,57 @@ def native_for(*tensors: Any) -> Native | None:
     kind = "cuda" if tensors[0].is_cuda else "cpu"
     by_autocast = torch.is_autocast_enabled(kind) and dtypes <= _CAST_BY_AUTOCAST
     dtype = torch.get_autocast_dtype(kind) if by_autocast else dtypes.pop() if len(dtypes) == 1 else None
-    return Native(_PRECISIONS[dtype], dtype, by_autocast) if dtype in _PRECISIONS else None
+    if dtype not in _PRECISIONS:
+        return None
+    imitates = caller.options.code_gpu is not None
+    is_lowered = _PRECISIONS[dtype] is Precision.F32_F32 and internals.fp32_precision() == "tf32"
+    # The flag does nothing on the host, unless a card is imitated there.
+    return Native(
+        Precision.TF32_F32 if is_lowered and (kind == "cuda" or imitates) else _PRECISIONS[dtype], dtype, by_autocast
+    )
 
 
-def takes(route: Route, native: Native) -> bool:
-    decision, chooser, traits = route.decision, route.executor.chooser, TRAITS[route.decision.precision]
-    if route.is_unproved:
-        return True
-    is_same = native.precision is decision.precision
-    if is_same and not traits.tensor_cores:
-        return False
-    if chooser.insists or decision.gpu is None:
-        return chooser.insists
-    if not native.by_autocast:
-        return not is_same
-    if is_same:  # autocast does as we would, except that it does not pad
-        problem = route.executor.problem
-        return bool(problem.n % 8 or problem.k % 8) and route.rows * problem.batch > FEW_ROWS
-    is_coarser = native.dtype is torch.float16 and traits.input_bits < TRAITS[Precision.F16_F32].input_bits
-    return not (is_coarser or decision.source == "shape")
+def baseline_for(caller: Caller, native: Native, tensor: Any, is_layer: bool) -> Baseline:
+    is_asked = native.dtype is torch.float32 and ("cuda" if tensor.is_cuda else "cpu") in caller.origin.asks_for_fp32
+    return caller.baseline(is_layer or native.by_autocast, is_asked)
 
 
-def takes_under_tf32(route: Route) -> bool:
-    """Whether a product that we otherwise pass on is ours while PyTorch's TF32 flag is on, which would lower it."""
-    executor = route.executor
-    return route.decision.precision is Precision.F32_F32 and executor.chooser.insists and executor.device is not None
+def takes(route: Route, native: Native, has_gradients: bool) -> bool:
+    decision, chooser = route.decision, route.executor.chooser
+    if native.by_autocast and not chooser.insists and decision.precision is not native.precision:
+        bits = TRAITS[decision.precision].input_bits
+        if decision.source == "shape" or (
+            native.dtype is torch.float16 and bits < TRAITS[Precision.F16_F32].input_bits
+        ):
+            return False
+    return gains.takes(route, native, has_gradients)
 
 
-def with_flags(native: Native, route: Route) -> Native:
-    """As PyTorch would run it now, with its TF32 flag on or off."""
-    is_lowered = native.precision is Precision.F32_F32 and route.executor.device is not None and internals.uses_tf32()
-    return native._replace(precision=Precision.TF32_F32) if is_lowered else native
+def negligible_from(first: int) -> Callable[[tuple[Any, ...]], bool]:
+    """The quick test for a function that has its two factors from this place on. It asks neither NVML nor CuPy."""
+
+    def is_negligible(arguments: tuple[Any, ...]) -> bool:
+        try:
+            a, b = arguments[first], arguments[first + 1]
+            if type(a) not in PLAIN_TENSORS or type(b) not in PLAIN_TENSORS:
+                return not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
+            if (limit := _negligible_work(a.get_device(), a.dtype)) is math.inf or internals.is_jit_traced():
+                return True
+            of_a, of_b = a.shape, b.shape
+            if len(of_a) > 2 and len(of_b) > 2:
+                return max(a.numel() * of_b[-1], b.numel() * of_a[-2]) < limit
+            return a.numel() * b.numel() < limit * of_a[-1]
+        except (IndexError, RuntimeError):  # keywords, scalars and nested tensors
+            return False
+
+    return is_negligible
+
+
+@functools.cache
+def _negligible_work(device: int, dtype: Any) -> float:
+    if device < 0:
+        return math.inf
+    card = torch.cuda.get_device_properties(device)
+    if dtype in (torch.float64, torch.complex128) and (card.major, card.minor) in _FAST_FP64:
+        return math.inf
+    return card.multi_processor_count * _NEGLIGIBLE_WORK / (4 if dtype.is_complex else 1)

@@ -10,6 +10,7 @@ from ...precisions import Traits
 from ...rounding import Array
 
 _ALIKE, _LEAST_COSINE_SQUARED = 0.55, 1 - 0.6**2
+_MOST_RATIO_BITS = 8
 _HUGE, _MOST_SIZES, _WIDEST_RANGE = 2.0**90, 2.0**16, 2.0**100
 
 
@@ -38,12 +39,14 @@ def _wide(lines: Array) -> np.dtype[np.floating]:
 
 
 def _sampled_lines(count: int) -> Array:
-    bits = np.arange(1, SAMPLED + 1, dtype=np.uint32)
+    runs = SAMPLED // 4
+    bits = np.arange(1, runs + 1, dtype=np.uint32)
     bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
     bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    starts = np.arange(SAMPLED + 1) * count // SAMPLED
+    starts = np.arange(runs + 1) * -(-count // 4) // runs
     lengths = np.diff(starts)
-    return (starts[:-1] + (bits ^ bits >> 16) % np.maximum(lengths, 1))[lengths > 0]
+    lines = 4 * (starts[:-1] + (bits ^ bits >> 16) % np.maximum(lengths, 1))[lengths > 0, None] + np.arange(4)
+    return lines[lines < count]
 
 
 def _direction(lines: Array) -> tuple[Array, Array]:
@@ -74,4 +77,7 @@ def _factors(lines: Array, u: Array, size: Array, traits: Traits) -> Array:
     centres = shrinks & is_lossy & (abs(factors) < _MOST_SIZES * size)
     if traits.bounds_elements:
         centres &= (abs(lines - factors * u) <= 2 * abs(lines)).all(-1, keepdims=True)
+    else:
+        ratios = np.where(u, np.fmin(np.log2(abs(u * size / lines)), _MOST_RATIO_BITS), 0).sum(-1, keepdims=True)
+        centres &= ratios / np.count_nonzero(u, -1, keepdims=True) + np.log2(abs(factors) / size) <= 1
     return np.where(centres, factors, 0)

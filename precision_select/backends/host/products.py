@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...dtypes import F32, F64, DType, complex_of, is_complex, is_double, working_dtype
-from ...precisions import KERNEL_PIECE, TRAITS, Family, Method
+from ...precisions import KERNEL_PIECE, TRAITS, Method
 from ...rounding import Array
 from ...specs import Shape
 from .centring import centred
@@ -20,7 +20,7 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
     traits = TRAITS[method.precision]
     of_a = math.prod(a.shape[:-1]) if math.prod(b.shape[:-2]) == 1 else a.shape[-2]
     if may_centre and traits.centres(a.dtype, b.dtype, of_a, b.shape[-2]) and 0 not in (*shape, a.shape[-1]):
-        is_exact_enough = traits.family is Family.TF32_PARTS and method.piece == KERNEL_PIECE
+        is_exact_enough = traits.has_split_kernel and method.piece == KERNEL_PIECE
         if not (is_exact_enough or a.is_expanded or b.is_expanded) and (found := centred(a.whole(), b.whole(), traits)):
             of_rests = multiply(Lines.of(found.a), Lines.of(found.b), method, shape, result_dtype)
             with np.errstate(all="ignore"):

@@ -26,10 +26,12 @@ DEVICE u32 hashed(u32 bits) {
     return bits ^ bits >> 16;
 }
 
-// One line from each of SAMPLED equal runs. A fixed stride would miss a mean that only every other line has.
+// Four neighbours from each of 16 equal runs, which lie in one sector if K runs down the columns. Where in a run is
+// random, as a fixed stride could miss a mean that only some lines have. It gives -1 where the run is too short.
 DEVICE i64 sampled_line(u32 index, i64 lines) {
-    const i64 first = index * lines / SAMPLED, count = (index + 1) * lines / SAMPLED - first;
-    return count ? first + hashed(index + 1) % u32(count) : -1;
+    const i64 fours = (lines + 3) / 4, run = index / 4, first = run * fours / 16, count = (run + 1) * fours / 16 - first;
+    const i64 line = count ? 4 * (first + hashed(run + 1) % u32(count)) + index % 4 : lines;
+    return line < lines ? line : -1;
 }
 
 // Take the outer product off eight neighbours of a row. Which factors are the direction depends on the orientation.

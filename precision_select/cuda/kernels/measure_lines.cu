@@ -18,30 +18,36 @@ constexpr f32 LEAST_COSINE_SQUARED = 1 - 0.6f * 0.6f;
 // With values under HUGE over the other operand's size, and factors under MOST_SIZES times their own, no term overflows.
 constexpr f32 HUGE = 0x1p90f, MOST_SIZES = 0x1p16f;
 
+// A norm sees only the largest values. So what is taken off must also be at most twice as large as the values, by the
+// geometric mean, or data in mixed units would lose its small ones. A zero counts as 2^8 times too small.
+constexpr int EIGHTH = 20, MOST_EIGHTHS = 8 * 8;  // an FP32 value's bits from the 20th on are its logarithm in eighths
+
 // Sums over a line x, with its own direction u and the other operand's v. But for `xv`, x is in units of its size.
 struct alignas(16) Measures {
     f32 xu = 0, xv = 0, xx = 0, uu = 0, uv = 0;
-    f32 least = 0, most = 0;  // of u / x
-    u32 bits = 0;             // that any value has set
+    // Of u / x. If it KEEPS_ELEMENTS, its least and its largest; otherwise the sum of its logarithms, and their number.
+    f32 ratios[2] = {};
+    u32 bits = 0;  // that any value has set
 
-    DEVICE void absorb(f32 x, f32 unit, f32 u, f32 v) {
+    DEVICE void absorb(f32 x, f32 unit, f32 u, f32 v, int& eighths) {
         const f32 relative = x * unit;
         xu += relative * u, xv = multiply_add(x, v, xv), xx += relative * relative, bits |= __float_as_uint(x);
         if (KEEPS_ELEMENTS) {
             const f32 ratio = __fdividef(u, relative);
-            least = fminf(least, ratio), most = fmaxf(most, ratio);
-        }
+            ratios[0] = fminf(ratios[0], ratio), ratios[1] = fmaxf(ratios[1], ratio);
+        } else if (u != 0) eighths += min(int(__float_as_uint(fabsf(u)) - __float_as_uint(fabsf(relative))) >> EIGHTH, MOST_EIGHTHS);
     }
 
     DEVICE void merge(const Measures& other) {
         xu += other.xu, xv = add(xv, other.xv), xx += other.xx, uu += other.uu, uv += other.uv, bits |= other.bits;
-        least = fminf(least, other.least), most = fmaxf(most, other.most);
+        ratios[0] = KEEPS_ELEMENTS ? fminf(ratios[0], other.ratios[0]) : ratios[0] + other.ratios[0];
+        ratios[1] = KEEPS_ELEMENTS ? fmaxf(ratios[1], other.ratios[1]) : ratios[1] + other.ratios[1];
     }
 
     DEVICE void merge_lanes(u32 nearest, u32 end) {
         for (u32 distance = nearest; distance < end; distance *= 2) {
             auto of = [&](auto value) { return __shfl_xor_sync(~0u, value, distance); };
-            merge({of(xu), of(xv), of(xx), of(uu), of(uv), KEEPS_ELEMENTS ? of(least) : 0, KEEPS_ELEMENTS ? of(most) : 0, of(bits)});
+            merge({of(xu), of(xv), of(xx), of(uu), of(uv), {of(ratios[0]), of(ratios[1])}, of(bits)});
         }
     }
 
@@ -49,8 +55,10 @@ struct alignas(16) Measures {
         const f32 share = xu / uu;
         bool centres = size > 0 && xu * share > LEAST_COSINE_SQUARED * xx && xx > 0x1p-100f && fabsf(share) < MOST_SIZES;
         centres &= (bits & (1u << 24 - EXACT_BITS) - 1) != 0;
-        // No value may more than double.
-        if (KEEPS_ELEMENTS) centres &= fminf(share * least, share * most) >= -1 && fmaxf(share * least, share * most) <= 3;
+        if (KEEPS_ELEMENTS) {  // no value may more than double
+            const f32 first = share * ratios[0], second = share * ratios[1];
+            centres &= fminf(first, second) >= -1 && fmaxf(first, second) <= 3;
+        } else centres &= ratios[0] / (8 * ratios[1]) + log2f(fabsf(share)) <= 1;
         // The factor keeps 16 bits, which two BF16 parts hold.
         const f32 factor = centres ? __uint_as_float(__float_as_uint(share * size) + 0x80 & ~0xFFu) : 0;
         const f32 dot = multiply_add(SYMMETRIC ? -factor / 2 : is_left ? -factor : 0, uv, xv);
@@ -97,7 +105,8 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
         const i64 line = top + (ALONG_K ? threadIdx.x / 8 : threadIdx.x % 8 * 8);
         const i64 row_step = args.row_step(A + SIDE), k_step = args.column_step(A + SIDE);
         const auto from = args.source<A + SIDE>(matrix);
-        f32 uu = 0, uv = 0;
+        f32 uu = 0, uv = 0, count = 0;
+        int eighths[OWN] = {};
         for (i64 first = start + (ALONG_K ? threadIdx.x % 8 * 8 : threadIdx.x / 8); first < end; first += DEPTH * TURN) {
             typename Source::Raw raw[DEPTH];
 #pragma unroll
@@ -119,8 +128,8 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
 #pragma unroll
                 for (int i = 0; i < 8; ++i) {
                     const int at = ALONG_K ? i : 0;
-                    found[ALONG_K ? 0 : i].absorb(x[i], unit, u[at], v[at]);
-                    if (at == i) uu += u[i] * u[i], uv += u[i] * v[i];
+                    found[ALONG_K ? 0 : i].absorb(x[i], unit, u[at], v[at], eighths[ALONG_K ? 0 : i]);
+                    if (at == i) uu += u[i] * u[i], uv += u[i] * v[i], count += u[i] != 0;
                     largest = fmaxf(largest, fabsf(x[i]));
                 }
                 if (!AGAIN && largest > huge && other_size > 0) {
@@ -132,7 +141,10 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
             }
         }
 #pragma unroll
-        for (int i = 0; i < OWN; ++i) found[i].uu = uu, found[i].uv = uv;
+        for (int i = 0; i < OWN; ++i) {
+            found[i].uu = uu, found[i].uv = uv;
+            if (!KEEPS_ELEMENTS) found[i].ratios[0] = eighths[i], found[i].ratios[1] = count;
+        }
     }
 
     // Each of the first LINES threads gets its line's.

@@ -24,6 +24,8 @@ struct Split {
         high = is_finite(value) ? copysignf(__uint_as_float(rounded), value) : value;
         finite = is_finite(value) ? copysignf(__uint_as_float(min(rounded, LARGEST_BF16)), value) : 0;
         remainder = is_finite(value) ? add(value, -high) : 0;
+        // FP32's largest values must not be rounded up to infinity.
+        if (size > LARGEST_TF32) remainder = __uint_as_float(__float_as_uint(remainder) & 0xFFFF0000u);
     }
 };
 

@@ -42,8 +42,8 @@ def tune(
     """Call `work()` within `accelerate` again and again, lower its products site by site, and keep what passes.
 
     A result passes if its arrays are within `tolerance` of the reference's, or if `accept(result, reference)` is
-    true; given both, it must do both, and given neither the tolerance is 1e-3. In the reference every product has its
-    operands' own precision. `gpu` tunes for that card, by imitation.
+    true; given both, it must do both, and given neither the tolerance is 1e-3. In the reference every product is
+    `accurate`. `gpu` tunes for that card, by imitation.
     """
     from tqdm import tqdm
 
@@ -80,8 +80,6 @@ class _Search:
         steered = {site: list(filter(is_steered, tallies)) for site, tallies in first.sites.items()}
         self._candidates = {site: candidates(tallies) for site, tallies in steered.items() if tallies}
         own = {site: len(values) - 1 for site, values in self._candidates.items()}
-        if any(values[-1] is not OWN for values in self._candidates.values()):
-            result, first = self._run(self._policy(own), measure=True)
         if self._tolerance is not None:
             results.require_measurable(result)
         self._reference = results.kept(result)

@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ...policies.op_names import Op
-from ...precisions import Precision
 from ...text import duration, printable, table
+from .candidates import Value
 from .trials import Trial, is_imitated
 
 
 class Findings(NamedTuple):
-    values: Mapping[Op, Precision | float]  # of each site in the policy
+    values: Mapping[Op, Value]  # of each site in the policy
     before: Trial
     after: Trial
     measured: Trial  # a run of the same policy as `after`, in which errors were measured
@@ -53,7 +53,7 @@ def _lines(findings: Findings) -> Iterator[str]:
         yield f"The result is within {distance:.1e} of the reference."
 
 
-def _cells(site: Op, value: Precision | float | None, before: Trial, after: Trial, measured: Trial) -> list[object]:
+def _cells(site: Op, value: Value | None, before: Trial, after: Trial, measured: Trial) -> list[object]:
     tallies = after.sites.get(site, [])
     precisions = "/".join(dict.fromkeys(tally.call.decision.precision for tally in tallies if tally.call.decision))
     errors = [tally.error for tally in measured.sites.get(site, ()) if tally.error is not None]

@@ -8,7 +8,7 @@ from ...accelerating.blocks import accelerate
 from ...backends.resources import resources_of
 from ...hardware.devices import inventory
 from ...hardware.gpu import Gpu
-from ...policies.op_names import Op
+from ...policies.op_names import Op, Site
 from ...runtime.recording.recorders import Tally
 from ...runtime.settings.snapshots import override
 from ..record import Recording
@@ -40,7 +40,8 @@ def run_trial(work: Callable[[], Any], policy: str, gpu: Gpu | None, measure: bo
     sites: dict[Op, list[Tally]] = {}
     for tally in tallies:
         if tally.call.problem:
-            sites.setdefault(tally.name, []).append(tally)
+            # A policy names the site itself, whoever has called it.
+            sites.setdefault(Site(tally.name.name) if isinstance(tally.name, Site) else tally.name, []).append(tally)
     return result, Trial(dict(sorted(sites.items(), key=lambda site: -sum(map(time_of, site[1])))), wall_us)
 
 

@@ -8,10 +8,10 @@ from .base import CALL_LAUNCHES, CENTRING_KERNELS, GEMM_LAUNCHES, KERNEL_LATENCY
 from .gemms import GemmModel
 
 # Our kernel's time for a term, in those of a TF32 GEMM and of an FP32 one: its splitting is ordinary arithmetic.
-_KERNEL_IN_TF32, _KERNEL_IN_FP32 = 2.4, 0.25
+_KERNEL_IN_TF32, _KERNEL_IN_FP32 = 2.2, 0.25
 _TILE, _RAMP_US, _UNALIGNED_SLOWDOWN = 64, 7, 1.35
 # cuBLAS reads and writes the result for each piece, hardly overlapped. A smaller result leaves a large card part idle.
-_PIECE_TRAFFIC, _FILLING_RESULT = 2.5, 128**3
+_PIECE_TRAFFIC, _FILLING_RESULT = 1.8, 128**3
 
 
 class Tf32PartsModel(GemmModel):
@@ -67,7 +67,7 @@ class Tf32PartsModel(GemmModel):
         )
         of_a = a.matrices * k * (a.bytes_per_value + 8 * parts)
         of_b = b.matrices * k * n * (b.bytes_per_value + 8 * parts**2)
-        result_passes = _PIECE_TRAFFIC * pieces + (2 if n % 4 else 0)
+        result_passes = 1 + _PIECE_TRAFFIC * pieces + (2 if n % 4 else 0)
         host = rates.launch_us * (CALL_LAUNCHES + kernels + GEMM_LAUNCHES * (pieces + 1))
 
         def curve(m: int) -> float:

@@ -34,6 +34,7 @@ class RecordedCall:
     options: Options | None = None
     is_fixed: bool = False  # the call or a prepared weight names the precision
     is_attention: bool = False
+    is_product: bool = True  # false for a convolution or a solver, which is only listed
 
     @functools.cached_property
     def key(self) -> str:
@@ -42,7 +43,7 @@ class RecordedCall:
         return repr((self.shapes, self.dtypes, self.device, decided, self.passed_on))
 
     def of_any_shape(self) -> "RecordedCall":
-        return RecordedCall(None, self.dtypes, self.device, self.decision, self.passed_on)
+        return RecordedCall(None, self.dtypes, self.device, self.decision, self.passed_on, is_product=self.is_product)
 
 
 class Tally:

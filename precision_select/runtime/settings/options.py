@@ -1,5 +1,8 @@
 """A call's keywords and the settings in force, checked and resolved for its op."""
 
+import functools
+import importlib.util
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,12 +13,13 @@ from ...dtypes import DType, parse_dtype
 from ...errors import BadTypeError, BadValueError, must_be
 from ...hardware.catalogue import parse_gpu
 from ...hardware.gpu import Gpu
-from ...policies.op_names import Site, is_gradient_or_attention
-from ...policies.overrides import ACCURATE, AUTO, FASTEST, Rule
+from ...policies.op_names import Site, is_gradient_or_attention, spelling_for
+from ...policies.overrides import ACCURATE, AUTO, FASTEST, Override, Rule
 from ...policies.problem import Decision
 from ...policies.request import Baseline
 from ...policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance, strongest
 from ...precisions import Precision, parse_precision
+from ...text import tell
 from .sites import calling_site
 from .snapshots import Snapshot, parse_settings
 
@@ -83,6 +87,10 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     rule = code_rule or env_rule
     if is_fastest(keywords.precision) and keywords.tolerance is None and not (rule and isinstance(rule.value, float)):
         raise BadValueError('precision="fastest" needs a tolerance, such as tolerance=1e-3')
+    if isinstance(keywords.op, Site):
+        for pattern in (pattern for override in overrides for pattern in _patterns_of_modules(override)):
+            if spelling := spelling_for(pattern, keywords.op):
+                _suggest(pattern, spelling)
     options = Options(
         precision=named_precision(keywords.precision),
         piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
@@ -96,7 +104,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         imposed=strongest(*(override.floor for override in overrides)),
         fastest=is_fastest(keywords.precision),
         check=bool(keywords.check),
-        needs_site=keywords.op is None and any(override.names_sites for override in overrides),
+        needs_site=keywords.op is None and any(x.names_sites or _patterns_of_modules(x) for x in overrides),
         out_dtype=None if keywords.out_dtype is None else parse_dtype(keywords.out_dtype, "out_dtype"),
         code_rule=code_rule,
         code_gpu=settings.context_gpu if keywords.gpu is None else parse_gpu(keywords.gpu, "gpu"),
@@ -109,6 +117,21 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     if (earlier := _distinct_options[fields := tuple(vars(options).values())]) is None:
         earlier = _distinct_options[fields] = options
     return earlier
+
+
+@cached()
+def _patterns_of_modules(override: Override) -> list[str]:
+    """Those without a colon that start with the name of a module, so that the user may have meant its sites."""
+    starts = {pattern: pattern.partition(".")[0] for pattern in override.plain_patterns}
+    modules = {
+        x for x in set(starts.values()) if x in sys.modules or (x.isidentifier() and importlib.util.find_spec(x))
+    }
+    return [pattern for pattern, start in starts.items() if start in modules]
+
+
+@functools.cache
+def _suggest(pattern: str, spelling: str) -> None:
+    tell(f"the pattern {pattern} has no colon, so it matches no site; for that module's products, write {spelling}")
 
 
 def checked_options(saved: Snapshot, keywords: Keywords) -> Options:

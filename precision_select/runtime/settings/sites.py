@@ -1,6 +1,10 @@
 """Where in the user's program a product was asked for."""
 
+import functools
 import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -15,6 +19,7 @@ BETWEEN = ((__package__ or "").partition(".")[0] + ".", *(f"torch.{part}" for pa
 
 class _Place(NamedTuple):
     site: Site | None  # None in code that only passes a product on
+    is_installed: bool
     code: CodeType  # it is kept alive, so that no other code gets its id
 
 
@@ -24,16 +29,37 @@ _places = Cache(KIB // 2)
 
 def calling_site(depth: int = 1) -> Site:
     """`depth` is the number of calling frames that are known to be ours, and need no look."""
-    frame = sys._getframe(depth)
-    while not (site := (_places[id(frame.f_code), frame.f_lasti] or _new_place(frame)).site) and frame.f_back:
+    frame, found = sys._getframe(depth), None
+    while True:
+        place = _places[id(frame.f_code), frame.f_lasti] or _new_place(frame)
+        if place.site and not place.is_installed:
+            return place.site if found is None else Site(found.name, place.site.name)
+        found = found or place.site
+        if frame.f_back is None:
+            return found or _site_of(frame)
         frame = frame.f_back
-    return site or _site_of(frame)
+
+
+def site_among(lines: Iterable[tuple[str, str]]) -> Site:
+    """The same for lines that a compiler is tracing, innermost first: each one's name and file."""
+    named = list(lines)
+    own = [(name, file) for name, file in named if not name.startswith(BETWEEN)] or named[-1:]
+    caller = next((name for name, file in own if not _is_installed(file)), None)
+    return Site(own[0][0], None if caller == own[0][0] else caller)
 
 
 def _new_place(frame: FrameType) -> _Place:
-    site = None if frame.f_globals.get("__name__", "").startswith(BETWEEN) else _site_of(frame)
-    place = _places[id(frame.f_code), frame.f_lasti] = _Place(site, frame.f_code)
+    code, is_between = frame.f_code, frame.f_globals.get("__name__", "").startswith(BETWEEN)
+    place = _Place(None if is_between else _site_of(frame), _is_installed(code.co_filename), code)
+    _places[id(code), frame.f_lasti] = place
     return place
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    path, own = PurePath(file), (sysconfig.get_path(name) for name in ("stdlib", "scripts"))
+    is_in_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return is_in_package or file.startswith("<frozen ") or any(map(path.is_relative_to, own))
 
 
 def _site_of(frame: FrameType) -> Site:

@@ -79,6 +79,12 @@ def snapshot_of(overrides: Iterable[OverrideArguments], variables: Mapping[str, 
     return tuple(overrides), tuple(map(variables.get, VARIABLES))
 
 
+def is_silent(saved: Snapshot) -> bool:
+    """Whether it has no override and no variable, but for the calibration's folder."""
+    overrides, environment = saved
+    return not overrides and (not environment or environment[:3] == (None, None, None))
+
+
 def overrides_in(saved: Snapshot) -> tuple[OverrideArguments, ...]:
     """Innermost first."""
     return saved[0]

@@ -145,7 +145,7 @@ def test_a_floor_rule_or_tolerance_keeps_fp32(device, rules):
 )
 def test_what_each_card_gets(observed, rules, card, queries, expected):
     query, key, value = inputs("cpu")
-    with ps.accelerate(), ps.override(rules, gpu=card):
+    with ps.accelerate(fast=True), ps.override(rules, gpu=card):
         result = attend(query[..., :queries, :], key, value)
     assert [(seen.op, seen.decision.precision) for seen in observed] == [("attention", expected)]
     assert torch.equal(result, attend(query[..., :queries, :], key, value)) == (expected == "f32_f32")

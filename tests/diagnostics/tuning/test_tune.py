@@ -26,7 +26,7 @@ A, B = normal(64, 256), normal(256, 64, seed=1)
 
 def two_sites(a=A, b=B):
     tolerant = ps.matmul(a, b)
-    cancelling = ps.matmul(a + 10, a.T + 10) - 100 * a.shape[1]
+    cancelling = ps.linear(a + 10, a + 10) - 100 * a.shape[1]
     return tolerant, cancelling[:, 1:] - cancelling[:, :-1]
 
 
@@ -95,7 +95,7 @@ def test_the_costliest_go_first_and_the_last_run_confirms(slow_card):
         policies.append([ps.select(A, B, op=op).precision for op in ("small", "large")])
         return ps.matmul(A[:32], B, op="small"), ps.matmul(A, B, op="large")
 
-    assert ps.tune(work, tolerance=1e-2, gpu=slow_card).policy == "f32,large=f16_f16,small=f16_f16"
+    assert ps.tune(work, tolerance=1e-2, gpu=slow_card).policy == "accurate,large=f16_f16,small=f16_f16"
     assert policies == [["f32_f32"] * 2] * 2 + [["f32_f32", "f16_f16"]] + [["f16_f16"] * 2] * 2
     policies.clear()
     tuning = ps.tune(work, tolerance=1e-9, max_runs=4, gpu=slow_card)
@@ -118,7 +118,7 @@ def test_more_sites_than_runs(slow_card):
 def test_a_policy_that_passed_by_luck_is_not_kept(slow_card):
     verdicts = iter([True, True, False, True])
     tuning = ps.tune(lambda: ps.matmul(A, B), accept=lambda *_: next(verdicts), gpu=slow_card)
-    assert tuning.policy == "f32" and "passed once but not" in str(tuning)
+    assert tuning.policy == "accurate" and "passed once but not" in str(tuning)
 
 
 def test_floors_calls_and_16_bit_operands_keep_their_say(slow_card):
@@ -134,9 +134,9 @@ def test_floors_calls_and_16_bit_operands_keep_their_say(slow_card):
             ps.matmul(HALF, HALF.T, op="half"),
         )
 
-    assert ps.tune(work, tolerance=1e-7, gpu=slow_card).policy == "f32,half=f16_f32"
+    assert ps.tune(work, tolerance=1e-7, gpu=slow_card).policy == "accurate"
     entries = set(ps.tune(work, tolerance=0.1, gpu=slow_card).policy.split(","))
-    assert entries == {"f32", "half=f16_f16", "lm_head=bf16_f32"}
+    assert entries == {"accurate", "half=f16_f16", "lm_head=bf16_f32"}
 
 
 HALF = A.astype(np.float16)
@@ -149,7 +149,7 @@ def test_it_says_when_work_does_not_repeat_itself_or_has_nothing_to_tune():
     with pytest.raises(ValueError, match="accept refused it"):
         ps.tune(two_sites, accept=lambda *_: False)
     assert "NumPy's own never do" in str(ps.tune(lambda: A @ B))
-    assert "pass gpu=" in str(tuning := ps.tune(two_sites)) and tuning.policy == "f32"
+    assert "pass gpu=" in str(tuning := ps.tune(two_sites)) and tuning.policy == "accurate"
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_a_pytorch_model(slow_card):
     model, x = torch.nn.Sequential(torch.nn.Linear(256, 64), torch.nn.Linear(64, 256)), torch.from_numpy(A)
     work = ps.accelerate(model)(lambda: model(x))
     tuning = ps.tune(work, tolerance=1e-2, gpu=slow_card)
-    assert set(tuning.policy.split(",")) == {"f32", "0=f16_f16", "1=f16_f16"}
+    assert set(tuning.policy.split(",")) == {"accurate", "0=f16_f16", "1=f16_f16"}
 
 
 @on_gpu

@@ -9,7 +9,7 @@ import precision_select as ps
 from precision_select.cuda.launches import Launch
 from precision_select.dtypes import BF16
 
-from ...support import error, everywhere, limit, normal, on_devices, on_host_and_devices, to_host, wide
+from ...support import UNCENTRED, error, everywhere, limit, normal, on_devices, on_host_and_devices, to_host, wide
 
 
 def random_equation(draw, sizes=(1, 2, 3)):
@@ -105,10 +105,10 @@ def test_a_folded_product_is_measured(place, equation):
     # Repeated values round alike.
     a = np.full((8, 8, 8, 8), 1.00385, np.float32)
     with ps.override("class", gpu="H100"), ps.record(measure=True) as recording:
-        ps.einsum(equation, *place.put(a, a))
+        ps.einsum(equation, *place.put(a, a), op=UNCENTRED)
     assert recording.rows[0]["error"] == pytest.approx(7.66e-3, rel=0.5)
     with ps.override(4e-3, gpu="H100"):
-        assert error(ps.einsum(equation, *place.put(a, a)), np.einsum(equation, wide(a), a)) < 4e-3
+        assert error(ps.einsum(equation, *place.put(a, a), op=UNCENTRED), np.einsum(equation, wide(a), a)) < 4e-3
 
 
 @on_host_and_devices

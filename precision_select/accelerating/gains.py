@@ -1,0 +1,73 @@
+"""Whether a decided product is worth taking from its library. A block must never make a program slower."""
+
+from ..policies.overrides import CLASS
+from ..precisions import FEW_ROWS, TRAITS, Method, Precision
+from ..runtime.routes import Route
+from .verdicts import Native
+
+_CLEAR_GAIN = 1.15  # the cost model can be off
+# In kernel launches, the host's time for a caught call of ours over the library's. A program may be bound by the host,
+# so the GPU must save at least that much. With gradients, the backward pass runs in Python too.
+_EXTRA_LAUNCHES, _WITH_GRADIENTS = 3, 9
+_CHECK_LAUNCHES = 12  # with its wait
+_LEAST_PADDED_WORK = 2**31  # multiplications
+
+
+def is_asked_for(route: Route) -> bool:
+    """Whether the user has named the precision, or a floor under it, so that time does not count."""
+    chooser = route.executor.chooser
+    rule, has_tolerance = chooser.request.rule, chooser.request.tolerance is not None
+    return (chooser.insists and not (has_tolerance or chooser.is_accurate)) or (
+        rule is not None and rule.value == CLASS
+    )
+
+
+def takes(route: Route, native: Native, has_gradients: bool = False) -> bool:
+    decision, chooser = route.decision, route.executor.chooser
+    if not is_good_enough(route, native):
+        return True
+    if decision.precision is native.precision:
+        return _needs_padding(route)
+    if decision.gpu is None:  # on the host nothing gains time
+        return chooser.insists and not chooser.is_accurate
+    if native.precision is Precision.TF32_F32 and chooser.is_accurate:  # the program has switched TF32 on
+        return False
+    return is_asked_for(route) or gains(route, native, has_gradients)
+
+
+def is_good_enough(route: Route, native: Native) -> bool:
+    """Whether the library's own product is as accurate as was asked for."""
+    decision, chooser = route.decision, route.executor.chooser
+    ours, theirs, tolerance = TRAITS[decision.precision], TRAITS[native.precision], chooser.request.tolerance
+    if tolerance is None:
+        return not (chooser.insists and theirs.accuracy < ours.accuracy)
+    if decision.precision is native.precision and not route.is_unproved:
+        return True
+    # Only IEEE arithmetic in the operands' own type is trusted without a check.
+    is_own = not theirs.tensor_cores and native.precision is route.executor.problem.native_precision
+    is_within = chooser.estimates.model(native.precision).expected_error(None) <= tolerance
+    return is_own and is_within and chooser.admits(native.precision)
+
+
+def gains(route: Route, native: Native, has_gradients: bool) -> bool:
+    estimates, problem, rows = route.executor.chooser.estimates, route.executor.problem, route.rows
+    ours, theirs = (estimates.time_us(x, rows) for x in (route.decision._method, Method(native.precision, None)))
+    if route.has_tolerance:
+        values = (
+            problem.k * (problem.a.matrices * rows + problem.b.matrices * problem.n) + problem.batch * rows * problem.n
+        )
+        ours += (
+            _CHECK_LAUNCHES * estimates.rates.launch_us
+            + values * problem.out_dtype.itemsize * 1e-3 / estimates.rates.bandwidth_gb_s
+        )
+    extra = (_WITH_GRADIENTS if has_gradients else _EXTRA_LAUNCHES) * estimates.rates.launch_us
+    return theirs > max(_CLEAR_GAIN * ours, ours + extra)
+
+
+def _needs_padding(route: Route) -> bool:
+    """The library does as we would, except that it leaves odd 16-bit matrices to cuBLAS's slow kernels."""
+    problem, is_16_bits = route.executor.problem, route.decision.precision.input_dtype.itemsize == 2
+    if not is_16_bits or route.decision.gpu is None or not (problem.n % 8 or problem.k % 8):
+        return False
+    rows = route.rows * problem.batch
+    return rows > FEW_ROWS and (is_asked_for(route) or rows * problem.n * problem.k >= _LEAST_PADDED_WORK)

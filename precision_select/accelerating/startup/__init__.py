@@ -1,0 +1,1 @@
+"""What `run` has each new Python process start with. See `sitecustomize.py`."""

@@ -1,0 +1,82 @@
+"""The verdict on a call of PyTorch that is one product, or is made of several."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...arrays import torch_internals as internals
+from ...arrays.torch_tensors import TORCH
+from ...errors import BadTypeError, MismatchError
+from ...runtime.lookup import route_by_outline, route_by_shapes
+from ...runtime.operands import Operands
+from ...runtime.routes import Route
+from ...runtime.settings.options import Keywords, checked_options
+from ...specs import Shape
+from ...torch.gradients import requires_grad
+from ...torch.products import repeater
+from ..catching import Caller, Function
+from ..verdicts import NO_GAIN, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
+from .attention import attention_op
+from .native import baseline_for, takes
+
+# Tensor cores gain nothing there. Rotary embeddings form their angles so, and need all of FP32.
+_SINGLE_TERM = PassedOn("each sum has a single term")
+
+
+class Products(NamedTuple):
+    """The products of one caught call."""
+
+    caller: Caller
+    native: Native
+
+    def verdict(self, operands: Operands) -> Verdict:
+        a, b = operands.a, operands.b
+        if a.ndim == 0 or internals.likely_size(a.shape[-1]) < 2:
+            return _SINGLE_TERM
+        keywords, settings = self._keywords(a, operands.linear, a.ndim > 2 and b.ndim > 2), self.caller.settings
+        route = route_by_outline(operands, keywords, settings)
+        return self._ours_or_passed_on(repeater(keywords, settings), [route], keywords, operands.arrays)
+
+    def verdict_by_steps(self, tensors: Sequence[Any], steps: Sequence[tuple[Shape, Shape]], ours: Function) -> Verdict:
+        """For products with these shapes, of tensors like the first. The call is ours if any of them would be."""
+        routes, keywords, like = [], Keywords(), tensors[0]
+        for a, b in steps:
+            if internals.likely_size(a[-1]) > 1:
+                keywords = self._keywords(like, False, len(a) > 2)
+                routes.append(
+                    route_by_shapes(TORCH, (like, like), (a, b), checked_options(self.caller.settings, keywords))
+                )
+        return self._ours_or_passed_on(ours, routes, keywords, tensors)
+
+    def step(self, operands: Operands) -> Any:
+        """One of those products, by us or by PyTorch."""
+        a, b, c, bias = operands.inputs
+        with contextlib.suppress(BadTypeError, MismatchError):
+            verdict = self.verdict(operands) if len(a) else NO_GAIN
+            if not isinstance(verdict, PassedOn):
+                return verdict(operands)
+        result = torch.ops.aten.matmul(a, b)
+        result = result if operands.alpha == 1 else operands.alpha * result
+        result = result if c is None or operands.beta == 0 else torch.add(result, c, alpha=operands.beta)
+        return result if bias is None else result + bias
+
+    def _keywords(self, like: Any, is_linear: bool, is_batched: bool) -> Keywords:
+        """Attention that is written out as products has the name and the floor of the fused kind."""
+        caller, native, origin = self.caller, self.native, self.caller.origin
+        is_attention = origin.in_attention and is_batched
+        op, require = (attention_op(caller), "f32_accumulate") if is_attention else (caller.op, None)
+        baseline = baseline_for(
+            caller, native, like, origin.has_weight or (origin.in_model and (is_linear or is_attention))
+        )
+        out_dtype = native.dtype if native.by_autocast else None
+        return Keywords(op, require, out_dtype=out_dtype, baseline=baseline, is_layer=origin.has_weight)
+
+    def _ours_or_passed_on(
+        self, ours: Function, routes: Sequence[Route], keywords: Keywords, tensors: Sequence[Any]
+    ) -> Verdict:
+        native, has_gradients = self.native, torch.is_grad_enabled() and requires_grad(*tensors)
+        if any(takes(route, native, has_gradients) for route in routes):
+            return Taken.of(ours, lambda: for_lack_of_memory(routes, native, keywords.op))
+        return passed_on(routes[-1], native, keywords.op) if routes else NO_GAIN

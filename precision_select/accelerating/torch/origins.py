@@ -1,0 +1,68 @@
+"""Which module asks for a product, and whether one of its operands is a weight."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+from ...arrays.torch_internals import parameter_behind
+from ...torch.module_stack import innermost, running_modules
+from ..active_blocks import NOWHERE, ActiveBlock, Origin
+from .fp32_requests import devices_in_fp32
+
+# The modules that `run` has seen running, by their ids.
+_found: dict[int, Origin] = {}
+
+
+def origins_in(model: Any, in_model: bool) -> dict[int, Origin]:
+    modules = model.named_modules()
+    return {
+        id(module): Origin(path or None, "Attention" in type(module).__name__, in_model) for path, module in modules
+    }
+
+
+def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> Origin:
+    if block.node:
+        return block.node
+    origin = innermost(frame, block.origins) if block.origins else None
+    if origin is None:
+        origin = _running(frame) if block.terms.finds_modules else NOWHERE
+    if operands and (block.origins or block.fast) and has_weight(block, origin, _flattened(operands)):
+        origin = origin._replace(has_weight=True)
+    return origin._replace(asks_for_fp32=devices) if (devices := devices_in_fp32(block)) else origin
+
+
+def has_weight(block: ActiveBlock, origin: Origin, operands: Iterable[Any]) -> bool:
+    """Within the model any parameter counts, as sharding and offloading put new ones in its modules."""
+    for operand in operands:
+        if (parameter := parameter_behind(operand)) is not None and (
+            block.fast or origin.in_model or id(parameter) in block.parameter_ids
+        ):
+            return True
+    return False
+
+
+def _flattened(operands: Sequence[Any]) -> Iterator[Any]:
+    for operand in operands:
+        yield from operand if type(operand) in (tuple, list) else (operand,)
+
+
+def origin_among(modules: Sequence[Any]) -> tuple[Origin, Any]:
+    """Of the first module, in the outermost of the others that holds it; and that one."""
+    for root in reversed(modules):
+        if origin := origins_in(root, in_model=False).get(id(modules[0])):
+            return origin, root
+    return NOWHERE, None
+
+
+def _running(frame: FrameType) -> Origin:
+    modules = running_modules(frame)
+    if (module := next(modules, None)) is None:
+        return NOWHERE
+    if (origin := _found.get(id(module))) is None:
+        origin, root = origin_among([module, *modules])
+        for member in root.modules():
+            if id(member) not in _found:
+                weakref.finalize(member, _found.pop, id(member), None).atexit = False
+        _found.update(origins_in(root, in_model=False))
+    return origin
