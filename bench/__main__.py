@@ -4,7 +4,10 @@ import subprocess
 import sys
 
 for name in (
+    "ecosystem",
     "programs",
+    "accurate",
+    "centring",
     "hooks",
     "dense",
     "sweep",

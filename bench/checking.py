@@ -107,19 +107,6 @@ def redone() -> Iterator[list[Any]]:
     yield from ([name, *count] for name, count in counts.items())
 
 
-def neighbours() -> Iterator[list[Any]]:
-    points, queries = 10 + normal(32768, 1024), 10 + normal(8192, 1024)
-    exact, half_norms = queries.astype("d") @ points.astype("d").T, cupy.square(points.astype("d")).sum(1) / 2
-    nearest, few = (exact - half_norms).argmax(1), 90 + points[:2048, :256]
-    mean = few.mean(0, dtype="d")
-    for precision in ("bf16_f32", "tf32_f32", "split_f32", "f32_f32"):
-        product = ps.matmul(queries, points.T, precision=precision)
-        found = float(((product - half_norms).argmax(1) == nearest).mean())
-        covariance = ps.matmul(few.T, few, precision=precision) / len(few) - cupy.outer(mean, mean)
-        least = float(cupy.linalg.eigvalsh(covariance)[0])
-        yield [f"`{precision}`", f"{error(product, exact):.0e}", f"{found:.1%}", f"{least:.2f}"]
-
-
 def main() -> None:
     print_table("Hard data", ["Operands", "Tolerance", "`check=False`", "Checked"], hard_data())
     print_table("The check, in BF16", ["M x N x K", "Form", "Without, µs", "With, µs", "Added"], check_cost())
@@ -127,11 +114,6 @@ def main() -> None:
     print_table("Balancing", header, balancing_cost())
     print_table(
         "Normal data over the sweep", ["Request", "Products", "Redone without need", "Over the tolerance"], redone()
-    )
-    print_table(
-        "Points of mean 10",
-        ["Precision", "Error in norm", "Nearest neighbours", "Least eigenvalue at mean 100"],
-        neighbours(),
     )
 
 

@@ -16,7 +16,7 @@ import torch
 
 import precision_select as ps
 
-from .harness import in_tf32, print_table
+from .harness import in_tf32, print_table, tf32_flag
 from .workloads import WORKLOADS, Setup, Work, Workload
 
 _ROUNDS = 5
@@ -26,13 +26,8 @@ _LARGE_US = 100  # a product that takes the library so long
 
 @contextlib.contextmanager
 def with_tf32() -> Iterator[None]:
-    """PyTorch's flag goes back to "none", since "ieee" would be the program's request for FP32."""
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        with in_tf32():
-            yield
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = "none"
+    with in_tf32(), tf32_flag():
+        yield
 
 
 WAYS: dict[str, Callable[[], Any]] = {

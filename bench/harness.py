@@ -59,6 +59,18 @@ def in_tf32() -> Iterator[None]:
         _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_DEFAULT)
 
 
+@contextlib.contextmanager
+def tf32_flag() -> Iterator[None]:
+    """PyTorch's. It goes back to "none", since "ieee" would be the program's request for FP32."""
+    import torch
+
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
 def cupy_tf32(a: Any, b: Any) -> Any:
     """Without `in_tf32`, whose generator would count against a tiny product."""
     _LINALG.set_compute_type(cupy.float32, _LINALG.COMPUTE_TYPE_TF32)

@@ -40,8 +40,8 @@ def in_turns(work: Callable[[], Any], blocks: dict[str, list[Any]], timer: Any, 
     return interleaved_us(named, rounds, timer=within)
 
 
-def speed(work: Callable[[], Any], timer: Any, rounds: int, rules: str | None = None) -> float:
-    blocks = [ps.accelerate(), ps.override(rules)] if rules else [ps.accelerate()]
+def speed(work: Callable[[], Any], timer: Any, rounds: int, rules: str | None = None, fast: bool = False) -> float:
+    blocks = [ps.accelerate(fast=fast), *([ps.override(rules)] if rules else [])]
     times = in_turns(work, {"theirs": [], "ours": blocks}, timer, rounds)
     return times["theirs"] / times["ours"]
 
@@ -59,11 +59,11 @@ def tiny(rules: str | None, types: tuple[str, ...] = TYPES) -> dict[str, float]:
     return found
 
 
-def swept(dtype: str) -> dict[str, float]:
+def swept(dtype: str, fast: bool = False) -> dict[str, float]:
     found = {}
     for index, shape in enumerate([*SWEEP, *held_out_shapes()]):
         a, b = (x.astype(dtype) for x in sweep_operands(*shape, transposed=index % 2 == 0))
-        found[label(*shape)] = speed(partial(CALLS["`a @ b`"], a, b), burst_us, 7)
+        found[label(*shape)] = speed(partial(CALLS["`a @ b`"], a, b), burst_us, 7, fast=fast)
     return found
 
 
@@ -92,6 +92,7 @@ def main() -> None:
         "tiny": tiny(None),
         "tiny, under a tuned policy": tiny("f32,solver.step:12=bf16", ("int32", "float32", "float64")),
         **{f"the sweeps, {dtype}": swept(dtype) for dtype in ("float32", "float16")},
+        "the sweeps, float32, `fast`": swept("float32", fast=True),
     }
     header = ["Products", "Cases", "Least", "Median", "Most"]
     print_table("Speed within accelerate over CuPy's", header, itertools.starmap(summary, speeds.items()))

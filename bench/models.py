@@ -14,7 +14,7 @@ import transformers
 
 import precision_select as ps
 
-from .harness import print_table, race
+from .harness import print_table, race, tf32_flag
 
 LLAMA = {
     "hidden_size": 2048,
@@ -35,15 +35,6 @@ def built(name: str) -> Any:
         if name == "GPT-2":
             return transformers.GPT2LMHeadModel(transformers.GPT2Config()).eval()
         return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA)).eval()
-
-
-@contextlib.contextmanager
-def tf32_flag() -> Iterator[None]:
-    torch.set_float32_matmul_precision("high")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 def autocast() -> Any:

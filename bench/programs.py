@@ -61,8 +61,8 @@ PROGRAMS = [
 
 
 @contextmanager
-def through_us(policy: str | None) -> Iterator[None]:
-    with ps.accelerate(), ps.override(policy):
+def through_us(policy: str | None, fast: bool = False) -> Iterator[None]:
+    with ps.accelerate(fast=fast), ps.override(policy):
         yield
 
 
@@ -84,7 +84,7 @@ def products_ms(work: Callable[[], Any], policy: str | None) -> float:
 def as_a_process(module: ModuleType, prefix: list[str], **variables: str) -> list[str]:
     """The milliseconds that it prints, and its seconds from start to exit. The first run fills the kernel cache."""
     found = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.perf_counter()
         command = [sys.executable, *prefix, str(module.__file__)]
         text = subprocess.run(command, env={**os.environ, **variables}, check=True, stdout=subprocess.PIPE).stdout
@@ -104,6 +104,7 @@ def rows_of(program: Program) -> Iterator[list[Any]]:
         "CuPy": (nullcontext, "f32", [], {}),
         "`CUPY_TF32=1`": (in_tf32, "f32", [], {"CUPY_TF32": "1"}),
         "ours": (partial(through_us, None), None, run, {}),
+        "ours, `--fast`": (partial(through_us, None, fast=True), None, [*run, "--fast"], {}),
         **({"ours, tuned": (partial(through_us, policy), policy, run, {"PRECISION_SELECT": policy})} if policy else {}),
     }
     reference, times = work(), race({name: partial(within, way[0], work) for name, way in ways.items()}, rounds=5)

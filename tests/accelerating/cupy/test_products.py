@@ -16,6 +16,7 @@ from precision_select.accelerating.cupy.native import native_for, takes, thresho
 from precision_select.arrays import cupy_library
 from precision_select.dtypes import BF16
 from precision_select.hardware import devices
+from precision_select.policies.request import Baseline
 from precision_select.runtime import lookup
 from precision_select.runtime.settings.options import Keywords, resolve
 from precision_select.runtime.settings.snapshots import snapshot
@@ -92,12 +93,12 @@ def test_numpy_is_never_touched(place):
         assert error(a @ b, wide(a) @ b) < 1e-6
 
 
-def gets(shapes, dtype=np.float32, batched=False):
+def gets(shapes, dtype=np.float32, batched=False, baseline=Baseline.FAST):
     """What a product of these shapes would run in, with no arrays; None if CuPy would run it."""
     import cupy
 
     dtype, like = np.dtype(dtype), cupy.asarray(np.ones(1, dtype))
-    options, native = resolve(snapshot(), Keywords()), native_for(dtype, dtype, batched)
+    options, native = resolve(snapshot(), Keywords(baseline=baseline)), native_for(dtype, dtype, batched)
     route = lookup.route_by_shapes(cupy_library(), (like, like), shapes, options)
     is_taken = takes(route, native, threshold_for(options, dtype, dtype, native, 0), batched)
     return route.decision.precision if is_taken else None
@@ -109,20 +110,30 @@ LARGE, ODD = [(8192, 8192)] * 2, [(4097, 4097)] * 2
 @pytest.mark.parametrize(
     ("card", "of_float32", "of_float16"), [("H100", "bf16_f32", None), ("RTX 4090", "f16_f16", "f16_f16")]
 )
-def test_by_default_it_takes_what_gains(emulate, card, of_float32, of_float16):
+def test_with_fast_it_takes_what_gains(emulate, card, of_float32, of_float16):
     emulate()
     with ps.override(gpu=card):
-        assert (gets(LARGE), gets(LARGE, "e"), gets(LARGE, "d"), gets(LARGE, "F")) == (
-            of_float32,
-            of_float16,
-            None,
-            None,
-        )
+        assert (gets(LARGE), gets(LARGE, "e")) == (of_float32, of_float16)
         assert gets(ODD, "e") and gets([(32, 2048, 128), (32, 128, 2048)], "e", batched=True)
         assert gets([(100_000, 4, 4)] * 2, batched=True) == "f32_f32"
         assert not gets([(256, 256)] * 2) and not gets([(1, 8192), (8192, 8192)])
     with ps.override(gpu="GTX 1660"):
         assert not gets(LARGE)
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [("H100", ["split_tf32", None, None, "split_tf32"]), ("RTX 4090", [None, None, "split_f64", None])],
+)
+def test_by_default_it_takes_what_gains_without_loss(emulate, card, expected):
+    emulate()
+    by_default = functools.partial(gets, baseline=Baseline.ACCURATE)
+    with ps.override(gpu=card):
+        assert [by_default([(2048, 2048)] * 2, dtype) for dtype in "fedF"] == expected
+        assert gets(LARGE, "d") == expected[2] and by_default(ODD, "e") == "f16_f32"
+        assert not by_default([(256, 256)] * 2) and not by_default([(1, 8192), (8192, 8192)], "d")
+        with ps.override("f32"):
+            assert not any(by_default(LARGE, dtype) for dtype in "fdFD")
 
 
 def test_beside_cupys_tf32(emulate, monkeypatch):
@@ -246,7 +257,7 @@ def test_what_is_built_on_them(place):
 
     values = normal(2048, 4096)
     x, exact = place.put(values), np.cov(wide(values))
-    with ps.accelerate(), ps.record() as recording:
+    with ps.accelerate(fast=True), ps.record() as recording:
         lowered, by_default, by_numpy = cupy.cov(x, dtype="f"), cupy.cov(x), np.matmul(x, x.T)
     assert error(by_default, exact) < 1e-12 and 1e-5 < error(lowered, exact) < 5e-3
     assert 1e-5 < error(by_numpy, wide(values) @ values.T) < 5e-3
