@@ -8,6 +8,7 @@ for name in (
     "programs",
     "accurate",
     "centring",
+    "solvers",
     "hooks",
     "dense",
     "sweep",

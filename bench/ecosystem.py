@@ -47,12 +47,12 @@ def seconds(work: Work, calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def share_in_large_products(work: Work, plain_seconds: float) -> float:
+def share_in_large_products(work: Work) -> float:
     """Under the off switch, a recording times the library's own products. It cannot see those of its backward pass."""
     with ps.accelerate(), ps.override("f32"), ps.record() as recording:
-        work(), work()
+        whole_us = 3e6 * seconds(work, 3)
     rows = [row for row in recording.rows if row["precision"] and row["op"] != "attention"]
-    return sum(row["time_us"] for row in rows if row["time_us"] > _LARGE_US * row["calls"]) / 2e6 / plain_seconds
+    return sum(row["time_us"] for row in rows if row["time_us"] > _LARGE_US * row["calls"]) / whole_us
 
 
 def measured(workload: Workload) -> tuple[list[object], float, float]:
@@ -72,7 +72,7 @@ def measured(workload: Workload) -> tuple[list[object], float, float]:
             with way():
                 times[name].append(seconds(work, calls) if errors[name] < math.inf else math.nan)
     plain, _, default, _ = medians = [statistics.median(found) for found in times.values()]
-    share = share_in_large_products(work, plain)
+    share = share_in_large_products(work)
     cells = (
         f"{1000 * t:.1f} ({e:.0e}{'' if e <= workload.limit else ', **fails**'})"
         for t, e in zip(medians, errors.values(), strict=True)

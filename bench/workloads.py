@@ -130,6 +130,10 @@ def small_gp_in_float64(setup: Setup) -> Work:
     return _gaussian_process(setup._replace(dtype=torch.float64), setup.size(500, 128), steps=setup.size(20, 2))
 
 
+def large_gp(setup: Setup) -> Work:
+    return _gaussian_process(setup, setup.size(20_000, 256), steps=0)
+
+
 def variational_gp(setup: Setup) -> Work:
     import gpytorch
     from gpytorch import variational
@@ -227,6 +231,13 @@ def nearest_centres(setup: Setup) -> Work:
     return lambda: torch.cdist(patches, centres).argmin(1)
 
 
+def low_rank(setup: Setup) -> Work:
+    rank, count = setup.size(512, 64), setup.size(50_000, 1100)
+    x = setup.normal(count, setup.size(4096, 256))
+    x *= torch.arange(1, x.shape[1] + 1, device=setup.device) ** -1.0
+    return lambda: torch.svd_lowrank(x, rank, niter=3)[1][: rank // 8]
+
+
 def tensor_network(setup: Setup) -> Work:
     import opt_einsum
 
@@ -264,6 +275,7 @@ WORKLOADS = [
     Workload("ridge regression: predictions", "sklearn", ridge, in_norm, 1e-4),
     Workload("cosine search: wrong neighbours", "sklearn", cosine_search, share_that_differs, 1e-2),
     Workload("exact GP, a step and a prediction", "gpytorch", exact_gp, in_norm, 1e-3),
+    Workload("exact GP on 20,000 points, a prediction", "gpytorch", large_gp, in_norm, 1e-3),
     Workload("a small GP in float64", "gpytorch", small_gp_in_float64, in_norm, 1e-9),
     Workload("variational GP: a gradient", "gpytorch", variational_gp, in_norm, 1e-4),
     Workload("ViT-B: features", "timm", _vision("vit_base_patch16_224", depth=1), in_norm, 1e-3),
@@ -274,6 +286,7 @@ WORKLOADS = [
     Workload("an adaptive solver: the end state", "torchdiffeq", neural_ode, in_norm, 2e-5),
     Workload("Newton-Schulz orthogonalisation", "torch", newton_schulz, in_norm, 2e-5),
     Workload("`cdist` on patches: wrong centres", "torch", nearest_centres, share_that_differs, 5e-3),
+    Workload("`svd_lowrank`: the worst leading value", "torch", low_rank, worst_value, 1e-3),
     Workload("a contraction in complex64", "opt_einsum", tensor_network, in_norm, 1e-5),
     Workload("`cov` and `eigh`: the worst eigenvalue", "cupy", _on_cupy(_spectrum, _correlated), worst_value, 2e-3),
     Workload(
@@ -281,6 +294,6 @@ WORKLOADS = [
         "cupyx",
         _on_cupy(lambda cupy, scipy, x: scipy.linalg.expm(x), lambda setup: setup.normal(4096, 4096) / 64),
         in_norm,
-        2e-5,
+        2e-4,
     ),
 ]

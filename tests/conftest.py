@@ -74,7 +74,7 @@ def forget_the_hardware():
     ):
         cached.cache_clear()
     opt_einsum.backends.dispatch._cached_funcs.pop(("tensordot", "cupy"), None)
-    for name in ("hooks", "products"):  # they hold the CuPy that they were imported with
+    for name in ("hooks", "products", "factorizations", "routines"):  # they hold the CuPy that they were imported with
         sys.modules.pop(f"precision_select.accelerating.cupy.{name}", None)
 
 

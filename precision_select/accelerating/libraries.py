@@ -15,7 +15,11 @@ from .patches import Patches
 
 _COMPILER = "torch._dynamo"
 # For each module that a program may import, ours that puts hooks into it.
-_HOOKS = {"cupy": ".cupy.hooks", "torch": ".torch.hooks", _COMPILER: ".torch.compiled"}
+_HOOKS = {
+    **dict.fromkeys(("cupy", "cupyx.scipy.linalg", "cupyx.lapack"), ".cupy.hooks"),
+    "torch": ".torch.hooks",
+    _COMPILER: ".torch.compiled",
+}
 
 
 def _hooks(library: str) -> Any:
@@ -23,13 +27,14 @@ def _hooks(library: str) -> Any:
 
 
 def _is_supported(library: str) -> bool:
-    return library in sys.modules and not lack_of(library.partition(".")[0])
+    package = "cupy" if library.startswith("cupyx.") else library.partition(".")[0]
+    return library in sys.modules and not lack_of(package)
 
 
 def _install(library: str, patches: Patches) -> None:
     if _is_supported(library):
-        _hooks(library).install(patches)
-    elif library != _COMPILER:
+        _hooks(library).install(patches, library)
+    elif "." not in library:
         warnings.warn(f"{lack_of(library)}, so its products run as they are", stacklevel=1)
 
 

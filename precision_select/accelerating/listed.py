@@ -12,8 +12,12 @@ def listed(places: Iterable[str]) -> list[Operation]:
     return [_operation(place) for place in places]
 
 
+def librarys_own(name: str, cause: str | None = None) -> PassedOn:
+    return PassedOn(f"{name} is the library's own{f', as {cause}' if cause else ''}", is_product=False)
+
+
 def _operation(place: str) -> Operation:
-    verdict = PassedOn(f"{place.rpartition(':')[2]} is the library's own", is_product=False)
+    verdict = librarys_own(place.rpartition(":")[2])
 
     def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
         return () if recorders else INTEGERS

@@ -26,18 +26,23 @@ class _Advice(Enum):
 def closing_lines(tallies: Sequence[Tally], wall_us: float) -> Iterator[str]:
     if not tallies:
         return
-    times, left = Counter[_Advice](), Counter[str]()
+    times, left, rebuilt = Counter[_Advice](), Counter[str](), 0
     for tally in tallies:
         if tally.call.is_product:
             times[_advice_for(tally.call, (tally.time_us or 0) / tally.calls)] += round(tally.time_us or 0)
+        elif tally.call.decision:
+            rebuilt += round(tally.time_us or 0)
         else:
             left[str(tally.call.passed_on).partition(" ")[0]] += round(tally.time_us or 0)
     # The GPU may still have been at work when the recording ended.
-    whole = max(wall_us, times.total() + left.total(), 1)
-    others = f"; convolutions and solvers took {left.total() / whole:.0%}" if left else ""
+    whole = max(wall_us, times.total() + left.total() + rebuilt, 1)
+    others = f"; factorizations on our products took {rebuilt / whole:.0%}" if rebuilt else ""
+    others += f"; convolutions and solvers took {left.total() / whole:.0%}" if left else ""
     yield f"Products took {times.total() / whole:.0%} of the run's {duration(whole)}{others}."
     if left.total() > max(times.total(), _LEAST_SHARE * whole):
         yield f"The most is in {left.most_common(1)[0][0]}, so faster products will gain little."
+    elif rebuilt > max(times.total(), _LEAST_SHARE * whole):
+        yield "The most is in those factorizations, which are as fast as we can make them: fast changes nothing there."
     elif times.total() < _LEAST_SHARE * whole:
         yield "So faster products will gain little. Try a profiler, or record only the part that repeats."
     else:

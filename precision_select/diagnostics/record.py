@@ -72,7 +72,8 @@ class Recording:
     def __repr__(self) -> str:
         tallies = self._tallies()
         seconds = self._seconds + (time.perf_counter() - self._opened_at if self._depth else 0)
-        return "\n".join([*_lines(self._data(), tallies), *closing_lines(tallies, 1e6 * seconds)])
+        lines = _lines(tallies, self._recorder.measures, self.unmatched)
+        return "\n".join([*lines, *closing_lines(tallies, 1e6 * seconds)])
 
 
 def record(measure: bool = False) -> Recording:
@@ -105,21 +106,21 @@ def _row(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _lines(data: dict[str, Any], tallies: list[Tally]) -> Iterator[str]:
-    rows = data["rows"]
+def _lines(tallies: list[Tally], is_measured: bool, unmatched: list[str]) -> Iterator[str]:
+    rows = list(map(_row, tallies))
     if not rows:
         yield "No product was recorded."
     for place in dict.fromkeys(map(_place, rows)):
-        own = [row for row in rows if _place(row) == place]
-        products = [tally for tally in tallies if tally.call.is_product and _place(_row(tally)) == place]
+        own = [(row, tally) for row, tally in zip(rows, tallies, strict=True) if _place(row) == place]
+        products = [tally for _, tally in own if tally.call.is_product]
         calls, time_us = sum(tally.calls for tally in products), sum(tally.time_us or 0 for tally in products)
         yield printable(f"{calls} product{'s' * (calls != 1)} on {place}: {duration(time_us)}")
-        header = ["op or site", "operands", "calls", "time", "precision", *["error"] * data["measured"], "source"]
-        yield from table([header, *(_cells(row, data["measured"]) for row in own)])
+        header = ["op or site", "operands", "calls", "time", "precision", *["error"] * is_measured, "source"]
+        yield from table([header, *(_cells(row, tally.call.is_product, is_measured) for row, tally in own)])
     if any(row["calls"] == 1 and row["device"] is not None for row in rows):
         yield "The time of a single call may include compiling or loading its kernels."
-    if data["unmatched"]:
-        yield printable(f"Patterns that matched nothing: {', '.join(data['unmatched'])}")
+    if unmatched:
+        yield printable(f"Patterns that matched nothing: {', '.join(unmatched)}")
 
 
 def _place(row: dict[str, Any]) -> str:
@@ -128,7 +129,8 @@ def _place(row: dict[str, Any]) -> str:
     return place if row["gpu"] in (None, row["ran_on"]) else f"{place}, as if on {row['gpu']['name']}"
 
 
-def _cells(row: dict[str, Any], is_measured: bool) -> list[object]:
+def _cells(row: dict[str, Any], is_product: bool, is_measured: bool) -> list[object]:
+    source = row["source"] if is_product else str(row["reason"]).partition(",")[0]
     shapes = "other shapes" if row["shapes"] is None else ", ".join(str(tuple(shape)) for shape in row["shapes"])
     return [
         (row["op"] or row["site"] or "others") + (f" from {row['caller']}" if row["caller"] and not row["op"] else ""),
@@ -137,5 +139,5 @@ def _cells(row: dict[str, Any], is_measured: bool) -> list[object]:
         "-" if row["time_us"] is None else duration(row["time_us"]),
         row["precision"] or "-",
         *["-" if row["error"] is None else f"{row['error']:.1e}"] * is_measured,
-        f"passed on: {row['passed_on']}" if row["passed_on"] else row["source"],
+        f"passed on: {row['passed_on']}" if row["passed_on"] else source,
     ]

@@ -9,7 +9,7 @@ from .product import Product
 from .staging import add_finish
 
 # Below these, GEMMs on parts of the result would leave the card idle.
-_LEAST_SIDE, _LEAST_BLOCK, _MOST_BLOCKS = 3072, 768, 8
+_LEAST_SIDE, _LEAST_BLOCK, _MOST_BLOCKS = 3072, 512, 16
 # Below this, half of the arithmetic takes less time than the further passes would.
 _LEAST_K_FOR_ADDENDS = 2048
 

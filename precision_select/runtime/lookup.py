@@ -26,8 +26,13 @@ from .validation import Signatures, validate
 _describers: dict[type, Callable[[Any], Described]] = {Weight: Weight._describe, Folded: Folded.describe}
 
 
-def look_up(operands: Operands, keywords: Keywords, settings: Snapshot) -> tuple[Route, Addresses, Keywords]:
-    """The route, the arrays' addresses, and the keywords with the call's site as the op where a pattern may name it."""
+def look_up(
+    operands: Operands, keywords: Keywords, settings: Snapshot, are_apart: bool = False
+) -> tuple[Route, Addresses, Keywords]:
+    """The route, the arrays' addresses, and the keywords with the call's site as the op where a pattern may name it.
+
+    `are_apart` says that `out` has no element of `a` or `b`, though their memory may be interleaved.
+    """
     a, b, out, linear = operands.a, operands.b, operands.out, operands.linear
     try:
         of_a, a_at = _describers[type(a)](a)
@@ -43,7 +48,8 @@ def look_up(operands: Operands, keywords: Keywords, settings: Snapshot) -> tuple
         of_bias, addresses["bias"] = _describe(operands.bias, "bias")
     if out is not None:
         of_out, addresses["out"] = _describe(out, "out")
-        overlaps = find_overlaps({"a": of_a, "b": of_b, "c": of_c, "bias": of_bias}, of_out, addresses)
+        factors = {} if are_apart else {"a": of_a, "b": of_b}
+        overlaps = find_overlaps({**factors, "c": of_c, "bias": of_bias}, of_out, addresses)
     is_usual = operands.alpha == 1.0 == operands.beta and overlaps is NO_OVERLAPS and (a_at != b_at or not a_at)
     flags = None if is_usual else flags_of(operands.alpha, operands.beta, overlaps, a_at == b_at != 0)
     try:

@@ -13,10 +13,11 @@ from ..active_blocks import ActiveBlock
 from ..catching import Catcher, Function, catching
 from ..patches import Patches, Replacement
 from ..verdicts import INTEGERS
+from . import factorizations
 from .products import FLOATS, OPERATIONS
 
 _ARRAY = cupy.ndarray
-_CONSTANTS = {int, str, bool, type(None)}
+_CONSTANTS = {int, float, str, bool, type(None)}
 
 
 class _CupyCatcher(Catcher):
@@ -60,14 +61,17 @@ def _is_wrapper(function: Function) -> bool:
     if isinstance(function, Replacement):
         return False
     module = function.__globals__["__name__"] if type(function) is FunctionType else type(function).__module__
-    return module.partition(".")[0] not in ("cupy", "builtins") and not module.startswith("_cython")
+    return module.partition(".")[0] not in ("cupy", "cupyx", "builtins") and not module.startswith("_cython")
 
 
 def _are_axes(value: Sequence[Any]) -> bool:
     return all(type(item) is int or (type(item) in (tuple, list) and _are_axes(item)) for item in value)
 
 
-_catcher = _CupyCatcher("cupy", cupy_library(), OPERATIONS)
+_catchers = {
+    module: _CupyCatcher(module.partition(".")[0], cupy_library(), [*OPERATIONS * (module == "cupy"), *operations])
+    for module, operations in factorizations.OPERATIONS.items()
+}
 
 
 def _clear_opt_einsum() -> None:
@@ -77,7 +81,7 @@ def _clear_opt_einsum() -> None:
         found.pop((name, "cupy"), None)
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, module: str) -> None:
     patches.on_undo(_clear_opt_einsum)
-    _catcher.install(patches)
+    _catchers[module].install(patches)
     _clear_opt_einsum()

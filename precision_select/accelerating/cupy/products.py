@@ -20,14 +20,12 @@ from ...runtime.lookup import look_up, route_by_outline, route_by_shapes
 from ...runtime.operands import Operands
 from ...runtime.settings.options import Keywords, resolve
 from ..catching import Caller, Operation
-from ..listed import listed
 from ..verdicts import INTEGERS, NO_GAIN, UNSUPPORTED, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
 from .native import is_small_on_any_card, is_too_small, native_for, takes, threshold_for
 
 FLOATS = frozenset(SHORT_NAMES)
 
 _NO_SUM = PassedOn("there is nothing to sum")
-_SOLVERS = ("cholesky", "qr", "svd", "eigh", "eigvalsh", "solve", "inv", "lstsq", "slogdet")
 _PATHS = (False, True, "greedy", "optimal")
 
 
@@ -161,5 +159,4 @@ OPERATIONS = [
     Operation(["cupy:inner"], _inner, _decide),
     Operation(["cupy:tensordot"], _tensordot, _decide),
     Operation(["cupy:einsum"], _einsum, _decide_batches, is_recorded=False),
-    *listed(f"cupy:linalg.{name}" for name in _SOLVERS),
 ]

@@ -128,5 +128,5 @@ def _push_mode() -> Callable[[], object]:
     return functools.partial(mode.__exit__, None, None, None)
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, module: str) -> None:
     patches.put(*internals.around_compiled_calls(_around_call))

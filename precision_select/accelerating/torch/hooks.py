@@ -21,24 +21,14 @@ from ..active_blocks import ActiveBlock, current_block
 from ..catching import Catcher, Function, catching
 from ..listed import listed
 from ..patches import Patches, Replacement
-from . import attention, composites, fp32_requests, products
+from . import attention, composites, factorizations, fp32_requests, products
 from .keys import key_of
 from .origins import origin_of
 from .wrappers import around_wrapper, is_native
 
 OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]
 _CONVOLUTIONS = [f"conv{kind}{axes}d" for kind in ("", "_transpose") for axes in (1, 2, 3)]
-_SOLVERS = (
-    *("cholesky", "cholesky_ex", "qr", "svd", "svdvals", "eig", "eigh", "eigvalsh", "solve", "solve_triangular"),
-    *("inv", "pinv", "lstsq", "lu_factor", "slogdet", "matrix_exp"),
-)
-_LISTED = listed(
-    [
-        *(f"torch.nn.functional:{name}" for name in _CONVOLUTIONS),
-        *(f"torch:linalg.{name}" for name in _SOLVERS),
-        *(f"torch:{name}" for name in ("cholesky_solve", "svd", "matrix_exp")),
-    ]
-)
+_LISTED = listed(f"torch.nn.functional:{name}" for name in _CONVOLUTIONS)
 # By their places, the functions that this version of PyTorch has.
 NATIVE = {place: own for operation in OPERATIONS for place in operation.places if (own := internals.native_at(place))}
 _NAMELESS_TRACE = (
@@ -93,7 +83,7 @@ class _OutsideBlocks:
 
 
 _OUTSIDE_BLOCKS = _OutsideBlocks()
-catcher = _TorchCatcher("torch", TORCH, [*OPERATIONS, *_LISTED])
+catcher = _TorchCatcher("torch", TORCH, [*OPERATIONS, *factorizations.OPERATIONS, *_LISTED])
 
 
 def _reduced(function: Any) -> Any:
@@ -104,7 +94,7 @@ def _reduced(function: Any) -> Any:
     return function.__reduce__()
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, module: str) -> None:
     ActiveBlock.backward_pass = staticmethod(internals.backward_pass)
     if BuiltinFunctionType not in copyreg.dispatch_table:
         patches.on_undo(lambda: copyreg.dispatch_table.pop(BuiltinFunctionType, None))

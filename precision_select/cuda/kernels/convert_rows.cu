@@ -76,8 +76,8 @@ template <class Value> DEVICE void convert(const Args& args) {
 }
 
 // Several blocks must fit a multiprocessor, or its loads stop whenever one waits at its barrier. Blackwell's compiler
-// needs more registers for the same code, and would spill them.
-#if __CUDA_ARCH__ >= 1000
+// needs more registers for the same code, and would spill them. So would those before Hopper's, with centring.
+#if __CUDA_ARCH__ >= 1000 || (CENTRED && __CUDA_ARCH__ < 900)
 constexpr int RESIDENT_THREADS = 768;
 #else
 constexpr int RESIDENT_THREADS = 1024;

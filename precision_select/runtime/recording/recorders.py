@@ -34,13 +34,14 @@ class RecordedCall:
     options: Options | None = None
     is_fixed: bool = False  # the call or a prepared weight names the precision
     is_attention: bool = False
-    is_product: bool = True  # false for a convolution or a solver, which is only listed
+    is_product: bool = True  # false for a convolution or a solver
 
     @functools.cached_property
     def key(self) -> str:
         """Equal for calls that share a row. It is a string because a string remembers its hash."""
         decided = self.decision and (self.decision.precision, self.decision.source, self.decision.gpu)
-        return repr((self.shapes, self.dtypes, self.device, decided, self.passed_on))
+        function = self.decision.reason if self.decision and not self.is_product else None
+        return repr((self.shapes, self.dtypes, self.device, decided, self.passed_on, function))
 
     def of_any_shape(self) -> "RecordedCall":
         return RecordedCall(None, self.dtypes, self.device, self.decision, self.passed_on, is_product=self.is_product)

@@ -114,6 +114,12 @@ def with_rules(saved: Snapshot, rules: str) -> Snapshot:
     return (OverrideArguments(rules, None, None), *overrides), environment
 
 
+def without_rules(saved: Snapshot) -> Snapshot:
+    """Only its card, back end and calibration."""
+    variables = {name: text for name, text in variables_in(saved).items() if name.endswith(("_GPU", "_CACHE"))}
+    return snapshot_of((override._replace(rules="") for override in overrides_in(saved)), variables)
+
+
 def portable(saved: Snapshot) -> Snapshot:
     """With a policy file's contents in place of its name, as another machine may not have the file."""
     variables = variables_in(saved)

@@ -1,0 +1,214 @@
+"""Factorizations within a block, beside the library's own: times with the check, and both residuals.
+
+`--sizes` adds a sweep over sizes and conditions.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import cupy
+import cupyx.scipy.linalg
+import torch
+
+import precision_select as ps
+from precision_select.solvers.arithmetic import Arithmetic
+
+from .ecosystem import seconds
+from .harness import print_table
+
+_PROBES = 16
+
+
+def normal(m: int, n: int, dtype: Any) -> Any:
+    return torch.randn(m, n, dtype=dtype, device="cuda")
+
+
+def definite(n: int, dtype: Any) -> list[Any]:
+    a = normal(n, n, dtype)
+    a = (a + a.T) / (3 * n**0.5)
+    a.diagonal().add_(1)
+    return [a]
+
+
+def kernel(n: int, dtype: Any, jitter: float = 1e-2) -> list[Any]:
+    points = torch.rand(n, 8, dtype=torch.float64, device="cuda")
+    a = torch.cdist(points, points).square_().div_(-2).exp_().to(dtype)
+    a.diagonal().add_(jitter)
+    return [a]
+
+
+def system(n: int, columns: int, dtype: Any) -> list[Any]:
+    return [torch.linalg.cholesky(*kernel(n, dtype)), normal(n, columns, dtype)]
+
+
+def tall(m: int, n: int, dtype: Any, condition: float = 1) -> list[Any]:
+    mixing = torch.linalg.qr(normal(n, n, torch.float64)).Q * condition ** -torch.linspace(0, 1, n).cuda()[:, None]
+    return [(normal(m, n, torch.float64) @ mixing).to(dtype)]
+
+
+def miss(found: Any, exact: Any) -> float:
+    return float(torch.linalg.norm(found - exact) / torch.linalg.norm(exact))
+
+
+def residual(a: Any, *factors: Any) -> float:
+    """Of a product of factors, in FP64. The first one's distance from orthogonality counts too if it is tall."""
+    found = x = normal(a.shape[1], _PROBES, torch.float64)
+    for factor in reversed(factors):
+        found = factor.double() @ found
+    q = factors[0].double() if len(a) > a.shape[1] else None
+    return max(miss(found, a.double() @ x), 0 if q is None else miss(q.T @ (q @ x), x))
+
+
+def backward_error(x: Any, a: Any, b: Any) -> float:
+    a, x = a.double(), x[:, :_PROBES].double()
+    return float(torch.linalg.norm(a @ x - b[:, :_PROBES]) / (a.square() @ x.square()).sum().sqrt())
+
+
+class Routine(NamedTuple):
+    in_torch: Callable[..., Any]
+    in_cupy: Callable[..., Any]
+    error: Callable[..., float]  # of the results, and then the arguments
+
+
+CHOLESKY = Routine(
+    lambda a: [torch.linalg.cholesky_ex(a).L], lambda a: [cupy.linalg.cholesky(a)], lambda x, a: residual(a, x, x.T)
+)
+TRIANGULAR = Routine(
+    lambda a, b: [torch.linalg.solve_triangular(a, b, upper=False)],
+    lambda a, b: [cupyx.scipy.linalg.solve_triangular(a, b, lower=True)],
+    backward_error,
+)
+QR = Routine(lambda a: torch.linalg.qr(a), lambda a: cupy.linalg.qr(a), lambda q, r, a: residual(a, q, r))
+SVD = Routine(
+    lambda a: torch.linalg.svd(a, False),
+    lambda a: cupy.linalg.svd(a, False),
+    lambda u, s, vt, a: residual(a, u, s[:, None] * vt),
+)
+LSTSQ = Routine(
+    lambda a, b: torch.linalg.lstsq(a, b)[:1],
+    lambda a, b: cupy.linalg.lstsq(a, b)[:1],
+    lambda x, a, b: miss(x, torch.linalg.lstsq(a.double(), b.double()).solution),
+)
+SOLVE = Routine(lambda a, b: [torch.linalg.solve(a, b)], lambda a, b: [cupy.linalg.solve(a, b)], backward_error)
+F32, F64 = torch.float32, torch.float64
+CASES = [
+    *((f"Cholesky, {n}", CHOLESKY, partial(definite, n, F32)) for n in (16384, 32768)),
+    ("Cholesky of a kernel matrix, 16384", CHOLESKY, partial(kernel, 16384, F32)),
+    ("triangular solve, 8192 x 8192", TRIANGULAR, partial(system, 8192, 8192, F32)),
+    ("QR, 100000 x 512", QR, partial(tall, 100_000, 512, F32)),
+    ("the same, condition 1e5", QR, partial(tall, 100_000, 512, F32, 1e5)),
+    ("QR, 100000 x 512, float64", QR, partial(tall, 100_000, 512, F64)),
+    ("the same, condition 1e12", QR, partial(tall, 100_000, 512, F64, 1e12)),
+    ("QR, 8192 x 1024", QR, partial(tall, 8192, 1024, F32)),
+    ("SVD, 100000 x 512", SVD, partial(tall, 100_000, 512, F32)),
+    ("the same, condition 1e5", SVD, partial(tall, 100_000, 512, F32, 1e5)),
+    ("least squares, 100000 x 512", LSTSQ, lambda: [*tall(100_000, 512, F32), normal(100_000, 1, F32)]),
+]
+IN_SLOW_FP64 = [
+    ("Cholesky, 8192", CHOLESKY, partial(kernel, 8192, F64)),
+    ("triangular solve, 8192 x 8192", TRIANGULAR, partial(system, 8192, 8192, F64)),
+    ("`solve`, 8192 x 1", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 1, F64)]),
+    ("`solve`, 8192 x 8192", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 8192, F64)]),
+    ("QR, 100000 x 512", QR, partial(tall, 100_000, 512, F64)),
+]
+SIZES = [
+    *((f"Cholesky, {n}", CHOLESKY, partial(kernel, n, F32)) for n in (512, 4096, 8192, 10001, 12288)),
+    ("Cholesky, 12288, not definite", CHOLESKY, partial(kernel, 12288, F32, -1e-3)),
+    *(
+        (f"triangular solve, {n} x {columns}", TRIANGULAR, partial(system, n, columns, F32))
+        for n, columns in ((2048, 2048), (2048, 32768), (4096, 4096), (4099, 8191), (8192, 1024), (16384, 512))
+    ),
+    *(
+        (f"QR, {m} x {n}, {str(dtype)[6:]}, condition {condition:.0e}", QR, partial(tall, m, n, dtype, condition))
+        for m, n in ((2048, 64), (2048, 512), (20_000, 128), (1_000_000, 32), (30_001, 301), (8192, 4096))
+        for dtype, condition in ((F32, 1), (F32, 1e9), (F64, 1e5), (F64, 1e18))
+    ),
+]
+
+
+def in_both(routine: Routine, arrays: list[Any]) -> Iterator[Callable[[], Any]]:
+    yield partial(routine.in_torch, *arrays)
+    yield partial(routine.in_cupy, *map(cupy.from_dlpack, arrays))
+    cupy.get_default_memory_pool().free_all_blocks()
+    torch.cuda.empty_cache()
+
+
+def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds: int = 3) -> list[object]:
+    row, arrays = [name], make()
+    for work in in_both(routine, arrays):
+        ways, errors = (contextlib.nullcontext, ps.accelerate), []
+        for way in ways:
+            with way():
+                found = work()
+            errors.append(routine.error(*map(torch.from_dlpack, found), *arrays))
+            del found
+        calls, times = max(round(0.01 / seconds(work)), 1), [[], []]
+        for _ in range(rounds):
+            for way, own in zip(ways, times, strict=True):
+                with way():
+                    own.append(seconds(work, calls))
+        theirs, ours = (sorted(own)[rounds // 2] for own in times)
+        row += [
+            f"{1000 * theirs:.1f} ({errors[0]:.0e})",
+            f"{1000 * ours:.1f} ({errors[1]:.0e})",
+            f"{theirs / ours:.2f}",
+        ]
+    return row
+
+
+@contextlib.contextmanager
+def counting_fp64() -> Iterator[list[float]]:
+    """It gives a list of the multiplications that the products and the library's routines do in native FP64."""
+    from unittest import mock
+
+    from precision_select.accelerating.torch.routines import TorchRoutines
+
+    counts, run = [], Arithmetic._run
+
+    def product(arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> None:
+        before = arithmetic.means.get(ps.Precision.F64_F64, 0)
+        run(arithmetic, *arguments, **keywords)
+        counts.append(arithmetic.means.get(ps.Precision.F64_F64, 0) - before)
+
+    def counted(name: str, work: Callable[..., float]) -> Any:
+        own = getattr(TorchRoutines, name)
+        return mock.patch.object(
+            TorchRoutines, name, lambda *x, **named: counts.append(work(*x[1:])) or own(*x, **named)
+        )
+
+    with (
+        mock.patch.object(Arithmetic, "_run", product),
+        counted("cholesky", lambda a: len(a) ** 3 / 6),
+        counted("solve_triangular", lambda a, b, *_: len(a) * b.numel() / 2),
+    ):
+        yield counts
+
+
+def as_on_a_geforce(name: str, routine: Routine, make: Callable[[], list[Any]]) -> list[object]:
+    arrays = make()
+    (m, n), columns = arrays[0].shape, arrays[-1].shape[1]
+    whole = {CHOLESKY: n**3 / 6, TRIANGULAR: n * n * columns / 2, SOLVE: n**3 / 3 + n * n * columns, QR: 2 * m * n * n}
+    with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting_fp64() as counts:
+        found = routine.in_torch(*arrays)
+    errors = (f"{routine.error(*x, *arrays):.0e}" for x in (routine.in_torch(*arrays), found))
+    return [name, *errors, recording.rows[0]["passed_on"] or f"{sum(counts) / whole[routine]:.1%}"]
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    header = ["Work", "PyTorch", "within a block", "Gain", "CuPy", "within a block", "Gain"]
+    print_table("Factorizations, float32 unless said: ms (residual)", header, (compared(*case) for case in CASES))
+    print_table(
+        "Float64 as on an RTX 4090",
+        ["Work", "The library's residual", "Ours", "Multiplications still in FP64"],
+        (as_on_a_geforce(*case) for case in IN_SLOW_FP64),
+    )
+    if "--sizes" in sys.argv:
+        print_table("Sizes and conditions", header, (compared(*case) for case in SIZES))
+
+
+if __name__ == "__main__":
+    main()

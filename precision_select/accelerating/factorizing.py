@@ -1,0 +1,185 @@
+"""The path of a caught factorization, in any library: decide, try ours, fall back, record."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..backends.resources import resources_of
+from ..caches import KIB, Cache
+from ..dtypes import F32, F64, find_dtype
+from ..policies.problem import Decision
+from ..policies.requirements import strongest
+from ..precisions import TRAITS, Precision, native_precision
+from ..runtime.recording.observers import observe
+from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
+from ..runtime.saved_contexts import blocks
+from ..runtime.settings.options import Options
+from ..runtime.settings.scopes import Stack
+from ..runtime.settings.sites import calling_site
+from ..runtime.settings.snapshots import without_rules
+from ..solvers.arithmetic import Arithmetic
+from ..solvers.base import Factorization, RejectedError
+from ..solvers.checks import typical_residual
+from ..solvers.routines import Routines
+from .catching import Caller, Function, Operation
+from .listed import librarys_own
+from .verdicts import Verdict
+
+# After a failure at a site, so many of its calls go straight to the library. The try then costs under 2% in all.
+_PAUSED_CALLS = 64
+_LEAST_SIDE, _LEAST_VALUES = 16, 2**16  # no card gains on a matrix under either
+_LEAST_ROOM = 2**25  # bytes
+_pauses = Cache(KIB // 2)
+
+
+class Task(NamedTuple):
+    """A library's call in our terms."""
+
+    factorization: Factorization
+    arrays: Sequence[Any]
+    as_theirs: Function = lambda result: result  # it gives our result the form of the library's
+
+
+class Call(NamedTuple):
+    task: Task | None  # None if only the library knows these arguments
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+class Attempts:
+    """Tries our factorizations for one kind of caught call."""
+
+    def __init__(self, name: str, caller: Caller, routines: Routines, arrays: Sequence[Any]) -> None:
+        self.name, self.caller = name, caller
+        self._device = routines.arrays.parse(routines.arrays.outline(arrays[0])).device
+        dtype = F64 if arrays[0].itemsize == F64.itemsize else F32
+        room = max(_LEAST_ROOM, *(x.nbytes for x in arrays))
+        self.arithmetic = Arithmetic(routines, dtype, self._device, without_rules(caller.settings), room)
+
+    def run_if_faster(self, task: Task, theirs: Callable[[], Any]) -> Any:
+        return self.run(task, theirs) if task.factorization.times(self.arithmetic).is_gain else self.leave(task, theirs)
+
+    def run(self, task: Task, theirs: Callable[[], Any]) -> Any:
+        """Our result, or that of `theirs` on the untouched input."""
+        arrays, site = self.arithmetic.routines.arrays, calling_site()
+        key = site, type(task.factorization), *(tuple(x.shape) for x in task.arrays)
+        if self._device is not None and resources_of(self._device).is_capturing(arrays):
+            return self.leave(task, theirs, "a graph cannot wait for the check of ours")
+        cause, calls = _pauses[key] or ("", 0)
+        if calls:
+            _pauses[key] = cause, calls - 1
+            return self.leave(task, theirs, cause)
+        started = start(arrays, self._device) if recorders else None
+        self.arithmetic.means.clear()
+        try:
+            with uncaught():
+                result = task.as_theirs(task.factorization.run(self.arithmetic))
+        # These take in the libraries' own errors for a bad matrix, and for a lack of memory.
+        except (RejectedError, MemoryError, RuntimeError, ValueError) as error:
+            cause = str(error) if isinstance(error, RejectedError) else f"ours met a {type(error).__name__}"
+        else:
+            if self.caller.is_watched or recorders:
+                decision = self._decision(len(task.arrays[0]))
+                observe(self.caller.op, decision, None, self.caller.options.prints)
+                stop(started, self.caller.op or site, self._recorded(task, decision=decision))
+            return result
+        _pauses[key] = cause, _PAUSED_CALLS
+        return self.leave(task, theirs, cause)
+
+    def leave(self, task: Task, theirs: Callable[[], Any], cause: str = "ours would gain no time") -> Any:
+        if not recorders:
+            return theirs()
+        call = self._recorded(task, passed_on=librarys_own(self.name, cause).cause)
+        return timed(self.caller.op, self.arithmetic.routines.arrays, call, theirs)
+
+    def _recorded(self, task: Task, **outcome: Any) -> RecordedCall:
+        shapes, dtypes = [tuple(x.shape) for x in task.arrays], [self.arithmetic.dtype.name] * len(task.arrays)
+        return RecordedCall(shapes, dtypes, self._device, is_product=False, **outcome)
+
+    def _decision(self, terms: int) -> Decision:
+        """It names the means that did most of the multiplications."""
+        dtype, means = self.arithmetic.dtype, self.arithmetic.means.copy()
+        precision = max(means, key=means.__getitem__, default=native_precision(dtype))
+        reason = f"{self.name} is rebuilt from our products, most of them in {precision}, and checked."
+        return Decision(precision, dtype, self.arithmetic.gpu, typical_residual(dtype, terms), False, "class", reason)
+
+
+@contextlib.contextmanager
+def uncaught() -> Iterator[None]:
+    token = blocks.set(Stack(blocks.name))
+    try:
+        yield
+    finally:
+        blocks.reset(token)
+
+
+class Factorizer:
+    """It makes a library's operations."""
+
+    def __init__(self, routines: Routines) -> None:
+        self._routines = routines
+
+    def operation(self, places: Iterable[str], describe: Callable[..., Task | None]) -> Operation:
+        """`describe` has the original's parameters as far as we know them, and gets only matrices that we can take."""
+        places = list(places)
+        name = places[0].rpartition(":")[2]
+
+        def described(*arguments: Any, **keywords: Any) -> Call:
+            arrays = [x for x in (*arguments, *keywords.values()) if hasattr(x, "shape")]
+            with contextlib.suppress(TypeError):
+                return Call(describe(*arguments, **keywords) if self._takes(arrays) else None, arguments, keywords)
+            return Call(None, arguments, keywords)
+
+        return Operation(places, described, functools.partial(self._decide, name), is_negligible=_is_negligible)
+
+    def verdict(self, attempts: Attempts, task: Task) -> Verdict | None:
+        """None if we would gain no time."""
+        if not task.factorization.times(attempts.arithmetic).is_gain:
+            return None
+        original = attempts.caller.original
+        return lambda call: (
+            attempts.run(call.task, functools.partial(original, *call.arguments, **call.keywords))
+            if call.task
+            else librarys_own(attempts.name)
+        )
+
+    def _takes(self, arrays: Sequence[Any]) -> bool:
+        if not (arrays and all(map(self._routines.is_plain, arrays)) and arrays[0].ndim == 2):
+            return False
+        first = arrays[0]
+        alike = all(x.dtype == first.dtype and x.device == first.device and x.ndim in (1, 2) for x in arrays)
+        return alike and find_dtype(first.dtype) in (F32, F64) and all(0 not in x.shape for x in arrays)
+
+    def _decide(self, name: str, caller: Caller, call: Call) -> Verdict:
+        if call.task is None:
+            return librarys_own(name)
+        if cause := _switched_off_by(caller.options):
+            return librarys_own(name, cause)
+        attempts = Attempts(name, caller, self._routines, call.task.arrays)
+        if attempts.arithmetic.gpu is None:
+            return librarys_own(name)
+        return self.verdict(attempts, call.task) or librarys_own(name, "ours would gain no time")
+
+
+def _is_negligible(arguments: tuple[Any, ...]) -> bool:
+    try:
+        rows, columns = arguments[0].shape
+    except (AttributeError, IndexError, RuntimeError):  # keywords, lists and nested tensors
+        return False
+    except ValueError:  # a batch
+        return True
+    return type(rows) is type(columns) is int and (min(rows, columns) < _LEAST_SIDE or rows * columns < _LEAST_VALUES)
+
+
+def _switched_off_by(options: Options) -> str | None:
+    rule = options.code_rule or options.env_rule
+    if rule and isinstance(rule.value, Precision) and not TRAITS[rule.value].tensor_cores:
+        return str(rule)
+    floor = strongest(options.imposed, None if rule and rule.forced else options.built_in)
+    return floor.origin if floor and floor.needs_fp32_inputs else None
+
+
+def is_system(a: Any, b: Any) -> bool:
+    """Whether `a` is square, and `b` is a matrix of right-hand sides for it."""
+    return b.ndim == 2 and a.shape[0] == a.shape[1] == b.shape[0]

@@ -1,0 +1,132 @@
+"""The products within a factorization: each by its fastest means, in tiles that fit the memory which it may take.
+
+They are accurate in norm. No override reaches them, and no recording or log sees them.
+"""
+
+import enum
+import itertools
+from typing import Any, NamedTuple
+
+from ..caches import KIB, cached
+from ..cuda.views import ceil_div, round_up, runs
+from ..dtypes import F32, F64, DType
+from ..hardware.rates import Rates
+from ..moduli import count_for_fp64, piece_length
+from ..policies.order import Chooser
+from ..policies.problem import Decision, Operand, Problem
+from ..precisions import CUBLAS_PIECE, KERNEL_PIECE, Method, Precision, native_precision
+from ..runtime.lookup import look_up
+from ..runtime.operands import Operands
+from ..runtime.requests import chooser_for
+from ..runtime.settings.options import Keywords, resolve
+from ..runtime.settings.snapshots import Snapshot
+from .routines import Order, Routines
+
+_CLEAR_GAIN = 1.1
+_LEAST_TILE = 256
+# Tensor cores truncate as they add, so a longer piece would shrink a sum by more than FP32's own error.
+_SPLIT_PIECE = 2048
+
+
+class Sums(enum.Enum):
+    """What a product needs of its sums."""
+
+    USUAL = "the error of the operands' type, within a few times"
+    UNBIASED = "that, with no leaning towards zero, which would show in the length of a unit vector"
+    NATIVE = "the library's own arithmetic"
+    WIDE = "FP64's error, and a float64 result"
+
+
+class _Tiling(NamedTuple):
+    decision: Decision
+    sides: tuple[int, int, int]  # M, N and K of a tile
+    time_us: float  # of all tiles
+
+
+class Arithmetic:
+    def __init__(self, routines: Routines, dtype: DType, device: int | None, settings: Snapshot, room: int) -> None:
+        """`settings` must have no rules. `room` is the bytes that one product may take for its temporaries."""
+        self.routines, self.dtype, self._device, self._settings, self._room = routines, dtype, device, settings, room
+        chooser = self._chooser(dtype, dtype, 1, 1, 1)
+        self.gpu, self._estimates = chooser.request.gpu, chooser.estimates
+        self.means: dict[Precision, int] = {}  # the multiplications that each has been given
+
+    @property
+    def rates(self) -> Rates:
+        return self._estimates.rates
+
+    def product(self, a: Any, b: Any, order: Order = "C", sums: Sums = Sums.USUAL) -> Any:
+        out = self.routines.empty(a, (a.shape[0], b.shape[1]), order, F64 if sums is Sums.WIDE else None)
+        self._run(a, b, out, sums, subtracts=False)
+        return out
+
+    def probed(self, a: Any, probes: Any) -> Any:
+        """A check's product. It does not share the means of what it checks."""
+        return self.product(a, probes, sums=Sums.NATIVE)
+
+    def subtract(self, out: Any, a: Any, b: Any) -> None:
+        """out -= a @ b. All three may be parts of one matrix, if `out` has no element of the others."""
+        self._run(a, b, out, Sums.USUAL, subtracts=True)
+
+    def time_us(self, m: int, n: int, k: int, sums: Sums = Sums.USUAL) -> float:
+        return self._tiling(self.dtype, sums, m, n, k).time_us
+
+    def _run(self, a: Any, b: Any, out: Any, sums: Sums, subtracts: bool) -> None:
+        sizes = *out.shape, a.shape[1]
+        decision, sides, _ = self._tiling(F64 if a.itemsize == F64.itemsize else F32, sums, *sizes)
+        self.means[decision.precision] = self.means.get(decision.precision, 0) + sizes[0] * sizes[1] * sizes[2]
+        keywords = Keywords(precision=decision)
+        cuts = ([slice(*run) for run in runs(size, side)] for size, side in zip(sizes, sides, strict=True))
+        for rows, columns, inner in itertools.product(*cuts):
+            tile = out[rows, columns]
+            so_far = tile if subtracts or inner.start else None
+            operands = Operands(a[rows, inner], b[inner, columns], so_far, None, tile, -1.0 if subtracts else 1.0)
+            route, addresses, _ = look_up(operands, keywords, self._settings, are_apart=True)
+            route.execute(operands, addresses)
+
+    def _chooser(self, dtype: DType, result: DType, m: int, n: int, k: int) -> Chooser:
+        problem = Problem(Operand(dtype), Operand(dtype), 1, m, n, k, result, may_centre=True)
+        return chooser_for(problem, self._device, resolve(self._settings, Keywords()))
+
+    @cached(KIB)
+    def _tiling(self, dtype: DType, sums: Sums, m: int, n: int, k: int) -> _Tiling:
+        result = F64 if sums is Sums.WIDE else dtype
+        native, *others = (
+            self._tiled(method, dtype, result, [m, n, k]) for method in self._methods(result, sums, n, k)
+        )
+        best = min(others, key=lambda tiling: tiling.time_us, default=native)
+        return best if _CLEAR_GAIN * best.time_us < native.time_us else native
+
+    def _methods(self, result: DType, sums: Sums, n: int, k: int) -> list[Method]:
+        """The library's arithmetic comes first."""
+        others: list[Method] = []
+        if result == F64 and sums is not Sums.NATIVE:
+            others = [Method(Precision.SPLIT_F64, count_for_fp64(min(k, piece_length(n))))] * self.rates.has_slow_fp64
+        elif sums is not Sums.NATIVE:
+            on_cublas = Method(Precision.SPLIT_F32, _SPLIT_PIECE), Method(Precision.SPLIT_TF32, CUBLAS_PIECE)
+            others = [Method(Precision.SPLIT_TF32, KERNEL_PIECE), *on_cublas * (sums is Sums.USUAL)]
+        lack = self._chooser(result, result, 1, 1, 1).request.lack
+        return [Method(native_precision(result), None), *(method for method in others if not lack(method.precision))]
+
+    def _tiled(self, method: Method, dtype: DType, result: DType, sizes: list[int]) -> _Tiling:
+        sides, (for_operand, for_result) = sizes.copy(), _temporary_bytes(method, dtype != result)
+        while for_operand * (sides[0] + sides[1]) * sides[2] + for_result * sides[0] * sides[1] > self._room:
+            if (longest := max(sides)) <= _LEAST_TILE:
+                break
+            sides[sides.index(longest)] = round_up(ceil_div(longest, 2), _LEAST_TILE // 2)
+        tiles = ceil_div(sizes[0], sides[0]) * ceil_div(sizes[1], sides[1]) * ceil_div(sizes[2], sides[2])
+        time_us = tiles * self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
+        decision = Decision(method.precision, result, self.gpu, 0, False, "call", "", method.piece)
+        return _Tiling(decision, (sides[0], sides[1], sides[2]), time_us)
+
+
+def _temporary_bytes(method: Method, is_widened: bool) -> tuple[int, int]:
+    """For each value of an operand, and of the result."""
+    if method.precision is Precision.SPLIT_F64:
+        assert method.piece is not None
+        return method.piece, 4 * method.piece + 8
+    if method.precision is Precision.SPLIT_F32:
+        return 6, 4
+    if method.piece == CUBLAS_PIECE:
+        return 8, 4
+    return 8 * is_widened, 0

@@ -1,0 +1,73 @@
+"""What our factorizations need of an array library."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from ..arrays.base import Library
+from ..dtypes import DType
+
+Order: TypeAlias = Literal["C", "F"]
+
+
+class Routines(ABC):
+    """A library's own functions. Its arrays also have to be sliced, broadcast and summed as NumPy's are."""
+
+    arrays: Library
+
+    @abstractmethod
+    def is_plain(self, array: Any) -> bool:
+        """Whether it is an array of the library's own class, whose values can be read here and now."""
+
+    @abstractmethod
+    def empty(self, like: Any, shape: Sequence[int], order: Order, dtype: DType | None = None) -> Any: ...
+
+    @abstractmethod
+    def eye(self, like: Any) -> Any: ...
+
+    @abstractmethod
+    def tril(self, a: Any) -> Any: ...
+
+    @abstractmethod
+    def fill_diagonal(self, a: Any, value: float) -> None: ...
+
+    @abstractmethod
+    def largest(self, a: Any, axis: int) -> Any:
+        """Of the magnitudes."""
+
+    @abstractmethod
+    def cholesky(self, a: Any) -> Any:
+        """It reads the lower triangle. It raises nothing for a matrix that is not positive definite."""
+
+    @abstractmethod
+    def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any: ...
+
+    @abstractmethod
+    def lu_factor(self, a: Any) -> Any:
+        """It may overwrite `a`."""
+
+    @abstractmethod
+    def lu_solve(self, factors: Any, b: Any) -> Any: ...
+
+    @abstractmethod
+    def eigh(self, a: Any) -> tuple[Any, Any]:
+        """The values and vectors, from the largest value down."""
+
+    @abstractmethod
+    def svd(self, a: Any) -> tuple[Any, Any, Any]: ...
+
+    @abstractmethod
+    def singular_values(self, a: Any) -> Any: ...
+
+    def copy(self, a: Any, order: Order, dtype: DType | None = None) -> Any:
+        copy = self.empty(a, a.shape, order, dtype)
+        copy[...] = a
+        return copy
+
+    def order_of(self, a: Any) -> Order:
+        down, across = map(abs, self.arrays.strides(a))
+        return "F" if down < across else "C"
+
+    def in_order(self, a: Any, order: Order) -> Any:
+        """For an array that has no gaps."""
+        return a if self.order_of(a) == order else self.copy(a, order)

@@ -1,0 +1,101 @@
+"""QR, the thin SVD and least squares of a tall matrix. The library gets only the small triangular factor."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..dtypes import F32, F64, unit_roundoff
+from . import cholesky_qr
+from .arithmetic import Arithmetic, Sums
+from .base import Factorization, RejectedError, Times
+from .checks import norm
+from .routines import Order
+
+# Up to this condition number, the eigenvectors of rᵀr in FP64 give every singular value and vector to FP32's last bit.
+_MOST_CONDITION_FOR_EIGH = 1e4
+
+
+def is_tall(a: Any) -> bool:
+    return a.shape[0] >= 2 * a.shape[1]
+
+
+@dataclass
+class Qr(Factorization):
+    """Q, or None if it is not wanted, and R. Both are in Fortran's order."""
+
+    a: Any
+    forms_q: bool
+
+    def times(self, arithmetic: Arithmetic) -> Times:
+        return cholesky_qr.times(arithmetic, self.a, self.forms_q)
+
+    def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
+        found = cholesky_qr.orthogonalized(arithmetic, self.a, self.forms_q)
+        r = arithmetic.routines.copy(found.r, "F", arithmetic.dtype)
+        _require_finite(arithmetic, r)
+        return found.q_times(arithmetic, None, "F") if self.forms_q else None, r
+
+
+@dataclass
+class Svd(Factorization):
+    """U, the singular values and Vᵀ, in these two orders. Without orders, the values alone."""
+
+    a: Any
+    orders: tuple[Order, Order] | None
+
+    def times(self, arithmetic: Arithmetic) -> Times:
+        """The library too starts with a QR factorization, so only that is counted."""
+        return cholesky_qr.times(arithmetic, self.a, self.orders is not None)
+
+    def run(self, arithmetic: Arithmetic) -> Any:
+        routines, dtype = arithmetic.routines, arithmetic.dtype
+        found = cholesky_qr.orthogonalized(arithmetic, self.a, self.orders is not None)
+        r = routines.arrays.cast(found.r, dtype)
+        _require_finite(arithmetic, r)
+        small = _svd_by_eigh(arithmetic, found.r) if dtype == F32 else None
+        if self.orders is None:
+            return routines.arrays.cast(small[1], dtype) if small else routines.singular_values(r)
+        u, values, vt = small or routines.svd(r)
+        u = found.q_times(arithmetic, routines.arrays.cast(u, F64), self.orders[0])
+        return u, routines.arrays.cast(values, dtype), routines.copy(vt, self.orders[1], dtype)
+
+
+@dataclass
+class LeastSquares(Factorization):
+    """The solution in Fortran's order, and each right-hand side's sum of squared residuals."""
+
+    a: Any
+    b: Any
+
+    def times(self, arithmetic: Arithmetic) -> Times:
+        return cholesky_qr.times(arithmetic, self.a, forms_q=False)
+
+    def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
+        routines, (tall, inverse, r) = arithmetic.routines, cholesky_qr.orthogonalized(arithmetic, self.a, False)
+        # What the library makes of dependent columns is its own affair.
+        if float((r.diagonal() / routines.largest(r, 0)).min()) < 100 * unit_roundoff(arithmetic.dtype):
+            raise RejectedError("its columns are too nearly dependent for ours")
+        projected = arithmetic.product(inverse.T, arithmetic.product(tall.T, self.b, sums=Sums.WIDE))
+        x = routines.copy(routines.solve_triangular(r, projected, is_lower=False), "F", arithmetic.dtype)
+        residuals = arithmetic.product(self.a, x, sums=Sums.UNBIASED)
+        residuals -= self.b
+        residuals *= residuals
+        sums = residuals.sum(0)
+        _require_finite(arithmetic, sums)
+        return x, sums
+
+
+def _require_finite(arithmetic: Arithmetic, x: Any) -> None:
+    if norm(arithmetic, x - x) != 0:
+        raise RejectedError("ours met values that are not finite")
+
+
+def _svd_by_eigh(arithmetic: Arithmetic, r: Any) -> tuple[Any, Any, Any] | None:
+    """It takes a fraction of the time of the library's SVD. None where it would not be as accurate."""
+    diagonal = r.diagonal()
+    if float(diagonal.max() / diagonal.min()) > _MOST_CONDITION_FOR_EIGH:  # the condition number is at least that
+        return None
+    squares, v = arithmetic.routines.eigh(arithmetic.product(r.T, r))
+    if not float(squares[-1] / squares[0]) > _MOST_CONDITION_FOR_EIGH**-2:
+        return None
+    values = squares**0.5
+    return arithmetic.product(r, v) / values, values, v.T

@@ -1,0 +1,86 @@
+"""Blocked solves of a triangular system with many right-hand sides."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..cuda.views import round_up
+from . import costs
+from .arithmetic import Arithmetic
+from .base import Factorization, Times
+from .blocking import Halves, block_side, halving, length, lower_copy
+from .checks import norm, probes, require_small
+from .routines import Order
+
+_CHECK_PASSES, _CHECK_LAUNCHES = 5, 100
+
+
+@dataclass
+class TriangularSolve(Factorization):
+    """x, in this order, for a @ x = b. With `and_transposed` it is for a @ a.T @ x = b."""
+
+    a: Any
+    b: Any
+    is_lower: bool
+    order: Order
+    has_unit_diagonal: bool = False
+    and_transposed: bool = False
+
+    def times(self, arithmetic: Arithmetic) -> Times:
+        (n, columns), solves = self.b.shape, 1 + self.and_transposed
+        check = costs.reading_us(arithmetic, _CHECK_PASSES * n * (n + columns))
+        ours = solving_us(arithmetic, n, columns) + check + costs.launches_us(arithmetic, _CHECK_LAUNCHES)
+        return Times(solves * costs.solving_us(arithmetic, n, columns), solves * ours)
+
+    def run(self, arithmetic: Arithmetic) -> Any:
+        routines, lower = arithmetic.routines, self.a if self.is_lower else self.a.T
+        lower = lower_copy(routines, lower, routines.order_of(lower))
+        if self.has_unit_diagonal:
+            routines.fill_diagonal(lower, 1)
+        a, x = lower if self.is_lower else lower.T, routines.copy(self.b, self.order)
+        _checked_solve(arithmetic, a, x, self.is_lower)
+        if self.and_transposed:
+            _checked_solve(arithmetic, a.T, x, not self.is_lower)
+        return x
+
+
+def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
+    """Of `solve_in_place`."""
+    return sum(
+        arithmetic.time_us(length(rest), columns, length(done))
+        if rest
+        else costs.solving_us(arithmetic, length(done), columns)
+        + costs.reading_us(arithmetic, 2 * length(done) * columns)
+        for done, rest in halving(0, n, block_side(arithmetic))
+    )
+
+
+def solve_in_place(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
+    for done, rest in _steps(len(a), block_side(arithmetic), is_lower):
+        if rest:
+            arithmetic.subtract(x[rest], a[rest, done], x[done])
+        else:
+            x[done] = arithmetic.routines.solve_triangular(a[done, done], x[done], is_lower)
+
+
+def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
+    """An upper triangle is worked through from its end. The blocks still start at multiples of their side."""
+    end = round_up(n, side)
+
+    def turned(part: slice) -> slice:
+        return part if is_lower else slice(end - part.stop, min(end - part.start, n))
+
+    for done, rest in halving(0, n if is_lower else end, side):
+        yield Halves(turned(done), rest and turned(rest))
+
+
+def _checked_solve(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
+    """`a` has zeros in its other triangle."""
+    n, mixing = len(a), probes(arithmetic, x, x.shape[1])
+    expected = arithmetic.probed(x, mixing)
+    solve_in_place(arithmetic, a, x, is_lower)
+    mixed = arithmetic.probed(x, mixing)
+    residual = norm(arithmetic, arithmetic.probed(a, mixed) - expected)
+    # A solution's terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
+    size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, x, n, seed=1)))
+    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), n)

@@ -1,0 +1,116 @@
+import contextlib
+import math
+
+import numpy as np
+import pytest
+
+import precision_select as ps
+from precision_select.accelerating import factorizing
+from precision_select.solvers import arithmetic, base, blocking, costs
+
+
+class Linalg:
+    """One library's routines on NumPy's arrays. Each says in `ran` whether ours gave its result."""
+
+    def __init__(self, kind, cards):
+        self.is_cupy, self.cards, self.is_caught = kind == "cupy", cards, True
+        self.xp, self.device = pytest.importorskip("cupy" if self.is_cupy else "torch"), kind
+
+    def put(self, a):
+        if self.is_cupy:
+            return self.xp.asarray(a, order="K")
+        return self.xp.from_numpy(a.copy(order="K")).to(self.device)
+
+    def get(self, x):
+        return x.get() if self.is_cupy else x.detach().cpu().numpy()
+
+    def block(self, dtype):
+        stack = contextlib.ExitStack()
+        stack.enter_context(ps.accelerate())
+        stack.enter_context(ps.override(gpu=self.cards[np.dtype(dtype).char.lower()]))
+        return stack
+
+    def call(self, function, *arrays):
+        """The results, which have the library's own types, shapes and layouts. The arrays must stay as they were."""
+        given = [self.put(a) for a in arrays]
+        with self.block(arrays[0].dtype), ps.record() as recording:
+            found = function(*given)
+        (self.row,) = (
+            row for row in recording.rows if "rebuilt" in str(row["reason"]) or "own" in str(row["passed_on"])
+        )
+        self.ran = not self.row["passed_on"]
+        assert all(np.array_equal(self.get(x), a, equal_nan=True) for x, a in zip(given, arrays, strict=True))
+        theirs = function(*given)
+        assert type(found) is type(theirs)
+        found, theirs = (list(x) if isinstance(x, tuple) else [x] for x in (found, theirs))
+        assert [(x.shape, x.dtype, str(x.device)) for x in found] == [(x.shape, x.dtype, str(x.device)) for x in theirs]
+        found, self.theirs = ([self.get(x) for x in each] for each in (found, theirs))
+        self.layouts = [[self.is_in_rows(x) for x in each if x.ndim == 2] for each in (found, self.theirs)]
+        return found if len(found) > 1 else found[0]
+
+    @staticmethod
+    def is_in_rows(x):
+        return x.strides[0] >= x.strides[1]
+
+    def gave_theirs(self, *found):
+        same = (np.array_equal(x, y, equal_nan=True) for x, y in zip(found, self.theirs, strict=True))
+        return not self.ran and all(same)
+
+    def cholesky(self, a):
+        if self.is_cupy:
+            return self.call(lambda a: self.xp.linalg.cholesky(a), a)
+        return self.call(lambda a: self.xp.linalg.cholesky_ex(a).L, a)
+
+    def solve_triangular(self, a, b, lower, unit=False):
+        if not self.is_cupy:
+            return self.call(lambda *x: self.xp.linalg.solve_triangular(*x, upper=not lower, unitriangular=unit), a, b)
+        from cupyx.scipy import linalg
+
+        return self.call(lambda *x: linalg.solve_triangular(*x, lower=lower, unit_diagonal=unit), a, b)
+
+    def cholesky_solve(self, factor, b, lower):
+        if not self.is_cupy:
+            return self.call(lambda factor, b: self.xp.cholesky_solve(b, factor, not lower), factor, b)
+        from cupyx import lapack
+
+        return self.call(lambda factor, b: lapack.potrs(factor, b.copy("F"), lower), factor, b)
+
+    def qr(self, a, mode="reduced"):
+        return self.call(lambda a: self.xp.linalg.qr(a, mode), a)
+
+    def svd(self, a):
+        return self.call(lambda a: self.xp.linalg.svd(a, full_matrices=False), a)
+
+    def singular_values(self, a):
+        return self.call(
+            lambda a: self.xp.linalg.svd(a, compute_uv=False) if self.is_cupy else self.xp.linalg.svdvals(a), a
+        )
+
+    def lstsq(self, a, b):
+        keywords = {"driver": "gels"} if self.device == "cpu" else {}
+        return self.call(lambda a, b: self.xp.linalg.lstsq(a, b, **keywords), a, b)
+
+    def solve(self, a, b):
+        return self.call(lambda a, b: self.xp.linalg.solve(a, b), a, b)
+
+
+@pytest.fixture
+def eager_cards(monkeypatch, slow_h100, slow_card):
+    """By type, a card on which even small matrices are ours, in small blocks and tiles, with our own products."""
+    monkeypatch.setattr(blocking, "BLOCK", 64)
+    monkeypatch.setattr(blocking, "BLOCK_IN_SLOW_FP64", 64)
+    monkeypatch.setattr(base, "_CLEAR_GAIN", 0)
+    monkeypatch.setattr(arithmetic, "_LEAST_TILE", 128)
+    monkeypatch.setattr(factorizing, "_LEAST_ROOM", 0)
+    monkeypatch.setattr(costs, "_QR_COLUMN_US", math.inf)
+    return {"f": slow_h100, "d": slow_card}
+
+
+@pytest.fixture(params=["cpu", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "cupy"))])
+def linalg(request, eager_cards):
+    return Linalg(request.param, eager_cards)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def pytorch(request, eager_cards):
+    return Linalg(request.param, eager_cards)
