@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cupy
 import cupyx.scipy.linalg
@@ -159,40 +160,14 @@ def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds:
     return row
 
 
-@contextlib.contextmanager
-def counting_fp64() -> Iterator[list[float]]:
-    """It gives a list of the multiplications that the products and the library's routines do in native FP64."""
-    from unittest import mock
-
-    from precision_select.accelerating.torch.routines import TorchRoutines
-
-    counts, run = [], Arithmetic._run
-
-    def product(arithmetic: Arithmetic, *arguments: Any, **keywords: Any) -> None:
-        before = arithmetic.means.get(ps.Precision.F64_F64, 0)
-        run(arithmetic, *arguments, **keywords)
-        counts.append(arithmetic.means.get(ps.Precision.F64_F64, 0) - before)
-
-    def counted(name: str, work: Callable[..., float]) -> Any:
-        own = getattr(TorchRoutines, name)
-        return mock.patch.object(
-            TorchRoutines, name, lambda *x, **named: counts.append(work(*x[1:])) or own(*x, **named)
-        )
-
-    with (
-        mock.patch.object(Arithmetic, "_run", product),
-        counted("cholesky", lambda a: len(a) ** 3 / 6),
-        counted("solve_triangular", lambda a, b, *_: len(a) * b.numel() / 2),
-    ):
-        yield counts
-
-
 def as_on_a_geforce(name: str, routine: Routine, make: Callable[[], list[Any]]) -> list[object]:
     arrays = make()
     (m, n), columns = arrays[0].shape, arrays[-1].shape[1]
     whole = {CHOLESKY: n**3 / 6, TRIANGULAR: n * n * columns / 2, SOLVE: n**3 / 3 + n * n * columns, QR: 2 * m * n * n}
-    with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting_fp64() as counts:
+    counting = mock.patch.object(Arithmetic, "_count", autospec=True, side_effect=Arithmetic._count)
+    with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting as count:
         found = routine.in_torch(*arrays)
+    counts = (call.args[2] for call in count.call_args_list if call.args[1] == "f64_f64")
     errors = (f"{routine.error(*x, *arrays):.0e}" for x in (routine.in_torch(*arrays), found))
     return [name, *errors, recording.rows[0]["passed_on"] or f"{sum(counts) / whole[routine]:.1%}"]
 

@@ -52,25 +52,25 @@ class Attempts:
 
     def __init__(self, name: str, caller: Caller, routines: Routines, arrays: Sequence[Any]) -> None:
         self.name, self.caller = name, caller
-        self._device = routines.arrays.parse(routines.arrays.outline(arrays[0])).device
+        device = routines.arrays.parse(routines.arrays.outline(arrays[0])).device
         dtype = F64 if arrays[0].itemsize == F64.itemsize else F32
         room = max(_LEAST_ROOM, *(x.nbytes for x in arrays))
-        self.arithmetic = Arithmetic(routines, dtype, self._device, without_rules(caller.settings), room)
+        self.arithmetic = Arithmetic(routines, dtype, device, without_rules(caller.settings), room)
 
     def run_if_faster(self, task: Task, theirs: Callable[[], Any]) -> Any:
         return self.run(task, theirs) if task.factorization.times(self.arithmetic).is_gain else self.leave(task, theirs)
 
     def run(self, task: Task, theirs: Callable[[], Any]) -> Any:
         """Our result, or that of `theirs` on the untouched input."""
-        arrays, site = self.arithmetic.routines.arrays, calling_site()
+        arrays, device, site = self.arithmetic.routines.arrays, self.arithmetic.device, calling_site()
         key = site, type(task.factorization), *(tuple(x.shape) for x in task.arrays)
-        if self._device is not None and resources_of(self._device).is_capturing(arrays):
+        if device is not None and resources_of(device).is_capturing(arrays):
             return self.leave(task, theirs, "a graph cannot wait for the check of ours")
         cause, calls = _pauses[key] or ("", 0)
         if calls:
             _pauses[key] = cause, calls - 1
             return self.leave(task, theirs, cause)
-        started = start(arrays, self._device) if recorders else None
+        started = start(arrays, device) if recorders else None
         self.arithmetic.means.clear()
         try:
             with uncaught():
@@ -95,13 +95,14 @@ class Attempts:
 
     def _recorded(self, task: Task, **outcome: Any) -> RecordedCall:
         shapes, dtypes = [tuple(x.shape) for x in task.arrays], [self.arithmetic.dtype.name] * len(task.arrays)
-        return RecordedCall(shapes, dtypes, self._device, is_product=False, **outcome)
+        return RecordedCall(shapes, dtypes, self.arithmetic.device, is_product=False, **outcome)
 
     def _decision(self, terms: int) -> Decision:
-        """It names the means that did most of the multiplications."""
+        """It names the means that did most of what the matrix's own arithmetic did not."""
         dtype, means = self.arithmetic.dtype, self.arithmetic.means.copy()
-        precision = max(means, key=means.__getitem__, default=native_precision(dtype))
-        reason = f"{self.name} is rebuilt from our products, most of them in {precision}, and checked."
+        means.pop(own := native_precision(dtype), None)
+        precision = max(means, key=means.__getitem__, default=own)
+        reason = f"{self.name} is rebuilt from our products, with {precision} for large ones, and checked."
         return Decision(precision, dtype, self.arithmetic.gpu, typical_residual(dtype, terms), False, "class", reason)
 
 

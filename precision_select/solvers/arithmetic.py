@@ -1,6 +1,7 @@
-"""The products within a factorization: each by its fastest means, in tiles that fit the memory which it may take.
+"""What a factorization is made of: products, copies and small triangular solves.
 
-They are accurate in norm. No override reaches them, and no recording or log sees them.
+Each product runs by its fastest means, in tiles that fit the memory which it may take. It is accurate in norm. No
+override reaches it, and no recording or log sees it.
 """
 
 import enum
@@ -14,18 +15,21 @@ from ..hardware.rates import Rates
 from ..moduli import count_for_fp64, piece_length
 from ..policies.order import Chooser
 from ..policies.problem import Decision, Operand, Problem
-from ..precisions import CUBLAS_PIECE, KERNEL_PIECE, Method, Precision, native_precision
+from ..precisions import CUBLAS_PIECE, KERNEL_PIECE, TRAITS, Method, Precision, native_precision
 from ..runtime.lookup import look_up
 from ..runtime.operands import Operands
 from ..runtime.requests import chooser_for
 from ..runtime.settings.options import Keywords, resolve
 from ..runtime.settings.snapshots import Snapshot
+from .kernels import copying, run_kernel, substitution
 from .routines import Order, Routines
 
 _CLEAR_GAIN = 1.1
 _LEAST_TILE = 256
+_TILE_LAUNCHES = 7  # the host's time for one, its slices included
 # Tensor cores truncate as they add, so a longer piece would shrink a sum by more than FP32's own error.
 _SPLIT_PIECE = 2048
+_LONGEST_NATIVE_SUM = 8192  # where a sum of squares must stay within a few roundings
 
 
 class Sums(enum.Enum):
@@ -46,7 +50,7 @@ class _Tiling(NamedTuple):
 class Arithmetic:
     def __init__(self, routines: Routines, dtype: DType, device: int | None, settings: Snapshot, room: int) -> None:
         """`settings` must have no rules. `room` is the bytes that one product may take for its temporaries."""
-        self.routines, self.dtype, self._device, self._settings, self._room = routines, dtype, device, settings, room
+        self.routines, self.dtype, self.device, self._settings, self._room = routines, dtype, device, settings, room
         chooser = self._chooser(dtype, dtype, 1, 1, 1)
         self.gpu, self._estimates = chooser.request.gpu, chooser.estimates
         self.means: dict[Precision, int] = {}  # the multiplications that each has been given
@@ -68,13 +72,45 @@ class Arithmetic:
         """out -= a @ b. All three may be parts of one matrix, if `out` has no element of the others."""
         self._run(a, b, out, Sums.USUAL, subtracts=True)
 
+    def copy(self, a: Any, order: Order, dtype: DType | None = None, is_lower: bool = False) -> Any:
+        """If it `is_lower`, it has zeros above the diagonal, whatever `a` has there."""
+        copy = self.routines.empty(a, a.shape, order, dtype)
+        self.assign(copy, a, is_lower)
+        return copy
+
+    def in_order(self, a: Any, order: Order) -> Any:
+        """For an array that has no gaps."""
+        return a if self.routines.order_of(a) == order else self.copy(a, order)
+
+    def assign(self, out: Any, a: Any, is_lower: bool = False) -> None:
+        if self.device is None:  # only PyTorch has arrays there
+            out[...] = a.tril() if is_lower else a
+        else:
+            run_kernel(copying, self.routines.arrays, a, out, is_lower)
+
+    def substitute(self, a: Any, x: Any, is_lower: bool) -> None:
+        """Solve a triangular system in place. It has at most `substituted_side` rows."""
+        self._count(native_precision(self.dtype), len(a) ** 2 * x.shape[1] // 2)
+        if self.device is None:
+            x[...] = self.routines.solve_triangular(a, x, is_lower)
+        else:
+            run_kernel(substitution, self.routines.arrays, a, x, is_lower)
+
+    def cholesky(self, a: Any) -> None:
+        """The library's, in place."""
+        self._count(native_precision(F64 if a.itemsize == F64.itemsize else F32), len(a) ** 3 // 6)
+        self.assign(a, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
+
+    def _count(self, precision: Precision, multiplications: int) -> None:
+        self.means[precision] = self.means.get(precision, 0) + multiplications
+
     def time_us(self, m: int, n: int, k: int, sums: Sums = Sums.USUAL) -> float:
         return self._tiling(self.dtype, sums, m, n, k).time_us
 
     def _run(self, a: Any, b: Any, out: Any, sums: Sums, subtracts: bool) -> None:
         sizes = *out.shape, a.shape[1]
         decision, sides, _ = self._tiling(F64 if a.itemsize == F64.itemsize else F32, sums, *sizes)
-        self.means[decision.precision] = self.means.get(decision.precision, 0) + sizes[0] * sizes[1] * sizes[2]
+        self._count(decision.precision, sizes[0] * sizes[1] * sizes[2])
         keywords = Keywords(precision=decision)
         cuts = ([slice(*run) for run in runs(size, side)] for size, side in zip(sizes, sides, strict=True))
         for rows, columns, inner in itertools.product(*cuts):
@@ -86,13 +122,13 @@ class Arithmetic:
 
     def _chooser(self, dtype: DType, result: DType, m: int, n: int, k: int) -> Chooser:
         problem = Problem(Operand(dtype), Operand(dtype), 1, m, n, k, result, may_centre=True)
-        return chooser_for(problem, self._device, resolve(self._settings, Keywords()))
+        return chooser_for(problem, self.device, resolve(self._settings, Keywords()))
 
     @cached(KIB)
     def _tiling(self, dtype: DType, sums: Sums, m: int, n: int, k: int) -> _Tiling:
         result = F64 if sums is Sums.WIDE else dtype
         native, *others = (
-            self._tiled(method, dtype, result, [m, n, k]) for method in self._methods(result, sums, n, k)
+            self._tiled(method, dtype, result, sums, [m, n, k]) for method in self._methods(result, sums, n, k)
         )
         best = min(others, key=lambda tiling: tiling.time_us, default=native)
         return best if _CLEAR_GAIN * best.time_us < native.time_us else native
@@ -108,14 +144,17 @@ class Arithmetic:
         lack = self._chooser(result, result, 1, 1, 1).request.lack
         return [Method(native_precision(result), None), *(method for method in others if not lack(method.precision))]
 
-    def _tiled(self, method: Method, dtype: DType, result: DType, sizes: list[int]) -> _Tiling:
+    def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
         sides, (for_operand, for_result) = sizes.copy(), _temporary_bytes(method, dtype != result)
+        if sums is Sums.UNBIASED and not TRAITS[method.precision].tensor_cores:
+            sides[2] = min(sides[2], _LONGEST_NATIVE_SUM)
         while for_operand * (sides[0] + sides[1]) * sides[2] + for_result * sides[0] * sides[1] > self._room:
             if (longest := max(sides)) <= _LEAST_TILE:
                 break
             sides[sides.index(longest)] = round_up(ceil_div(longest, 2), _LEAST_TILE // 2)
         tiles = ceil_div(sizes[0], sides[0]) * ceil_div(sizes[1], sides[1]) * ceil_div(sizes[2], sides[2])
-        time_us = tiles * self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
+        each_us = self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
+        time_us = tiles * max(each_us, _TILE_LAUNCHES * self.rates.launch_us)
         decision = Decision(method.precision, result, self.gpu, 0, False, "call", "", method.piece)
         return _Tiling(decision, (sides[0], sides[1], sides[2]), time_us)
 

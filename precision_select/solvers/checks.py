@@ -17,10 +17,9 @@ _TIMES_TYPICAL = 10
 _LEAST_SIZE, _MOST_SIZE = 1e-120, 1e150
 
 
-def probes(arithmetic: Arithmetic, like: Any, rows: int, seed: int = 0) -> Any:
+def probes(arithmetic: Arithmetic, rows: int, seed: int = 0) -> Any:
     """They are drawn on the host, so the program's own random numbers stay as they would be."""
-    routines = arithmetic.routines
-    return _probes(routines, arithmetic.dtype, routines.arrays.signature(like).device, rows, seed)
+    return _probes(arithmetic.routines, arithmetic.dtype, arithmetic.device, rows, seed)
 
 
 @cached(256 * KIB)

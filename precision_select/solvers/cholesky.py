@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
-from . import costs
+from ..dtypes import F64
+from . import costs, triangular
 from .arithmetic import Arithmetic
 from .base import Factorization, RejectedError, Times
-from .blocking import block_side, halving, length, lower_copy, strip_width, strips
+from .blocking import halving, length, strip_width, strips
 from .checks import norm, probes, require_small
 from .routines import Order
 
-_CHECK_PASSES, _CHECK_LAUNCHES = 8, 100
+# The side of a block that the library gets. Where FP64 is slow, its share of the arithmetic has to be small.
+_BLOCK, _BLOCK_IN_SLOW_FP64 = 1024, 512
+_CHECK_PASSES, _CHECK_LAUNCHES = 8, 130
 # A product fits its range to its largest rows, so a matrix whose diagonal is spread further is scaled first.
 _MOST_SPREAD = 1e4
 
@@ -23,22 +26,22 @@ class Cholesky(Factorization):
     order: Order
 
     def times(self, arithmetic: Arithmetic) -> Times:
-        n, side = len(self.a), block_side(arithmetic)
+        n, side = len(self.a), _block_side(arithmetic)
         ours = costs.reading_us(arithmetic, _CHECK_PASSES * n * n) + costs.launches_us(arithmetic, _CHECK_LAUNCHES)
         for done, rest in halving(0, n, side):
             if rest is None:
                 ours += costs.cholesky_us(arithmetic, length(done))
-                ours += costs.solving_us(arithmetic, length(done), n - done.stop)
+                ours += triangular.solving_us(arithmetic, length(done), n - done.stop) if done.stop < n else 0
             else:
                 ours += sum(arithmetic.time_us(n - x.start, length(x), length(done)) for x in strips(rest, n, side))
-        return Times(costs.cholesky_us(arithmetic, n), ours)
+        return Times(costs.whole_cholesky_us(arithmetic, n), ours)
 
     def run(self, arithmetic: Arithmetic) -> Any:
         diagonal = self.a.diagonal()[:, None]
         _require_positive(least := float(diagonal.min()))
-        factor, roots = lower_copy(arithmetic.routines, self.a, self.order), diagonal**0.5
+        factor, roots = arithmetic.copy(self.a, self.order, is_lower=True), diagonal**0.5
         # The check is of the matrix with ones on its diagonal, so that it sees rows in any units.
-        x = probes(arithmetic, factor, len(factor)) / roots
+        x = probes(arithmetic, len(factor)) / roots
         expected = arithmetic.probed(factor, x) + arithmetic.probed(factor.T, x) - diagonal * x
         if is_graded := float(diagonal.max()) > _MOST_SPREAD * least:
             factor /= roots
@@ -58,14 +61,18 @@ def _require_positive(least: float) -> None:
         raise RejectedError("ours did not find it positive definite")
 
 
+def _block_side(arithmetic: Arithmetic) -> int:
+    return _BLOCK_IN_SLOW_FP64 if arithmetic.dtype == F64 and arithmetic.rates.has_slow_fp64 else _BLOCK
+
+
 def _factor_in_place(arithmetic: Arithmetic, a: Any) -> None:
-    routines, n, side = arithmetic.routines, len(a), block_side(arithmetic)
+    n, side = len(a), _block_side(arithmetic)
     for done, rest in halving(0, n, side):
-        if rest is not None:
+        if rest:
             for strip in strips(rest, n, side):
                 arithmetic.subtract(a[strip.start :, strip], a[strip.start :, done], a[strip, done].T)
             continue
-        a[max(done.start - strip_width(n, side), 0) : done.start, done] = 0  # the strips have reached that far up
-        a[done, done] = block = routines.cholesky(a[done, done])
+        a[max(done.start + side - strip_width(n, side), 0) : done.start, done] = 0  # strips have reached that far up
+        arithmetic.cholesky(a[done, done])
         if done.stop < n:
-            a[done.stop :, done] = routines.solve_triangular(block, a[done.stop :, done].T, is_lower=True).T
+            triangular.solve_in_place(arithmetic, a[done, done], a[done.stop :, done].T, is_lower=True)

@@ -1,12 +1,13 @@
-"""The QR factorization of a tall matrix from the Cholesky factor of its Gram matrix, which is formed in FP64.
+"""The QR factorization of a tall matrix from the Cholesky factor of its Gram matrix.
 
-One pass leaves Q as far from orthogonal as the matrix was badly conditioned, so such a matrix gets further passes.
+One pass leaves Q as far from orthogonal as the matrix was badly conditioned, so such a matrix gets further passes. The
+Gram matrix is formed in FP64. Where that is slow, a float32 matrix first tries its own type.
 """
 
 import math
 from typing import Any, NamedTuple
 
-from ..dtypes import F64, unit_roundoff
+from ..dtypes import F32, F64, unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic, Sums
 from .base import RejectedError, Times
@@ -14,11 +15,12 @@ from .checks import PROBES, norm, probes, require_small
 from .routines import Order
 
 # A pass's growth is how much the inverse factor enlarges roundings, by the root mean square over unit columns.
-# Up to the first, that pass is the last. Past the second, the Gram matrix has lost its smallest eigenvalues.
-_LAST_GROWTH, _MOST_GROWTH = 2, 3e6
+# Up to the first, that pass is the last. Past the others, a Gram matrix has lost its smallest eigenvalues.
+_LAST_GROWTH, _MOST_GROWTH, _MOST_NARROW_GROWTH = 2, 3e6, 200
 _SHIFT = 30  # in roundings of the Gram matrix's trace
 _MOST_PASSES = 4
-_PASS_LAUNCHES, _CHECK_LAUNCHES, _CHECK_PASSES = 60, 60, 4
+_GRAM_TERMS = 4096  # a longer sum is added in parts, and has no more error
+_PASS_LAUNCHES, _CHECK_LAUNCHES, _CHECK_PASSES = 100, 130, 4
 
 
 class Orthogonalized(NamedTuple):
@@ -32,7 +34,7 @@ class Orthogonalized(NamedTuple):
         """`small` is None for Q itself."""
         factor = self.inverse if small is None else arithmetic.product(self.inverse, small)
         factor = arithmetic.routines.arrays.cast(factor, arithmetic.dtype)
-        result, x = arithmetic.product(self.tall, factor, order, Sums.UNBIASED), probes(arithmetic, factor, len(factor))
+        result, x = arithmetic.product(self.tall, factor, order, Sums.UNBIASED), probes(arithmetic, len(factor))
         expected = arithmetic.probed(self.tall, arithmetic.probed(factor, x))
         residual = norm(arithmetic, arithmetic.probed(result, x) - expected)
         require_small(arithmetic, residual, norm(arithmetic, expected), len(factor))
@@ -47,7 +49,10 @@ def times(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Times:
 
 def _passes_us(arithmetic: Arithmetic, m: int, n: int, forms_q: bool, passes: int) -> float:
     small = costs.cholesky_us(arithmetic, n) + costs.solving_us(arithmetic, n, n)
-    each = arithmetic.time_us(n, n, m, Sums.WIDE) + small + costs.launches_us(arithmetic, _PASS_LAUNCHES)
+    gram = arithmetic.time_us(n, n, m, Sums.WIDE)
+    if _tries_narrow(arithmetic):  # and one pass in four is done again
+        gram = gram / 4 + arithmetic.time_us(n, n, m, Sums.UNBIASED)
+    each = gram + small + costs.launches_us(arithmetic, _PASS_LAUNCHES)
     check = costs.reading_us(arithmetic, _CHECK_PASSES * m * n) + costs.launches_us(arithmetic, _CHECK_LAUNCHES)
     last = check + forms_q * (check / 2 + arithmetic.time_us(m, n, n, Sums.UNBIASED))
     return passes * each + (passes - 1) * triangular.solving_us(arithmetic, n, m) + last
@@ -59,9 +64,7 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
     for passes in range(1, _MOST_PASSES + 1):
         if passes > 2 and _passes_us(arithmetic, m, n, forms_q, passes) > theirs:
             break
-        gram = arithmetic.product(tall.T, tall, sums=Sums.WIDE)
-        lengths = gram.diagonal() ** 0.5
-        lower, inverse, growth = _factored(arithmetic, gram / lengths / lengths[:, None])
+        lengths, lower, inverse, growth = _factored(arithmetic, tall)
         factor, scales = lower.T * lengths, 1 / lengths[:, None] if scales is None else scales
         if growth > _LAST_GROWTH:  # the next pass starts from just the factor that this one has used
             factor = routines.arrays.cast(narrow := routines.arrays.cast(factor, arithmetic.dtype), F64)
@@ -69,21 +72,30 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
         if growth <= _LAST_GROWTH:
             return _checked(arithmetic, a, Orthogonalized(tall, inverse.T / lengths[:, None], r), scales)
         # Multiplying by this inverse would not be backward stable.
-        tall = routines.copy(a, routines.order_of(a)) if tall is a else tall
+        tall = arithmetic.copy(a, routines.order_of(a)) if tall is a else tall
         triangular.solve_in_place(arithmetic, narrow.T, tall.T, is_lower=True)
     raise RejectedError("its columns are too nearly dependent for ours")
 
 
-def _factored(arithmetic: Arithmetic, gram: Any) -> tuple[Any, Any, float]:
-    """The lower factor of a Gram matrix whose diagonal is all ones, its inverse and its growth."""
-    routines, n = arithmetic.routines, len(gram)
-    identity = routines.eye(gram)
-    for shift in (0, _SHIFT * n * unit_roundoff(F64)):
-        lower = routines.cholesky(gram + shift * identity if shift else gram)
-        inverse = routines.tril(routines.solve_triangular(lower, identity, is_lower=True))
+def _tries_narrow(arithmetic: Arithmetic) -> bool:
+    return arithmetic.dtype == F32 and arithmetic.rates.has_slow_fp64
+
+
+def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
+    """The columns' lengths; and of unit columns the Gram matrix's lower factor, its inverse and its growth."""
+    routines, n = arithmetic.routines, tall.shape[1]
+    narrow = [(Sums.UNBIASED, 0.0, _MOST_NARROW_GROWTH)] * _tries_narrow(arithmetic)
+    wide = [(Sums.WIDE, shift, _MOST_GROWTH) for shift in (0, _SHIFT * n * unit_roundoff(F64))]
+    for sums, shift, most_growth in (*narrow, *wide):
+        if not shift:
+            gram = routines.arrays.cast(arithmetic.product(tall.T, tall, sums=sums), F64)
+            lengths, identity = gram.diagonal() ** 0.5, routines.eye(gram)
+            gram = gram / lengths / lengths[:, None]
+        arithmetic.cholesky(lower := gram + shift * identity)
+        inverse = routines.solve_triangular(lower, identity, is_lower=True)
         growth = norm(arithmetic, inverse) / math.sqrt(n)
-        if growth < _MOST_GROWTH and float(lower.diagonal().min()) > 0:
-            return lower, inverse, growth
+        if growth < most_growth and float(lower.diagonal().min()) > 0:
+            return lengths, lower, inverse, growth
     raise RejectedError("ours met a column of zeros, or values that are not finite")
 
 
@@ -94,7 +106,7 @@ def _checked(arithmetic: Arithmetic, a: Any, found: Orthogonalized, scales: Any)
     def q_times(x: Any) -> Any:
         return arithmetic.probed(found.tall, arrays.cast(arithmetic.probed(found.inverse, x), arithmetic.dtype))
 
-    x = arrays.cast(probes(arithmetic, a, n), F64)
+    x = arrays.cast(probes(arithmetic, n), F64)
     scaled = arrays.cast(x * scales, arithmetic.dtype)
     expected = arithmetic.probed(a, scaled)
     residual = q_times(arithmetic.probed(found.r, arrays.cast(scaled, F64))) - expected
@@ -103,5 +115,5 @@ def _checked(arithmetic: Arithmetic, a: Any, found: Orthogonalized, scales: Any)
     changes = arithmetic.product(turned.T, turned, sums=Sums.WIDE) - arithmetic.probed(x.T, x)
     arithmetic.routines.fill_diagonal(changes, 0)
     require_small(arithmetic, norm(arithmetic, residual), norm(arithmetic, expected), n)
-    require_small(arithmetic, norm(arithmetic, changes), PROBES * math.sqrt(n), max(n, len(a) // 16))
+    require_small(arithmetic, norm(arithmetic, changes), PROBES * math.sqrt(n), max(n, min(len(a), _GRAM_TERMS)))
     return found

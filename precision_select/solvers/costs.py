@@ -1,14 +1,15 @@
 """The microseconds of a library's own routines. The constants are fitted on an H100, by `python -m bench.solvers`."""
 
+from ..dtypes import F64
 from ..precisions import native_precision
 from .arithmetic import Arithmetic
 
 # Each column waits for the one before it, which a faster card does not help.
-_CHOLESKY_COLUMN_US, _SOLVING_COLUMN_US, _QR_COLUMN_US, _LU_COLUMN_US = 0.45, 0.2, 5, 2.5
-# Of the rate of the card's products.
-_SOLVING_SHARE, _QR_SHARE = 0.8, 0.5
-# A panel of Householder's method is read again for each of its columns.
-_QR_PASSES = 40
+_CHOLESKY_COLUMN_US, _SOLVING_COLUMN_US, _QR_COLUMN_US, _LU_COLUMN_US = 0.4, 0.21, 4.5, 2.5
+_SOLVING_VALUE_US = 6e-5  # for each value of a solution, in the library's small blocks
+# For each value of a column of Householder's method, and further for its first so many.
+_QR_VALUE_US, _QR_FIRST_VALUES_US, _QR_FIRST_VALUES = 1.6e-4, 5.5e-4, 20_000
+_SUBSTITUTION_SHARE, _SUBSTITUTION_LAUNCHES = 0.35, 5  # of the rate of the card's products; the least that one takes
 
 
 def arithmetic_us(arithmetic: Arithmetic, multiplications: float) -> float:
@@ -24,19 +25,31 @@ def launches_us(arithmetic: Arithmetic, count: float) -> float:
 
 
 def cholesky_us(arithmetic: Arithmetic, n: int) -> float:
-    return _CHOLESKY_COLUMN_US * n + arithmetic_us(arithmetic, n**3 / 6) + reading_us(arithmetic, 4 * n * n)
+    """Of a block."""
+    return _CHOLESKY_COLUMN_US * n + arithmetic_us(arithmetic, n**3 / 6)
+
+
+def whole_cholesky_us(arithmetic: Arithmetic, n: int) -> float:
+    waiting = arithmetic.routines.cholesky_column_us * n
+    return waiting + arithmetic_us(arithmetic, n**3 / 6) + reading_us(arithmetic, 5 * n * n)
 
 
 def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
     """A triangular system."""
-    work = arithmetic_us(arithmetic, n * n * columns / 2) / _SOLVING_SHARE
-    return _SOLVING_COLUMN_US * n + work + reading_us(arithmetic, n * n / 2 + 2 * n * columns)
+    return max(_SOLVING_COLUMN_US, _SOLVING_VALUE_US * columns) * n + arithmetic_us(arithmetic, n * n * columns / 2)
+
+
+def substitution_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
+    """This one is our own kernel."""
+    share = 1 if arithmetic.dtype == F64 and arithmetic.rates.has_slow_fp64 else _SUBSTITUTION_SHARE
+    work = arithmetic_us(arithmetic, n * n * columns / 2) / share + reading_us(arithmetic, 2 * n * columns)
+    return max(work, launches_us(arithmetic, _SUBSTITUTION_LAUNCHES))
 
 
 def qr_us(arithmetic: Arithmetic, m: int, n: int) -> float:
     """With Q. R alone takes about half of it."""
-    work = arithmetic_us(arithmetic, 2 * m * n * n - 2 * n**3 / 3) / _QR_SHARE
-    return _QR_COLUMN_US * n + work + reading_us(arithmetic, _QR_PASSES * m * n)
+    column = _QR_COLUMN_US + _QR_VALUE_US * m + _QR_FIRST_VALUES_US * min(m, _QR_FIRST_VALUES)
+    return column * n + arithmetic_us(arithmetic, 2 * m * n * n - 2 * n**3 / 3)
 
 
 def lu_latency_us(n: int) -> float:

@@ -47,7 +47,7 @@ class RefinedSolve(Factorization):
         routines, a, b, n = arithmetic.routines, self.a, self.b, len(self.a)
         # Rows and columns are scaled to a like size. So they fit FP32, and the test also sees those in small units.
         size, of_rows = abs(a).sum(1).max(), 1 / routines.largest(a, 1)[:, None]
-        narrow = routines.copy(a * of_rows, "F", F32)
+        narrow = arithmetic.copy(a * of_rows, "F", F32)
         of_columns = 1 / routines.largest(narrow, 0)
         narrow *= of_columns
         scaled_size, of_columns = abs(narrow).sum(1).max(), routines.arrays.cast(of_columns, F64)[:, None]
@@ -61,8 +61,8 @@ class RefinedSolve(Factorization):
         for steps in range(1, _MOST_STEPS + 1):
             residual = residual * of_rows
             unit = routines.largest(residual, 0) + _TINY
-            step = routines.lu_solve(factors, routines.copy(residual / unit, "F", F32)) * unit * of_columns
-            x, residual = step if x is None else x + step, routines.copy(b, "F")
+            step = routines.lu_solve(factors, arithmetic.copy(residual / unit, "F", F32)) * unit * of_columns
+            x, residual = step if x is None else x + step, arithmetic.copy(b, "F")
             arithmetic.subtract(residual, a, x)
             plain, scaled = roundings(residual, x, size), roundings(residual * of_rows, x / of_columns, scaled_size)
             found = max(float(plain), float(scaled)) if math.isfinite(float(plain + scaled)) else math.inf
@@ -72,4 +72,4 @@ class RefinedSolve(Factorization):
             least = found
         if not found <= math.sqrt(n):
             raise RejectedError("FP32 factors did not lead ours to FP64's accuracy")
-        return routines.in_order(x, "F")
+        return arithmetic.in_order(x, "F")

@@ -14,6 +14,7 @@ class Routines(ABC):
     """A library's own functions. Its arrays also have to be sliced, broadcast and summed as NumPy's are."""
 
     arrays: Library
+    cholesky_column_us: float  # what each column of its own Cholesky factorization waits for the one before
 
     @abstractmethod
     def is_plain(self, array: Any) -> bool:
@@ -26,9 +27,6 @@ class Routines(ABC):
     def eye(self, like: Any) -> Any: ...
 
     @abstractmethod
-    def tril(self, a: Any) -> Any: ...
-
-    @abstractmethod
     def fill_diagonal(self, a: Any, value: float) -> None: ...
 
     @abstractmethod
@@ -37,7 +35,10 @@ class Routines(ABC):
 
     @abstractmethod
     def cholesky(self, a: Any) -> Any:
-        """It reads the lower triangle. It raises nothing for a matrix that is not positive definite."""
+        """It may overwrite `a`, which is in Fortran's order. It raises nothing if that is not positive definite.
+
+        Only the lower triangles count, of `a` and of the result.
+        """
 
     @abstractmethod
     def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any: ...
@@ -59,15 +60,6 @@ class Routines(ABC):
     @abstractmethod
     def singular_values(self, a: Any) -> Any: ...
 
-    def copy(self, a: Any, order: Order, dtype: DType | None = None) -> Any:
-        copy = self.empty(a, a.shape, order, dtype)
-        copy[...] = a
-        return copy
-
     def order_of(self, a: Any) -> Order:
         down, across = map(abs, self.arrays.strides(a))
         return "F" if down < across else "C"
-
-    def in_order(self, a: Any, order: Order) -> Any:
-        """For an array that has no gaps."""
-        return a if self.order_of(a) == order else self.copy(a, order)

@@ -30,7 +30,7 @@ class Qr(Factorization):
 
     def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         found = cholesky_qr.orthogonalized(arithmetic, self.a, self.forms_q)
-        r = arithmetic.routines.copy(found.r, "F", arithmetic.dtype)
+        r = arithmetic.copy(found.r, "F", arithmetic.dtype)
         _require_finite(arithmetic, r)
         return found.q_times(arithmetic, None, "F") if self.forms_q else None, r
 
@@ -56,7 +56,7 @@ class Svd(Factorization):
             return routines.arrays.cast(small[1], dtype) if small else routines.singular_values(r)
         u, values, vt = small or routines.svd(r)
         u = found.q_times(arithmetic, routines.arrays.cast(u, F64), self.orders[0])
-        return u, routines.arrays.cast(values, dtype), routines.copy(vt, self.orders[1], dtype)
+        return u, routines.arrays.cast(values, dtype), arithmetic.copy(vt, self.orders[1], dtype)
 
 
 @dataclass
@@ -75,7 +75,7 @@ class LeastSquares(Factorization):
         if float((r.diagonal() / routines.largest(r, 0)).min()) < 100 * unit_roundoff(arithmetic.dtype):
             raise RejectedError("its columns are too nearly dependent for ours")
         projected = arithmetic.product(inverse.T, arithmetic.product(tall.T, self.b, sums=Sums.WIDE))
-        x = routines.copy(routines.solve_triangular(r, projected, is_lower=False), "F", arithmetic.dtype)
+        x = arithmetic.copy(routines.solve_triangular(r, projected, is_lower=False), "F", arithmetic.dtype)
         residuals = arithmetic.product(self.a, x, sums=Sums.UNBIASED)
         residuals -= self.b
         residuals *= residuals

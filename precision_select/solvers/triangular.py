@@ -8,8 +8,9 @@ from ..cuda.views import round_up
 from . import costs
 from .arithmetic import Arithmetic
 from .base import Factorization, Times
-from .blocking import Halves, block_side, halving, length, lower_copy
+from .blocking import Halves, halving, length
 from .checks import norm, probes, require_small
+from .kernels import substituted_side
 from .routines import Order
 
 _CHECK_PASSES, _CHECK_LAUNCHES = 5, 100
@@ -34,10 +35,10 @@ class TriangularSolve(Factorization):
 
     def run(self, arithmetic: Arithmetic) -> Any:
         routines, lower = arithmetic.routines, self.a if self.is_lower else self.a.T
-        lower = lower_copy(routines, lower, routines.order_of(lower))
+        lower = arithmetic.copy(lower, routines.order_of(lower), is_lower=True)
         if self.has_unit_diagonal:
             routines.fill_diagonal(lower, 1)
-        a, x = lower if self.is_lower else lower.T, routines.copy(self.b, self.order)
+        a, x = lower if self.is_lower else lower.T, arithmetic.copy(self.b, self.order)
         _checked_solve(arithmetic, a, x, self.is_lower)
         if self.and_transposed:
             _checked_solve(arithmetic, a.T, x, not self.is_lower)
@@ -49,18 +50,17 @@ def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
     return sum(
         arithmetic.time_us(length(rest), columns, length(done))
         if rest
-        else costs.solving_us(arithmetic, length(done), columns)
-        + costs.reading_us(arithmetic, 2 * length(done) * columns)
-        for done, rest in halving(0, n, block_side(arithmetic))
+        else costs.substitution_us(arithmetic, length(done), columns)
+        for done, rest in halving(0, n, substituted_side(arithmetic.dtype))
     )
 
 
 def solve_in_place(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
-    for done, rest in _steps(len(a), block_side(arithmetic), is_lower):
+    for done, rest in _steps(len(a), substituted_side(arithmetic.dtype), is_lower):
         if rest:
             arithmetic.subtract(x[rest], a[rest, done], x[done])
         else:
-            x[done] = arithmetic.routines.solve_triangular(a[done, done], x[done], is_lower)
+            arithmetic.substitute(a[done, done], x[done], is_lower)
 
 
 def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
@@ -76,11 +76,11 @@ def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
 
 def _checked_solve(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
     """`a` has zeros in its other triangle."""
-    n, mixing = len(a), probes(arithmetic, x, x.shape[1])
+    n, mixing = len(a), probes(arithmetic, x.shape[1])
     expected = arithmetic.probed(x, mixing)
     solve_in_place(arithmetic, a, x, is_lower)
     mixed = arithmetic.probed(x, mixing)
     residual = norm(arithmetic, arithmetic.probed(a, mixed) - expected)
     # A solution's terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
-    size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, x, n, seed=1)))
+    size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, n, seed=1)))
     require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), n)

@@ -36,6 +36,7 @@ from precision_select.planning.product import Product
 from precision_select.planning.residue_plans import residue_plan
 from precision_select.planning.split_plans import split_plan
 from precision_select.precisions import Guard, Method, Precision
+from precision_select.solvers.kernels import copying, substitution
 from precision_select.specs import Folding
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
@@ -105,6 +106,8 @@ def sample_kernels(capability):
     steps = [
         *residue_steps(F64),
         *steps_of_accurate_products(),
+        *(copying(dense(dtype, 99, 99), dense(F32, 99, 99).T, dtype == F32) for dtype in (F32, F64)),
+        *(substitution(dense(dtype, 99, 99), dense(dtype, 99, 99).T, True) for dtype in (F32, F64)),
         *residue_steps(C128)[:2],
         *residue_steps(C128)[-3:],
         convert_rows(c64, dense(BF16, 8, 256), layout=left),

@@ -60,6 +60,11 @@ template <class T> T value_of_thread(T own, unsigned thread) {
     __syncthreads();
     return theirs;
 }
+inline double value_of_thread(double own, unsigned thread) {
+    const auto bits = same_bits<unsigned long long>(own);
+    const unsigned long long high = value_of_thread(unsigned(bits >> 32), thread);
+    return same_bits<double>(high << 32 | value_of_thread(unsigned(bits), thread));
+}
 template <class T> T __shfl_xor_sync(unsigned, T own, unsigned mask) {
     return value_of_thread(own, threadIdx.x ^ mask);
 }

@@ -6,7 +6,7 @@ import pytest
 
 import precision_select as ps
 from precision_select.accelerating import factorizing
-from precision_select.solvers import arithmetic, base, blocking, costs
+from precision_select.solvers import arithmetic, base, cholesky, costs, triangular
 
 
 class Linalg:
@@ -97,8 +97,8 @@ class Linalg:
 @pytest.fixture
 def eager_cards(monkeypatch, slow_h100, slow_card):
     """By type, a card on which even small matrices are ours, in small blocks and tiles, with our own products."""
-    monkeypatch.setattr(blocking, "BLOCK", 64)
-    monkeypatch.setattr(blocking, "BLOCK_IN_SLOW_FP64", 64)
+    monkeypatch.setattr(cholesky, "_block_side", lambda arithmetic: 96)
+    monkeypatch.setattr(triangular, "substituted_side", lambda dtype: 64)
     monkeypatch.setattr(base, "_CLEAR_GAIN", 0)
     monkeypatch.setattr(arithmetic, "_LEAST_TILE", 128)
     monkeypatch.setattr(factorizing, "_LEAST_ROOM", 0)

@@ -37,6 +37,14 @@ def test_qr(linalg, name, dtype):
     assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and is_factorization(a, q, r)
 
 
+@pytest.mark.parametrize("name", ["normal", "graded columns", "condition 1e3", "condition 1e6"])
+def test_float32_where_fp64_is_slow(linalg, name):
+    linalg.cards["f"] = linalg.cards["d"]
+    q, r = linalg.qr(a := MATRICES[name]().astype("f"))
+    assert linalg.ran and is_factorization(a, q, r)
+    assert linalg.row["precision"] == "split_f64" or name != "condition 1e6"
+
+
 def deficient(kind):
     a = conditioned(M, N, 1e20 if kind == "condition 1e20" else 10)
     a[:, 50] = {"a zero column": 0, "a repeated column": a[:, 3], "a NaN": np.nan, "an infinity": np.inf}.get(

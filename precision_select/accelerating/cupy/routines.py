@@ -19,6 +19,8 @@ def _scipy_linalg() -> Any:
 
 
 class CupyRoutines(Routines):
+    cholesky_column_us = 1.05
+
     def __init__(self) -> None:
         self.arrays = cupy_library()
 
@@ -31,9 +33,6 @@ class CupyRoutines(Routines):
     def eye(self, like: Any) -> Any:
         return cupy.eye(len(like), dtype=like.dtype, order="F")
 
-    def tril(self, a: Any) -> Any:
-        return cupy.tril(a)
-
     def fill_diagonal(self, a: Any, value: float) -> None:
         a.diagonal()[...] = value
 
@@ -41,10 +40,14 @@ class CupyRoutines(Routines):
         return abs(a).max(axis)
 
     def cholesky(self, a: Any) -> Any:
-        import cupyx
-
-        with cupyx.errstate(linalg="ignore"):
-            return cupy.linalg.cholesky(a)
+        """`cupy.linalg.cholesky` asks cuSOLVER for the upper factor, which takes it half as long again."""
+        cusolver, handle, n = cupy.cuda.cusolver, cupy.cuda.device.get_cusolver_handle(), len(a)
+        name = "dpotrf" if a.dtype == cupy.float64 else "spotrf"
+        matrix = handle, cupy.cuda.cublas.CUBLAS_FILL_MODE_LOWER, n, a.data.ptr, n
+        size = getattr(cusolver, f"{name}_bufferSize")(*matrix)
+        workspace, info = cupy.empty(size, a.dtype), cupy.empty(1, cupy.int32)
+        getattr(cusolver, name)(*matrix, workspace.data.ptr, size, info.data.ptr)
+        return a
 
     def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any:
         return _scipy_linalg().solve_triangular(a, b, lower=is_lower)

@@ -77,7 +77,7 @@ class _TriangularSolve(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, solve: TriangularSolve, attempts: Attempts) -> Any:
         ctx.solve, ctx.attempts = dataclasses.replace(solve, a=None, b=None), attempts
-        x = attempts.arithmetic.routines.in_order(_solved(attempts, solve), solve.order)
+        x = attempts.arithmetic.in_order(_solved(attempts, solve), solve.order)
         ctx.save_for_backward(a, x)
         return x
 

@@ -12,7 +12,7 @@ from ...solvers.routines import Order, Routines
 
 
 class TorchRoutines(Routines):
-    arrays = TORCH
+    arrays, cholesky_column_us = TORCH, 0.45
 
     def is_plain(self, array: Any) -> bool:
         is_dense = type(array) in PLAIN_TENSORS and array.layout is torch.strided and not array.is_nested
@@ -25,9 +25,6 @@ class TorchRoutines(Routines):
     def eye(self, like: Any) -> Any:
         return torch.eye(len(like), dtype=like.dtype, device=like.device).T
 
-    def tril(self, a: Any) -> Any:
-        return a.tril() if self.order_of(a) == "C" else a.T.triu().T
-
     def fill_diagonal(self, a: Any, value: float) -> None:
         a.diagonal().fill_(value)
 
@@ -38,10 +35,7 @@ class TorchRoutines(Routines):
         return torch.linalg.cholesky_ex(a).L
 
     def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any:
-        if self.order_of(b) == "F":
-            return torch.linalg.solve_triangular(a, b, upper=not is_lower)
-        # Its result is always in Fortran's order, so this saves two transposing copies.
-        return torch.linalg.solve_triangular(a.T, b.T, upper=is_lower, left=False).T
+        return torch.linalg.solve_triangular(a, b, upper=not is_lower)
 
     def lu_factor(self, a: Any) -> Any:
         return torch.linalg.lu_factor_ex(a)[:2]

@@ -1,0 +1,77 @@
+"""Two kernels of ours that work on parts of a matrix where they lie.
+
+The libraries first copy such parts, slowly, and their triangular solves of small blocks leave most of the card idle.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..arrays.base import Library, SignatureKey, parse_signature
+from ..backends.bound_plans import BoundPlan
+from ..backends.resources import resources_of
+from ..caches import KIB, cached
+from ..cuda.launches import Extent, Launch, launch, type_name
+from ..cuda.views import Slot, View, ceil_div
+from ..dtypes import DType
+from ..planning.plan import Plan
+from ..weights.device_views import stored_view
+
+
+def substituted_side(dtype: DType) -> int:
+    """The most rows that `substitution` takes. A panel of 32 columns then fills 32 KiB of shared memory."""
+    return KIB // dtype.itemsize
+
+
+def copying(source: View, target: View, is_lower: bool) -> Launch:
+    side = 64 if max(source.dtype.itemsize, target.dtype.itemsize) == 4 else 32
+    down, across = (ceil_div(size, side) for size in source.shape)
+    return launch(
+        "copy_matrix",
+        grid=Extent(down * across),
+        shape=source.shape,
+        views={"FROM": source, "TO": target},
+        settings={"tiles_down": down},
+        macros={
+            "SOURCE": type_name(source.dtype),
+            "TARGET": type_name(target.dtype),
+            "SIDE": side,
+            "FROM_ALONG_ROWS": int(source.runs_along_rows),
+            "TO_ALONG_ROWS": int(target.runs_along_rows),
+            "LOWER": int(is_lower),
+        },
+    )
+
+
+def substitution(a: View, x: View, is_lower: bool) -> Launch:
+    if not is_lower:  # read from its end, it is lower
+        a, x = _reversed(_reversed(a).T).T, _reversed(x)
+    return launch(
+        "substitute",
+        grid=Extent(ceil_div(x.columns, 32)),
+        shape=x.shape,
+        views={"A": a, "X": x},
+        settings={"n": a.rows},
+        macros={
+            "TYPE": type_name(a.dtype),
+            "SIDE": substituted_side(a.dtype),
+            "A_ALONG_ROWS": int(a.runs_along_rows),
+            "X_ALONG_ROWS": int(x.runs_along_rows),
+        },
+    )
+
+
+def _reversed(view: View) -> View:
+    down, across = view.strides
+    return view._replace(strides=(-down, across), offset=view.offset + (view.rows - 1) * down)
+
+
+def run_kernel(make: Callable[[View, View, bool], Launch], arrays: Library, a: Any, out: Any, is_lower: bool) -> None:
+    (of_a, a_at), (of_out, out_at) = arrays.describe(a), arrays.describe(out)
+    _bound(make, of_a, of_out, is_lower).run(arrays, {Slot.A: a_at, Slot.OUT: out_at})
+
+
+@cached(2 * KIB)
+def _bound(make: Callable[[View, View, bool], Launch], a: SignatureKey, out: SignatureKey, is_lower: bool) -> BoundPlan:
+    of_a, of_out = parse_signature(a), parse_signature(out)
+    step = make(stored_view(Slot.A, of_a), stored_view(Slot.OUT, of_out), is_lower)
+    return BoundPlan(Plan((step,)), resources_of(of_out.device))
