@@ -107,7 +107,7 @@ def estimates() -> Iterator[list[Any]]:
     for card in ("RTX 3090", "RTX 4090", "RTX 5080", "RTX 5090"):
         choosers = (
             chooser_for(problem, NO_DEVICE, checked_options(snapshot(), Keywords(precision=name, gpu=card)))
-            for name in ("split_f64", "f64")
+            for name in ("accurate", "f64")
         )
         ours, native = (x.estimates.time_us(x.decide()[0]._method, 8192) for x in choosers)
         yield [card, f"{2e-6 * 8192**3 / ours:.0f}", f"{native / ours:.0f}"]
@@ -116,7 +116,7 @@ def estimates() -> Iterator[list[Any]]:
 def main() -> None:
     header = ["Product", "Request", "Ran in", "Ours", "CuPy", "Gain: `a @ b`, `a @ b.T`", "cuBLAS's emulation"]
     print_table("Float64 and complex, µs", header, rows())
-    print_table("The cost model's estimates for 8192³", ["Card", "TFLOP/s", "Gain over native FP64"], estimates())
+    print_table("Estimates for `accurate`, 8192³", ["Card", "TFLOP/s", "Gain over native FP64"], estimates())
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ SIZES = [
     ),
     *(
         (f"QR, {m} x {n}, {str(dtype)[6:]}, condition {condition:.0e}", QR, partial(tall, m, n, dtype, condition))
-        for m, n in ((2048, 64), (2048, 512), (20_000, 128), (1_000_000, 32), (30_001, 301), (8192, 4096))
+        for m, n in ((2048, 64), (2048, 512), (20_000, 128), (1_000_000, 32), (30_001, 301), (16384, 2048))
         for dtype, condition in ((F32, 1), (F32, 1e9), (F64, 1e5), (F64, 1e18))
     ),
 ]

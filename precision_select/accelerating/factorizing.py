@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.resources import resources_of
 from ..caches import KIB, Cache
 from ..dtypes import F32, F64, find_dtype
+from ..hardware.devices import inventory
 from ..policies.problem import Decision
 from ..policies.requirements import strongest
 from ..precisions import TRAITS, Precision, native_precision
@@ -28,7 +30,7 @@ from .verdicts import Verdict
 
 # After a failure at a site, so many of its calls go straight to the library. The try then costs under 2% in all.
 _PAUSED_CALLS = 64
-_LEAST_SIDE, _LEAST_VALUES = 16, 2**16  # no card gains on a matrix under either
+_LEAST_VALUES = 2**20  # on fewer, no card gains
 _LEAST_ROOM = 2**25  # bytes
 _pauses = Cache(KIB // 2)
 
@@ -41,7 +43,7 @@ class Task(NamedTuple):
     as_theirs: Function = lambda result: result  # it gives our result the form of the library's
 
 
-class Call(NamedTuple):
+class SolverCall(NamedTuple):
     task: Task | None  # None if only the library knows these arguments
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
@@ -52,10 +54,11 @@ class Attempts:
 
     def __init__(self, name: str, caller: Caller, routines: Routines, arrays: Sequence[Any]) -> None:
         self.name, self.caller = name, caller
-        device = routines.arrays.parse(routines.arrays.outline(arrays[0])).device
         dtype = F64 if arrays[0].itemsize == F64.itemsize else F32
-        room = max(_LEAST_ROOM, *(x.nbytes for x in arrays))
-        self.arithmetic = Arithmetic(routines, dtype, device, without_rules(caller.settings), room)
+        room = max(_LEAST_ROOM, *(3 * x.nbytes // 4 for x in arrays))  # a copy of a matrix may be held beside it
+        self.arithmetic = Arithmetic(
+            routines, dtype, routines.device_of(arrays[0]), without_rules(caller.settings), room
+        )
 
     def run_if_faster(self, task: Task, theirs: Callable[[], Any]) -> Any:
         return self.run(task, theirs) if task.factorization.times(self.arithmetic).is_gain else self.leave(task, theirs)
@@ -126,11 +129,13 @@ class Factorizer:
         places = list(places)
         name = places[0].rpartition(":")[2]
 
-        def described(*arguments: Any, **keywords: Any) -> Call:
+        def described(*arguments: Any, **keywords: Any) -> SolverCall:
             arrays = [x for x in (*arguments, *keywords.values()) if hasattr(x, "shape")]
-            with contextlib.suppress(TypeError):
-                return Call(describe(*arguments, **keywords) if self._takes(arrays) else None, arguments, keywords)
-            return Call(None, arguments, keywords)
+            with contextlib.suppress(TypeError, AttributeError):  # other parameters, or a list for an array
+                return SolverCall(
+                    describe(*arguments, **keywords) if self._takes(arrays) else None, arguments, keywords
+                )
+            return SolverCall(None, arguments, keywords)
 
         return Operation(places, described, functools.partial(self._decide, name), is_negligible=_is_negligible)
 
@@ -152,11 +157,13 @@ class Factorizer:
         alike = all(x.dtype == first.dtype and x.device == first.device and x.ndim in (1, 2) for x in arrays)
         return alike and find_dtype(first.dtype) in (F32, F64) and all(0 not in x.shape for x in arrays)
 
-    def _decide(self, name: str, caller: Caller, call: Call) -> Verdict:
+    def _decide(self, name: str, caller: Caller, call: SolverCall) -> Verdict:
         if call.task is None:
             return librarys_own(name)
         if cause := _switched_off_by(caller.options):
             return librarys_own(name, cause)
+        if self._routines.device_of(call.task.arrays[0]) is not None and not inventory().can_run:
+            return librarys_own(name, "ours needs CuPy")
         attempts = Attempts(name, caller, self._routines, call.task.arrays)
         if attempts.arithmetic.gpu is None:
             return librarys_own(name)
@@ -165,12 +172,10 @@ class Factorizer:
 
 def _is_negligible(arguments: tuple[Any, ...]) -> bool:
     try:
-        rows, columns = arguments[0].shape
+        values = math.prod(arguments[0].shape) + (math.prod(getattr(arguments[1], "shape", ())) if arguments[1:] else 0)
+        return arguments[0].ndim != 2 or (type(values) is int and values < _LEAST_VALUES)
     except (AttributeError, IndexError, RuntimeError):  # keywords, lists and nested tensors
         return False
-    except ValueError:  # a batch
-        return True
-    return type(rows) is type(columns) is int and (min(rows, columns) < _LEAST_SIDE or rows * columns < _LEAST_VALUES)
 
 
 def _switched_off_by(options: Options) -> str | None:
@@ -183,4 +188,4 @@ def _switched_off_by(options: Options) -> str | None:
 
 def is_system(a: Any, b: Any) -> bool:
     """Whether `a` is square, and `b` is a matrix of right-hand sides for it."""
-    return b.ndim == 2 and a.shape[0] == a.shape[1] == b.shape[0]
+    return a.ndim == b.ndim == 2 and a.shape[0] == a.shape[1] == b.shape[0]

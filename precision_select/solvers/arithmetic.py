@@ -28,7 +28,7 @@ _CLEAR_GAIN = 1.1
 _LEAST_TILE = 256
 _TILE_LAUNCHES = 7  # the host's time for one, its slices included
 # Tensor cores truncate as they add, so a longer piece would shrink a sum by more than FP32's own error.
-_SPLIT_PIECE = 2048
+_SPLIT_PIECE = 1024
 _LONGEST_NATIVE_SUM = 8192  # where a sum of squares must stay within a few roundings
 
 

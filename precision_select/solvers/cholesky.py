@@ -12,7 +12,7 @@ from .checks import norm, probes, require_small
 from .routines import Order
 
 # The side of a block that the library gets. Where FP64 is slow, its share of the arithmetic has to be small.
-_BLOCK, _BLOCK_IN_SLOW_FP64 = 1024, 512
+_BLOCK, _BLOCK_IN_SLOW_FP64 = 2048, 512
 _CHECK_PASSES, _CHECK_LAUNCHES = 8, 130
 # A product fits its range to its largest rows, so a matrix whose diagonal is spread further is scaled first.
 _MOST_SPREAD = 1e4

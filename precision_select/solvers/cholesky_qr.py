@@ -18,7 +18,8 @@ from .routines import Order
 # Up to the first, that pass is the last. Past the others, a Gram matrix has lost its smallest eigenvalues.
 _LAST_GROWTH, _MOST_GROWTH, _MOST_NARROW_GROWTH = 2, 3e6, 200
 _SHIFT = 30  # in roundings of the Gram matrix's trace
-_MOST_PASSES = 4
+_MOST_PASSES, _MARGIN = 4, 1.3  # a third or fourth must be estimated so far under the library's time
+_HELD, _LEAST_ROOM = 6, 2**25  # small matrices at once; bytes
 _GRAM_TERMS = 4096  # a longer sum is added in parts, and has no more error
 _PASS_LAUNCHES, _CHECK_LAUNCHES, _CHECK_PASSES = 100, 130, 4
 
@@ -44,7 +45,10 @@ class Orthogonalized(NamedTuple):
 def times(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Times:
     """Ours is for two passes, as most data needs."""
     m, n = a.shape
-    return Times(costs.qr_us(arithmetic, m, n) / (1 if forms_q else 2), _passes_us(arithmetic, m, n, forms_q, 2))
+    # Its small matrices have to fit beside a copy of `a`. Until Q is formed, they can take the room of that too.
+    fits = _HELD * n * n * F64.itemsize <= max((1 + forms_q) * a.nbytes, _LEAST_ROOM)
+    ours = _passes_us(arithmetic, m, n, forms_q, 2) if fits else math.inf
+    return Times(costs.qr_us(arithmetic, m, n) / (1 if forms_q else 2), ours)
 
 
 def _passes_us(arithmetic: Arithmetic, m: int, n: int, forms_q: bool, passes: int) -> float:
@@ -62,7 +66,7 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
     routines, (m, n) = arithmetic.routines, a.shape
     theirs, tall, r, scales = times(arithmetic, a, forms_q).theirs, a, None, None
     for passes in range(1, _MOST_PASSES + 1):
-        if passes > 2 and _passes_us(arithmetic, m, n, forms_q, passes) > theirs:
+        if passes > 2 and _MARGIN * _passes_us(arithmetic, m, n, forms_q, passes) > theirs:
             break
         lengths, lower, inverse, growth = _factored(arithmetic, tall)
         factor, scales = lower.T * lengths, 1 / lengths[:, None] if scales is None else scales
@@ -71,7 +75,7 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
         r = factor if r is None else arithmetic.product(factor, r)
         if growth <= _LAST_GROWTH:
             return _checked(arithmetic, a, Orthogonalized(tall, inverse.T / lengths[:, None], r), scales)
-        # Multiplying by this inverse would not be backward stable.
+        del lower, inverse, factor  # multiplying by this inverse would not be backward stable
         tall = arithmetic.copy(a, routines.order_of(a)) if tall is a else tall
         triangular.solve_in_place(arithmetic, narrow.T, tall.T, is_lower=True)
     raise RejectedError("its columns are too nearly dependent for ours")
@@ -89,13 +93,16 @@ def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
     for sums, shift, most_growth in (*narrow, *wide):
         if not shift:
             gram = routines.arrays.cast(arithmetic.product(tall.T, tall, sums=sums), F64)
-            lengths, identity = gram.diagonal() ** 0.5, routines.eye(gram)
-            gram = gram / lengths / lengths[:, None]
-        arithmetic.cholesky(lower := gram + shift * identity)
-        inverse = routines.solve_triangular(lower, identity, is_lower=True)
+            lengths = gram.diagonal() ** 0.5
+            gram /= lengths
+            gram /= lengths[:, None]
+        routines.fill_diagonal(gram, 1 + shift)
+        arithmetic.cholesky(lower := arithmetic.copy(gram, "F"))
+        inverse = routines.solve_triangular(lower, routines.eye(gram), is_lower=True)
         growth = norm(arithmetic, inverse) / math.sqrt(n)
         if growth < most_growth and float(lower.diagonal().min()) > 0:
             return lengths, lower, inverse, growth
+        del lower, inverse
     raise RejectedError("ours met a column of zeros, or values that are not finite")
 
 

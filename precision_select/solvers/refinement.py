@@ -57,14 +57,20 @@ class RefinedSolve(Factorization):
         def roundings(residual: Any, x: Any, size: Any) -> Any:
             return (routines.largest(residual, 0) / (routines.largest(x, 0) * size + _TINY)).max() / unit_roundoff(F64)
 
-        x, residual, least = None, b, math.inf
+        x, residual, least = routines.empty(b, b.shape, "F"), arithmetic.copy(b, "F"), math.inf
+        x[...] = 0
+        residual *= of_rows
         for steps in range(1, _MOST_STEPS + 1):
-            residual = residual * of_rows
-            unit = routines.largest(residual, 0) + _TINY
-            step = routines.lu_solve(factors, arithmetic.copy(residual / unit, "F", F32)) * unit * of_columns
-            x, residual = step if x is None else x + step, arithmetic.copy(b, "F")
+            residual /= (unit := routines.largest(residual, 0) + _TINY)
+            arithmetic.assign(residual, routines.lu_solve(factors, arithmetic.copy(residual, "F", F32)))
+            residual *= unit
+            residual *= of_columns
+            x += residual
+            arithmetic.assign(residual, b)
             arithmetic.subtract(residual, a, x)
-            plain, scaled = roundings(residual, x, size), roundings(residual * of_rows, x / of_columns, scaled_size)
+            plain = roundings(residual, x, size)
+            residual *= of_rows
+            scaled = roundings(residual, x / of_columns, scaled_size)
             found = max(float(plain), float(scaled)) if math.isfinite(float(plain + scaled)) else math.inf
             theirs, ours = self._times(arithmetic, steps + 1)
             if found <= _WANTED_ROUNDINGS or not found < least / 2 or (steps >= _USUAL_STEPS and ours > theirs):
@@ -72,4 +78,4 @@ class RefinedSolve(Factorization):
             least = found
         if not found <= math.sqrt(n):
             raise RejectedError("FP32 factors did not lead ours to FP64's accuracy")
-        return arithmetic.in_order(x, "F")
+        return x

@@ -60,6 +60,9 @@ class Routines(ABC):
     @abstractmethod
     def singular_values(self, a: Any) -> Any: ...
 
+    def device_of(self, a: Any) -> int | None:
+        return self.arrays.parse(self.arrays.outline(a)).device
+
     def order_of(self, a: Any) -> Order:
         down, across = map(abs, self.arrays.strides(a))
         return "F" if down < across else "C"

@@ -83,4 +83,4 @@ def _checked_solve(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> No
     residual = norm(arithmetic, arithmetic.probed(a, mixed) - expected)
     # A solution's terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
     size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, n, seed=1)))
-    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), n)
+    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), max(n, x.shape[1] // 16))

@@ -284,6 +284,19 @@ def test_fp64_operations_in_the_machine_code(count, tmp_path, monkeypatch):
     assert {found for found in counts if found[1]} == {("rebuild_sums", 12)}
 
 
+@pytest.mark.slow
+def test_a_certificate_adds_one_int8_product_and_no_fp64_operation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    product, method = Product(*[dense_view(Slot.A, F64, (8192, 8192))] * 3), Method(Precision.SPLIT_F64, 15, True)
+    steps = residue_plans.residue_plan(product, method, False).steps
+    gemms = [step.shape for step in steps if isinstance(step, Gemm)]
+    assert sum(x.batch * x.d.rows * x.d.columns * x.k for x in gemms) == 16 * 8192**3
+    # These two have work only for infinities, and for tiles that the certificate doubts.
+    kernels = {x.kernel for x in steps if hasattr(x, "kernel") and x.kernel.entry not in ("mend_lines", "redo_tiles")}
+    counts = {(kernel.entry, fp64_instructions(kernel)) for kernel in kernels}
+    assert {found for found in counts if found[1]} == {("rebuild_sums", 12)}
+
+
 def spec(side, dtype="f64"):
     return [ps.Spec((side, side), dtype)] * 2
 

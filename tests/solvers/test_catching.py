@@ -127,6 +127,8 @@ def test_what_is_left_to_the_library(pytorch):
         assert pytorch.gave_theirs(*found if isinstance(found, list) else [found])
     with pytorch.block("d"), pytest.raises(RuntimeError, match="square"):
         torch.linalg.cholesky(pytorch.put(tall))
+    with pytorch.block("d"), pytest.raises(TypeError, match="must be Tensor"):
+        torch.linalg.solve(pytorch.put(a), [1.0] * N)
 
 
 def test_the_host_without_a_card_and_the_programs_random_numbers_are_left_alone(eager_cards):
@@ -228,6 +230,7 @@ def test_the_cost_model_decides_by_card_and_size():
 
     assert taken("H100", "float32") == taken("RTX 4090", "float64") == {"cholesky", "triangular", "qr"}
     assert taken("H100", "float64") == taken("RTX 4090", "float32") == {"qr"}
+    assert not gains("H100", "float32", lambda new: tall.Qr(new(8192, 4096), True))  # it would take too much memory
     assert not taken("H100", "float32", 256) and not taken("RTX 4090", "float64", 256)
     solves = [(card, n) for card in ("H100", "RTX 4090") for n in (256, 8192)]
     found = [
@@ -257,3 +260,38 @@ with ps.accelerate():
 print(within is linalg.solve_triangular, within == linalg.solve_triangular)
 """
     assert run_python(code).split() == ["False", "True"]
+
+
+def large_cases(dtype):
+    def new(m, n):
+        return torch.randn(m, n, dtype=dtype, device="cuda")
+
+    def definite_on_gpu(n):
+        return torch.eye(n, dtype=dtype, device="cuda") + new(1, n).square().T / n
+
+    def ill(m, n):
+        return new(m, n) + 1000
+
+    n = 12288 if dtype is torch.float32 else 6144
+    yield torch.linalg.cholesky, [definite_on_gpu(n)]
+    yield torch.cholesky_solve, [new(8192, 4096), definite_on_gpu(8192)]
+    yield torch.linalg.qr, [ill(60_000, 512)]
+    yield torch.linalg.qr, [ill(8192, 1024)]
+    yield lambda a: torch.linalg.svd(a, False), [ill(100_000, 512)]
+    yield torch.linalg.lstsq, [ill(200_000, 512), new(200_000, 2)]
+    if dtype is torch.float64:
+        yield torch.linalg.solve, [new(6144, 6144), new(6144, 1)]
+        yield torch.linalg.solve, [new(6144, 6144), new(6144, 6144)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("card", "dtype"), [("H100", torch.float32), ("RTX 4090", torch.float64)])
+def test_extra_memory_is_at_most_twice_the_matrices(card, dtype):
+    with ps.accelerate(), ps.override(gpu=card):
+        for function, arrays in large_cases(dtype):
+            torch.cuda.reset_peak_memory_stats()
+            with ps.record() as recording:
+                found = function(*arrays)
+            extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+            assert causes(recording) == {None: 1} and extra <= 2 * sum(x.nbytes for x in arrays), recording
+            del found

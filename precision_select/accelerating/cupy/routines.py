@@ -37,7 +37,7 @@ class CupyRoutines(Routines):
         a.diagonal()[...] = value
 
     def largest(self, a: Any, axis: int) -> Any:
-        return abs(a).max(axis)
+        return cupy.maximum(a.max(axis), -a.min(axis))
 
     def cholesky(self, a: Any) -> Any:
         """`cupy.linalg.cholesky` asks cuSOLVER for the upper factor, which takes it half as long again."""

@@ -17,7 +17,7 @@ from ...runtime.settings.snapshots import restored, without_rules
 from ...solvers.base import Times
 from ...solvers.cholesky import Cholesky
 from ...solvers.triangular import TriangularSolve
-from ..factorizing import Attempts, Call, Task, uncaught
+from ..factorizing import Attempts, SolverCall, Task, uncaught
 from ..verdicts import UNSUPPORTED, Verdict
 
 
@@ -35,7 +35,7 @@ def with_gradients(attempts: Attempts, task: Task) -> Verdict | None:
     return functools.partial(_cholesky if isinstance(factorization, Cholesky) else _triangular_solve, attempts)
 
 
-def _cholesky(attempts: Attempts, call: Call) -> Any:
+def _cholesky(attempts: Attempts, call: SolverCall) -> Any:
     if call.task is None:
         return UNSUPPORTED
     theirs = functools.partial(attempts.caller.original, *call.arguments, **call.keywords)
@@ -66,7 +66,7 @@ class _Cholesky(torch.autograd.Function):  # type: ignore[misc]
         return middle, None, None, None
 
 
-def _triangular_solve(attempts: Attempts, call: Call) -> Any:
+def _triangular_solve(attempts: Attempts, call: SolverCall) -> Any:
     if call.task is None:
         return UNSUPPORTED
     solve: Any = call.task.factorization
