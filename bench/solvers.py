@@ -117,6 +117,8 @@ IN_SLOW_FP64 = [
 ]
 SIZES = [
     *((f"Cholesky, {n}", CHOLESKY, partial(kernel, n, F32)) for n in (512, 4096, 8192, 10001, 12288)),
+    ("least squares, 20000 x 256", LSTSQ, lambda: [*tall(20_000, 256, F32, 1e3), normal(20_000, 1, F32)]),
+    ("the same, 2048 right-hand sides", LSTSQ, lambda: [*tall(20_000, 256, F32, 1e3), normal(20_000, 2048, F32)]),
     ("Cholesky, 12288, not definite", CHOLESKY, partial(kernel, 12288, F32, -1e-3)),
     *(
         (f"triangular solve, {n} x {columns}", TRIANGULAR, partial(system, n, columns, F32))

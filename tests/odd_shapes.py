@@ -6,14 +6,16 @@ import warnings
 import numpy as np
 
 import precision_select as ps
+from precision_select.arrays import cupy_library
 from precision_select.backends.resources import resources_of
 from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans
+from precision_select.solvers.kernels import copying, run_kernel, substitution
 
 from .cuda.test_head_scaling import check_heads
 from .planning.einsum.test_einsum import FOLDED, check_folded
 from .planning.test_layouts import check_case
-from .support import ROOT, Place, error, limit, mixed_units, normal, random_weight, wide
+from .support import ROOT, Place, by_method, error, limit, mixed_units, normal, random_weight, wide
 
 SOURCES = [path.read_text() for path in (ROOT / "precision_select/cuda/kernels").glob("*.cu")]
 ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
@@ -69,6 +71,22 @@ def run_all():
         a[0, 0] = np.inf
         assert error(ps.matmul(*place.put(a, b), precision="split_f64")[1:], a[1:] @ b) < 1e-14
     check_heads(place, group=3, rows=131, channels=72)
+    run_accurate_products(place)
+    for dtype in "fd":
+        values, a, x = np.eye(45, dtype=dtype) * 2, *place.put(np.zeros((45, 45), dtype, "F"), np.ones((45, 37), dtype))
+        run_kernel(copying, cupy_library(), place.put(values), a, True)
+        run_kernel(substitution, cupy_library(), a.T, x, False)
+        assert (x.get() == 0.5).all()
+
+
+def run_accurate_products(place):
+    certified = by_method("split_f64", 15, certified=True)
+    for method, dtype in (*((by_method("split_tf32", piece), "f") for piece in (16, 1024)), (certified, "d")):
+        for order, k in (("C", 67), ("F", 1101)):
+            a, b = (np.asarray(10 + normal(*shape, dtype=dtype), order=order) for shape in ((131, k), (k, 37)))
+            x, y = place.put(a, b)
+            assert error(ps.matmul(x, y, precision=method, out_dtype=dtype), wide(a) @ wide(b)) < 1e-5
+            assert error(ps.matmul(x, x.T, precision=method, out_dtype=dtype), wide(a) @ wide(a).T) < 1e-5
 
 
 if __name__ == "__main__":

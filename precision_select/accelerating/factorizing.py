@@ -130,12 +130,11 @@ class Factorizer:
         name = places[0].rpartition(":")[2]
 
         def described(*arguments: Any, **keywords: Any) -> SolverCall:
-            arrays = [x for x in (*arguments, *keywords.values()) if hasattr(x, "shape")]
+            arrays, task = [x for x in (*arguments, *keywords.values()) if hasattr(x, "shape")], None
+            named = {key: value for key, value in keywords.items() if key != "out" or value is not None}
             with contextlib.suppress(TypeError, AttributeError):  # other parameters, or a list for an array
-                return SolverCall(
-                    describe(*arguments, **keywords) if self._takes(arrays) else None, arguments, keywords
-                )
-            return SolverCall(None, arguments, keywords)
+                task = describe(*arguments, **named) if self._takes(arrays) else None
+            return SolverCall(task, arguments, keywords)
 
         return Operation(places, described, functools.partial(self._decide, name), is_negligible=_is_negligible)
 

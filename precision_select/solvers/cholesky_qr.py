@@ -48,7 +48,7 @@ def times(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Times:
     # Its small matrices have to fit beside a copy of `a`. Until Q is formed, they can take the room of that too.
     fits = _HELD * n * n * F64.itemsize <= max((1 + forms_q) * a.nbytes, _LEAST_ROOM)
     ours = _passes_us(arithmetic, m, n, forms_q, 2) if fits else math.inf
-    return Times(costs.qr_us(arithmetic, m, n) / (1 if forms_q else 2), ours)
+    return Times(costs.qr_us(arithmetic, m, n, forms_q), ours)
 
 
 def _passes_us(arithmetic: Arithmetic, m: int, n: int, forms_q: bool, passes: int) -> float:

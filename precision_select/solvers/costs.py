@@ -46,10 +46,9 @@ def substitution_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
     return max(work, launches_us(arithmetic, _SUBSTITUTION_LAUNCHES))
 
 
-def qr_us(arithmetic: Arithmetic, m: int, n: int) -> float:
-    """With Q. R alone takes about half of it."""
+def qr_us(arithmetic: Arithmetic, m: int, n: int, forms_q: bool) -> float:
     column = _QR_COLUMN_US + _QR_VALUE_US * m + _QR_FIRST_VALUES_US * min(m, _QR_FIRST_VALUES)
-    return column * n + arithmetic_us(arithmetic, 2 * m * n * n - 2 * n**3 / 3)
+    return column * n + arithmetic_us(arithmetic, (1 + forms_q) * (m * n * n - n**3 / 3))
 
 
 def lu_latency_us(n: int) -> float:

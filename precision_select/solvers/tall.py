@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..dtypes import F32, F64, unit_roundoff
-from . import cholesky_qr
+from . import cholesky_qr, costs
 from .arithmetic import Arithmetic, Sums
 from .base import Factorization, RejectedError, Times
 from .checks import norm
@@ -12,6 +12,7 @@ from .routines import Order
 
 # Up to this condition number, the eigenvectors of rᵀr in FP64 give every singular value and vector to FP32's last bit.
 _MOST_CONDITION_FOR_EIGH = 1e4
+_RESIDUAL_PASSES = 6
 
 
 def is_tall(a: Any) -> bool:
@@ -67,7 +68,11 @@ class LeastSquares(Factorization):
     b: Any
 
     def times(self, arithmetic: Arithmetic) -> Times:
-        return cholesky_qr.times(arithmetic, self.a, forms_q=False)
+        (m, n), columns = self.a.shape, self.b.shape[1]
+        theirs, ours = cholesky_qr.times(arithmetic, self.a, forms_q=False)
+        ours += arithmetic.time_us(n, columns, m, Sums.WIDE) + arithmetic.time_us(m, columns, n, Sums.UNBIASED)
+        ours += costs.reading_us(arithmetic, _RESIDUAL_PASSES * m * columns)
+        return Times(theirs + costs.arithmetic_us(arithmetic, 2 * m * n * columns), ours)
 
     def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         routines, (tall, inverse, r) = arithmetic.routines, cholesky_qr.orthogonalized(arithmetic, self.a, False)

@@ -196,7 +196,7 @@ def test_limit_a_huge_term_swallows_the_rest_of_its_piece(place):
     a = full(2048, 4096, 1)
     a[:, 0] = 33000
     a, b = place.put(a[: 8 if place.is_host else None], full(4096, 2048, 1))
-    misses = {p: abs(to_host(ps.matmul(a, b, precision=p))[0, 0] / 37095 - 1) for p in ("f16_f16", "bf16_f32")}
+    misses = {p: abs(to_host(ps.linear(a, b.T, precision=p))[0, 0] / 37095 - 1) for p in ("f16_f16", "bf16_f32")}
     assert 0.10 < misses["f16_f16"] < 0.12 and misses["bf16_f32"] < 0.0008
 
 

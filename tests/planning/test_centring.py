@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.cuda import centring
 from precision_select.cuda.launches import Launch
 from precision_select.dtypes import BF16
 from precision_select.precisions import CUBLAS_PIECE
@@ -94,6 +95,14 @@ def test_only_some_lines_have_a_mean(place, precision, has_mean):
     b[:, has_mean] += 100
     found = ps.matmul(*place.put(a, b), precision=precision)
     assert spreads_off(found, a, b, has_mean, has_mean) < 0.03
+
+
+@on_devices
+@pytest.mark.parametrize("order", "CF")
+def test_the_terms_of_a_long_constant_line_do_not_drift(place, monkeypatch, order):
+    monkeypatch.setattr(centring, "_WANTED_BLOCKS", 1)  # as for many lines, each thread then sums a long run
+    a, b = np.full((16, 40_000), 1.2345678, "f", order), np.full((40_000, 16), 1.7654321, "f", order)
+    assert element_error(ps.matmul(*place.put(a, b), precision=ON_CUBLAS), a, b) < 1e-6
 
 
 @on_host_and_devices

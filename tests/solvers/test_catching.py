@@ -1,6 +1,7 @@
 """When a block takes a factorization, what it tells of that, and gradients."""
 
 import functools
+import gc
 
 import numpy as np
 import pytest
@@ -198,8 +199,9 @@ def test_gpytorch_needs_no_more_jitter(pytorch):
 
     a = pytorch.put(kernel(2 * N, 0).astype("f"))
     theirs = jitter(a)
-    with pytorch.block("f"):
+    with pytorch.block("f"), ps.record() as recording:
         assert jitter(a) <= theirs
+    assert any("positive definite" in str(cause) for cause in causes(recording))
 
 
 def modelled(card, dtype, make):
@@ -230,6 +232,7 @@ def test_the_cost_model_decides_by_card_and_size():
 
     assert taken("H100", "float32") == taken("RTX 4090", "float64") == {"cholesky", "triangular", "qr"}
     assert taken("H100", "float64") == taken("RTX 4090", "float32") == {"qr"}
+    assert gains("H100", "float32", lambda new: tall.LeastSquares(new(100_000, 512), new(100_000, 1)))
     assert not gains("H100", "float32", lambda new: tall.Qr(new(8192, 4096), True))  # it would take too much memory
     assert not taken("H100", "float32", 256) and not taken("RTX 4090", "float64", 256)
     solves = [(card, n) for card in ("H100", "RTX 4090") for n in (256, 8192)]
@@ -289,6 +292,7 @@ def large_cases(dtype):
 def test_extra_memory_is_at_most_twice_the_matrices(card, dtype):
     with ps.accelerate(), ps.override(gpu=card):
         for function, arrays in large_cases(dtype):
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
             with ps.record() as recording:
                 found = function(*arrays)

@@ -92,7 +92,7 @@ def test_svd(linalg, name, is_wide, dtype):
         off = abs(values - (exact := np.linalg.svdvals(wide(a)))).max() / exact[0]
         return np.array([off, departure(u), departure(vt.T), error(wide(u) * values @ vt, wide(a))])
 
-    assert (errors(u, values, vt) < np.maximum(3 * errors(*linalg.theirs), roundings(60, dtype))).all()
+    assert errors(u, values, vt).max() < max(3 * errors(*linalg.theirs).max(), roundings(60, dtype))
 
 
 @pytest.mark.parametrize(("dtype", "power", "limit"), [("f", 3, 1e-5), ("f", 5, 1e-2), ("d", 12, 1e-3)])

@@ -66,6 +66,13 @@ struct alignas(16) Measures {
     }
 };
 
+// Kahan's summation. The dot products are most of a centred result, and on repeated values a plain sum would drift.
+// What the total could not take in is left in `part`, to which the next terms are added.
+DEVICE void carry_over(f32& total, f32& part) {
+    const f32 before = total;
+    total = add(before, part), part = add(part, add(before, -total));
+}
+
 // Sixteen more BF16 values of the line, whose products with another line's add up to the two terms.
 DEVICE void store_tail(char* to, i64 step, Terms terms, bool is_left) {
     f32 factor[2], dot[3], rests[] = {terms.factor, terms.dot};
@@ -105,7 +112,7 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
         const i64 line = top + (ALONG_K ? threadIdx.x / 8 : threadIdx.x % 8 * 8);
         const i64 row_step = args.row_step(A + SIDE), k_step = args.column_step(A + SIDE);
         const auto from = args.source<A + SIDE>(matrix);
-        f32 uu = 0, uv = 0, count = 0;
+        f32 uu = 0, uv = 0, count = 0, whole_uv = 0, whole_xv[OWN] = {};
         int eighths[OWN] = {};
         for (i64 first = start + (ALONG_K ? threadIdx.x % 8 * 8 : threadIdx.x / 8); first < end; first += DEPTH * TURN) {
             typename Source::Raw raw[DEPTH];
@@ -139,10 +146,13 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
                         if (fabsf(x[i]) > huge) direction(1 - SIDE)[k + (ALONG_K ? i : 0)] = 0;
                 }
             }
+            carry_over(whole_uv, uv);
+#pragma unroll
+            for (int i = 0; i < OWN; ++i) carry_over(whole_xv[i], found[i].xv);
         }
 #pragma unroll
         for (int i = 0; i < OWN; ++i) {
-            found[i].uu = uu, found[i].uv = uv;
+            found[i].uu = uu, found[i].uv = whole_uv, found[i].xv = whole_xv[i];
             if (!KEEPS_ELEMENTS) found[i].ratios[0] = eighths[i], found[i].ratios[1] = count;
         }
     }
