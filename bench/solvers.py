@@ -16,6 +16,7 @@ import torch
 
 import precision_select as ps
 from precision_select.solvers.arithmetic import Arithmetic
+from precision_select.solvers.base import Times
 
 from .ecosystem import seconds
 from .harness import print_table
@@ -163,15 +164,18 @@ def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds:
 
 
 def as_on_a_geforce(name: str, routine: Routine, make: Callable[[], list[Any]]) -> list[object]:
-    arrays = make()
+    arrays, gains = make(), []
     (m, n), columns = arrays[0].shape, arrays[-1].shape[1]
     whole = {CHOLESKY: n**3 / 6, TRIANGULAR: n * n * columns / 2, SOLVE: n**3 / 3 + n * n * columns, QR: 2 * m * n * n}
+    deciding = mock.patch.object(
+        Times, "is_gain", property(lambda times: gains.append(times.theirs / times.ours) or True)
+    )
     counting = mock.patch.object(Arithmetic, "_count", autospec=True, side_effect=Arithmetic._count)
-    with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting as count:
+    with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting as count, deciding:
         found = routine.in_torch(*arrays)
     counts = (call.args[2] for call in count.call_args_list if call.args[1] == "f64_f64")
     errors = (f"{routine.error(*x, *arrays):.0e}" for x in (routine.in_torch(*arrays), found))
-    return [name, *errors, recording.rows[0]["passed_on"] or f"{sum(counts) / whole[routine]:.1%}"]
+    return [name, *errors, recording.rows[0]["passed_on"] or f"{sum(counts) / whole[routine]:.1%}", f"{gains[0]:.1f}"]
 
 
 def main() -> None:
@@ -180,7 +184,7 @@ def main() -> None:
     print_table("Factorizations, float32 unless said: ms (residual)", header, (compared(*case) for case in CASES))
     print_table(
         "Float64 as on an RTX 4090",
-        ["Work", "The library's residual", "Ours", "Multiplications still in FP64"],
+        ["Work", "The library's residual", "Ours", "Multiplications still in FP64", "Estimated gain"],
         (as_on_a_geforce(*case) for case in IN_SLOW_FP64),
     )
     if "--sizes" in sys.argv:

@@ -71,7 +71,7 @@ def page(name):
 
 
 def test_the_lists_are_complete():
-    rows = re.findall(r"^\| `(\w+_f\d+)` \|([^|]*)\|", page("accuracy.md").partition("## The guard")[0], re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+_t?f\d+)` \|([^|]*)\|", page("accuracy.md").partition("## The guard")[0], re.MULTILINE)
     assert [(name, also.strip()) for name, also in rows] == [(p, ", ".join(t.aliases)) for p, t in TRAITS.items()]
     choosing = " ".join(page("choosing.md").split())
     assert [name for name in (*CATALOGUE, *VARIABLES) if name not in choosing] == []

@@ -14,6 +14,8 @@ from .kernels import substituted_side
 from .routines import Order
 
 _CHECK_PASSES, _CHECK_LAUNCHES = 5, 100
+# Back substitution in a kernel matrix leaves the library as large a residual as so many terms would.
+_LEAST_TERMS = 4096
 
 
 @dataclass
@@ -83,4 +85,4 @@ def _checked_solve(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> No
     residual = norm(arithmetic, arithmetic.probed(a, mixed) - expected)
     # A solution's terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
     size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, n, seed=1)))
-    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), max(n, x.shape[1] // 16))
+    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), max(n, x.shape[1] // 16, _LEAST_TERMS))
