@@ -17,7 +17,14 @@ template <bool ALONG_ROWS, class Visit> DEVICE void for_panel(int first_band, Vi
     }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) substitute(const Args args) {
+// Before Turing, the registers of one of two blocks would spill.
+#if __CUDA_ARCH__ < 750
+constexpr int LEAST_BLOCKS = 1;
+#else
+constexpr int LEAST_BLOCKS = 2;
+#endif
+
+extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) substitute(const Args args) {
     const i64 first = i64(blockIdx.x) * 32;
     const int n = args.settings.n, columns = min(args.columns() - first, i64(32));
     const int lane = threadIdx.x % 32, own = threadIdx.x / 32 * EACH;
