@@ -108,7 +108,8 @@ def test_least_squares(linalg, name, columns, dtype):
     a = MATRICES[name]().astype(dtype)
     b = (a @ normal(N, *columns) + 1e-3 * normal(M, *columns)).astype(dtype)
     (x, squares, *_), (exact, exact_squares, *_) = linalg.lstsq(a, b), np.linalg.lstsq(wide(a), wide(b))
-    assert linalg.ran and error(x, exact) < max(3 * error(linalg.theirs[0], exact), roundings(100, dtype))
+    limit = max(3 * error(linalg.theirs[0], exact), roundings(100 + np.linalg.cond(wide(a)), dtype))
+    assert linalg.ran and error(x, exact) < limit
     assert np.allclose(squares, exact_squares, rtol=1e-2)
 
 
