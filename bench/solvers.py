@@ -20,6 +20,7 @@ from precision_select.solvers.base import Times
 
 from .ecosystem import seconds
 from .harness import print_table
+from .workloads import in_norm
 
 _PROBES = 16
 
@@ -51,17 +52,13 @@ def tall(m: int, n: int, dtype: Any, condition: float = 1) -> list[Any]:
     return [(normal(m, n, torch.float64) @ mixing).to(dtype)]
 
 
-def miss(found: Any, exact: Any) -> float:
-    return float(torch.linalg.norm(found - exact) / torch.linalg.norm(exact))
-
-
 def residual(a: Any, *factors: Any) -> float:
     """Of a product of factors, in FP64. The first one's distance from orthogonality counts too if it is tall."""
     found = x = normal(a.shape[1], _PROBES, torch.float64)
     for factor in reversed(factors):
         found = factor.double() @ found
     q = factors[0].double() if len(a) > a.shape[1] else None
-    return max(miss(found, a.double() @ x), 0 if q is None else miss(q.T @ (q @ x), x))
+    return max(in_norm(found, a.double() @ x), 0 if q is None else in_norm(q.T @ (q @ x), x))
 
 
 def backward_error(x: Any, a: Any, b: Any) -> float:
@@ -92,7 +89,7 @@ SVD = Routine(
 LSTSQ = Routine(
     lambda a, b: torch.linalg.lstsq(a, b)[:1],
     lambda a, b: cupy.linalg.lstsq(a, b)[:1],
-    lambda x, a, b: miss(x, torch.linalg.lstsq(a.double(), b.double()).solution),
+    lambda x, a, b: in_norm(x, torch.linalg.lstsq(a.double(), b.double()).solution),
 )
 SOLVE = Routine(lambda a, b: [torch.linalg.solve(a, b)], lambda a, b: [cupy.linalg.solve(a, b)], backward_error)
 F32, F64 = torch.float32, torch.float64

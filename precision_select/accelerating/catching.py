@@ -81,6 +81,8 @@ class Catcher(ABC):
     """What that path has to know of one library."""
 
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+    # For a library with modules. It takes the block, the calling frame, and the operands that may be weights.
+    origin: Callable[[ActiveBlock, FrameType, Sequence[Any]], Origin] | None = None
 
     def __init__(self, name: str, arrays: Library, operations: Sequence[Operation]) -> None:
         self.arrays = arrays
@@ -101,10 +103,6 @@ class Catcher(ABC):
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
         """The arrays that a recording lists for a call that is passed on, and the device that runs it."""
 
-    def origin(self, block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> Origin:
-        """`operands` is empty where it does not matter whether one is a weight."""
-        return NOWHERE
-
     def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
         """The function to call instead, if the library's own rules give this call to someone else first."""
         return None
@@ -117,6 +115,7 @@ class Catcher(ABC):
 def catching(original: Function, operation: Operation, catcher: Catcher) -> Function:
     """The function that takes the original's place."""
     key_of, describe, is_negligible = operation.key_of or catcher.key_of, operation.describe, operation.is_negligible
+    origin_of = catcher.origin
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
         settings, is_watched = snapshot(), True if recorders or observers else is_logged(INFO)
@@ -124,7 +123,7 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
             return original(*arguments, **keywords)
         if (of_arguments := key_of(arguments, keywords)) is INTEGERS or not (block := current_block()):
             return original(*arguments, **keywords)
-        origin = catcher.origin(block, sys._getframe(1), () if operation.is_layer else arguments)
+        origin = origin_of(block, sys._getframe(1), () if operation.is_layer else arguments) if origin_of else None
         key: Any = caught, origin, block.fast, settings, is_watched, of_arguments
         if (known := _recently_known(key) or _known[key]) is _BY_SITE:
             known = _known[key, calling_site(2)]
@@ -134,7 +133,9 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
         if known is None:
             if instead := catcher.diversion(original, block, sys._getframe(1), (*arguments, *keywords.values())):
                 return instead(*arguments, **keywords)
-            known = _Known(operation, _caller(original, origin, block, settings, is_watched), arguments, keywords)
+            known = _Known(
+                operation, _caller(original, origin or NOWHERE, block, settings, is_watched), arguments, keywords
+            )
             if of_arguments is not None and known.verdict is not UNSUPPORTED:
                 known.remember(key, calling_site(2) if isinstance(known.caller.op, Site) and not block.node else None)
         if type(verdict := known.verdict) is not PassedOn:

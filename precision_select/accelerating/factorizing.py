@@ -3,35 +3,36 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from ..backends.resources import resources_of
 from ..caches import KIB, Cache
-from ..dtypes import F32, F64, find_dtype
+from ..dtypes import F32, F64, find_dtype, parse_dtype
 from ..hardware.devices import inventory
 from ..policies.problem import Decision
 from ..policies.requirements import strongest
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
 from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
-from ..runtime.saved_contexts import blocks
+from ..runtime.saved_contexts import outside_blocks
 from ..runtime.settings.options import Options
-from ..runtime.settings.scopes import Stack
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import without_rules
 from ..solvers.arithmetic import Arithmetic
 from ..solvers.base import Factorization, RejectedError
 from ..solvers.checks import typical_residual
+from ..solvers.refinement import RefinedSolve
 from ..solvers.routines import Routines
 from .catching import Caller, Function, Operation
 from .listed import librarys_own
-from .verdicts import Verdict
+from .verdicts import PassedOn, Verdict
 
 # After a failure at a site, so many of its calls go straight to the library. The try then costs under 2% in all.
 _PAUSED_CALLS = 64
 _LEAST_VALUES = 2**20  # on fewer, no card gains
 _LEAST_ROOM = 2**25  # bytes
+_NO_GAIN = "ours would gain no time"
 _pauses = Cache(KIB // 2)
 
 
@@ -41,6 +42,10 @@ class Task(NamedTuple):
     factorization: Factorization
     arrays: Sequence[Any]
     as_theirs: Function = lambda result: result  # it gives our result the form of the library's
+
+
+# It takes a task and the library's own call, and gives the result.
+Runner: TypeAlias = Callable[[Task, Callable[[], Any]], Any]
 
 
 class SolverCall(NamedTuple):
@@ -54,7 +59,7 @@ class Attempts:
 
     def __init__(self, name: str, caller: Caller, routines: Routines, arrays: Sequence[Any]) -> None:
         self.name, self.caller = name, caller
-        dtype = F64 if arrays[0].itemsize == F64.itemsize else F32
+        dtype = parse_dtype(arrays[0].dtype, "the dtype")
         room = max(_LEAST_ROOM, *(3 * x.nbytes // 4 for x in arrays))  # a copy of a matrix may be held beside it
         self.arithmetic = Arithmetic(
             routines, dtype, routines.device_of(arrays[0]), without_rules(caller.settings), room
@@ -76,7 +81,7 @@ class Attempts:
         started = start(arrays, device) if recorders else None
         self.arithmetic.means.clear()
         try:
-            with uncaught():
+            with outside_blocks():
                 result = task.as_theirs(task.factorization.run(self.arithmetic))
         # These take in the libraries' own errors for a bad matrix, and for a lack of memory.
         except (RejectedError, MemoryError, RuntimeError, ValueError) as error:
@@ -90,7 +95,7 @@ class Attempts:
         _pauses[key] = cause, _PAUSED_CALLS
         return self.leave(task, theirs, cause)
 
-    def leave(self, task: Task, theirs: Callable[[], Any], cause: str = "ours would gain no time") -> Any:
+    def leave(self, task: Task, theirs: Callable[[], Any], cause: str = _NO_GAIN) -> Any:
         if not recorders:
             return theirs()
         call = self._recorded(task, passed_on=librarys_own(self.name, cause).cause)
@@ -107,15 +112,6 @@ class Attempts:
         precision = max(means, key=means.__getitem__, default=own)
         reason = f"{self.name} is rebuilt from our products, with {precision} for large ones, and checked."
         return Decision(precision, dtype, self.arithmetic.gpu, typical_residual(dtype, terms), False, "class", reason)
-
-
-@contextlib.contextmanager
-def uncaught() -> Iterator[None]:
-    token = blocks.set(Stack(blocks.name))
-    try:
-        yield
-    finally:
-        blocks.reset(token)
 
 
 class Factorizer:
@@ -138,16 +134,9 @@ class Factorizer:
 
         return Operation(places, described, functools.partial(self._decide, name), is_negligible=_is_negligible)
 
-    def verdict(self, attempts: Attempts, task: Task) -> Verdict | None:
+    def runner(self, attempts: Attempts, task: Task) -> Runner | PassedOn | None:
         """None if we would gain no time."""
-        if not task.factorization.times(attempts.arithmetic).is_gain:
-            return None
-        original = attempts.caller.original
-        return lambda call: (
-            attempts.run(call.task, functools.partial(original, *call.arguments, **call.keywords))
-            if call.task
-            else librarys_own(attempts.name)
-        )
+        return attempts.run if task.factorization.times(attempts.arithmetic).is_gain else None
 
     def _takes(self, arrays: Sequence[Any]) -> bool:
         if not (arrays and all(map(self._routines.is_plain, arrays)) and arrays[0].ndim == 2):
@@ -166,7 +155,14 @@ class Factorizer:
         attempts = Attempts(name, caller, self._routines, call.task.arrays)
         if attempts.arithmetic.gpu is None:
             return librarys_own(name)
-        return self.verdict(attempts, call.task) or librarys_own(name, "ours would gain no time")
+        answer = self.runner(attempts, call.task) or librarys_own(name, _NO_GAIN)
+        return answer if isinstance(answer, PassedOn) else functools.partial(_run, name, caller.original, answer)
+
+
+def _run(name: str, original: Function, runner: Runner, call: SolverCall) -> Any:
+    if call.task is None:
+        return librarys_own(name)
+    return runner(call.task, functools.partial(original, *call.arguments, **call.keywords))
 
 
 def _is_negligible(arguments: tuple[Any, ...]) -> bool:
@@ -188,3 +184,10 @@ def _switched_off_by(options: Options) -> str | None:
 def is_system(a: Any, b: Any) -> bool:
     """Whether `a` is square, and `b` is a matrix of right-hand sides for it."""
     return a.ndim == b.ndim == 2 and a.shape[0] == a.shape[1] == b.shape[0]
+
+
+def solving(a: Any, b: Any) -> Task | None:
+    """For `solve`, where `b` may be a vector."""
+    if find_dtype(a.dtype) != F64 or not is_system(a, columns := b.reshape(len(b), -1)):
+        return None
+    return Task(RefinedSolve(a, columns), [a, b], lambda x: x if b.ndim == 2 else x[:, 0])

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..hardware.gpu import Gpu, GpuClass
+from ..hardware.gpu import Gpu, gpu_of
 from ..hardware.nvml import read_nvml
 from ..runtime.settings.snapshots import override
 from ..text import tell
@@ -74,10 +74,7 @@ def _restore_variable(name: str, value: str | None) -> None:
 
 def join_run(terms: dict[str, Any]) -> None:
     """For startup/sitecustomize.py, with what the variable holds."""
-    gpu = None
-    if terms["gpu"]:
-        name, brand, (major, minor), gpu_class, tensor_cores = terms["gpu"]
-        gpu = Gpu(name, brand, (major, minor), GpuClass(gpu_class), tensor_cores)
+    gpu = terms["gpu"] and gpu_of(terms["gpu"])
     _held.enter_context(accelerate_process(gpu, terms["fast"], is_run=True))
 
 

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
@@ -25,6 +26,12 @@ class Gpu:
     compute_capability: tuple[int, int]
     gpu_class: GpuClass
     tensor_cores: bool
+
+
+def gpu_of(fields: Sequence[Any]) -> Gpu:
+    """From its fields in order, as JSON gives them back."""
+    name, brand, (major, minor), gpu_class, tensor_cores = fields
+    return Gpu(name, brand, (major, minor), GpuClass(gpu_class), tensor_cores)
 
 
 SPARK_CAPABILITY = (12, 1)

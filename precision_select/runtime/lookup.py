@@ -48,8 +48,8 @@ def look_up(
         of_bias, addresses["bias"] = _describe(operands.bias, "bias")
     if out is not None:
         of_out, addresses["out"] = _describe(out, "out")
-        factors = {} if are_apart else {"a": of_a, "b": of_b}
-        overlaps = find_overlaps({**factors, "c": of_c, "bias": of_bias}, of_out, addresses)
+        inputs = {"c": of_c, "bias": of_bias} if are_apart else {"a": of_a, "b": of_b, "c": of_c, "bias": of_bias}
+        overlaps = find_overlaps(inputs, of_out, addresses)
     is_usual = operands.alpha == 1.0 == operands.beta and overlaps is NO_OVERLAPS and (a_at != b_at or not a_at)
     flags = None if is_usual else flags_of(operands.alpha, operands.beta, overlaps, a_at == b_at != 0)
     try:

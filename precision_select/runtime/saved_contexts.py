@@ -14,6 +14,15 @@ blocks = stack_variable("precision_select_blocks")
 without_autocast: ContextVar[tuple[str, ...]] = ContextVar("precision_select_without_autocast", default=())
 
 
+@contextlib.contextmanager
+def outside_blocks() -> Iterator[None]:
+    token = blocks.set(Stack(blocks.name))
+    try:
+        yield
+    finally:
+        blocks.reset(token)
+
+
 class SavedContext:
     def __init__(self) -> None:
         self._settings, self._needed = snapshot(), needed_methods.get().copy()
@@ -27,7 +36,7 @@ class SavedContext:
             # Checked products start from what their sites had needed the first time, and so end where they did then.
             stack.callback(needed_methods.reset, needed_methods.set(self._needed.copy()))
             stack.callback(without_autocast.reset, without_autocast.set(self._without_autocast))
-            stack.callback(blocks.reset, blocks.set(Stack(blocks.name)))
+            stack.enter_context(outside_blocks())
             for block in reversed(self._blocks):
                 stack.enter_context(block)
             yield

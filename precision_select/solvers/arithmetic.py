@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ..caches import KIB, cached
 from ..cuda.views import ceil_div, round_up, runs
-from ..dtypes import F32, F64, DType
+from ..dtypes import F64, DType, parse_dtype
 from ..hardware.rates import Rates
 from ..moduli import count_for_fp64, piece_length
 from ..policies.order import Chooser
@@ -52,7 +52,7 @@ class Arithmetic:
         """`settings` must have no rules. `room` is the bytes that one product may take for its temporaries."""
         self.routines, self.dtype, self.device, self._settings, self._room = routines, dtype, device, settings, room
         chooser = self._chooser(dtype, dtype, 1, 1, 1)
-        self.gpu, self._estimates = chooser.request.gpu, chooser.estimates
+        self.gpu, self._estimates, self._lack = chooser.request.gpu, chooser.estimates, chooser.request.lack
         self.means: dict[Precision, int] = {}  # the multiplications that each has been given
 
     @property
@@ -98,7 +98,7 @@ class Arithmetic:
 
     def cholesky(self, a: Any) -> None:
         """The library's, in place."""
-        self._count(native_precision(F64 if a.itemsize == F64.itemsize else F32), len(a) ** 3 // 6)
+        self._count(native_precision(parse_dtype(a.dtype, "the dtype")), len(a) ** 3 // 6)
         self.assign(a, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
 
     def _count(self, precision: Precision, multiplications: int) -> None:
@@ -109,7 +109,7 @@ class Arithmetic:
 
     def _run(self, a: Any, b: Any, out: Any, sums: Sums, subtracts: bool) -> None:
         sizes = *out.shape, a.shape[1]
-        decision, sides, _ = self._tiling(F64 if a.itemsize == F64.itemsize else F32, sums, *sizes)
+        decision, sides, _ = self._tiling(parse_dtype(a.dtype, "the dtype"), sums, *sizes)
         self._count(decision.precision, sizes[0] * sizes[1] * sizes[2])
         keywords = Keywords(precision=decision)
         cuts = ([slice(*run) for run in runs(size, side)] for size, side in zip(sizes, sides, strict=True))
@@ -141,8 +141,7 @@ class Arithmetic:
         elif sums is not Sums.NATIVE:
             on_cublas = Method(Precision.SPLIT_F32, _SPLIT_PIECE), Method(Precision.SPLIT_TF32, CUBLAS_PIECE)
             others = [Method(Precision.SPLIT_TF32, KERNEL_PIECE), *on_cublas * (sums is Sums.USUAL)]
-        lack = self._chooser(result, result, 1, 1, 1).request.lack
-        return [Method(native_precision(result), None), *(method for method in others if not lack(method.precision))]
+        return [Method(native_precision(result), None), *(x for x in others if not self._lack(x.precision))]
 
     def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
         sides, (for_operand, for_result) = sizes.copy(), _temporary_bytes(method, dtype != result)

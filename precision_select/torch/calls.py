@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ..caches import KIB, cached
 from ..dtypes import F32
 from ..errors import BadValueError, UnavailableError
-from ..hardware.gpu import Gpu, GpuClass
+from ..hardware.gpu import Gpu, GpuClass, gpu_of
 from ..policies.op_names import Site, gradient_of
 from ..policies.overrides import ACCURATE
 from ..policies.problem import Decision
@@ -60,10 +60,7 @@ def plain_card(gpu: Any) -> Any:
 
 
 def card_of(plain: Any) -> Any:
-    if not isinstance(plain, list | tuple):
-        return plain
-    name, brand, (major, minor), gpu_class, tensor_cores = plain
-    return Gpu(name, brand, (major, minor), GpuClass(gpu_class), tensor_cores)
+    return gpu_of(plain) if isinstance(plain, list | tuple) else plain
 
 
 def plain_precision(precision: Any) -> Any:

@@ -5,10 +5,9 @@ from typing import Any
 import cupy
 
 from ...solvers.cholesky import Cholesky
-from ...solvers.refinement import RefinedSolve
 from ...solvers.tall import Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
-from ..factorizing import Factorizer, Task, is_system
+from ..factorizing import Factorizer, Task, is_system, solving
 from ..listed import listed
 from .routines import CupyRoutines
 
@@ -63,12 +62,6 @@ def _svd(a: Any, full_matrices: Any = True, compute_uv: Any = True) -> Task | No
     return Task(svd, [a], lambda found: (found[2].T, found[1], found[0].T))
 
 
-def _solve(a: Any, b: Any) -> Task | None:
-    if a.dtype != cupy.float64 or not is_system(a, columns := b.reshape(len(b), -1)):
-        return None
-    return Task(RefinedSolve(a, columns), [a, b], lambda x: x if b.ndim == 2 else x[:, 0])
-
-
 _operation = Factorizer(CupyRoutines()).operation
 # By the module that has to be imported for them to exist.
 OPERATIONS = {
@@ -76,7 +69,7 @@ OPERATIONS = {
         _operation(["cupy:linalg.cholesky"], _cholesky),
         _operation(["cupy:linalg.qr"], _qr),
         _operation(["cupy:linalg.svd"], _svd),
-        _operation(["cupy:linalg.solve"], _solve),
+        _operation(["cupy:linalg.solve"], solving),
         *listed(f"cupy:linalg.{name}" for name in ("eigh", "eigvalsh", "inv", "slogdet")),
     ],
     "cupyx.scipy.linalg": [_operation(["cupyx.scipy.linalg:solve_triangular"], _solve_triangular)],

@@ -5,6 +5,7 @@ They are written for the factorization's own operands. The transposes around tho
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,16 +13,16 @@ import torch
 from ...arrays.torch_tensors import without_autocast
 from ...runtime.front_ends import multiply
 from ...runtime.operands import Operands
+from ...runtime.saved_contexts import outside_blocks
 from ...runtime.settings.options import Keywords
 from ...runtime.settings.snapshots import restored, without_rules
 from ...solvers.base import Times
 from ...solvers.cholesky import Cholesky
 from ...solvers.triangular import TriangularSolve
-from ..factorizing import Attempts, SolverCall, Task, uncaught
-from ..verdicts import UNSUPPORTED, Verdict
+from ..factorizing import Attempts, Runner, Task
 
 
-def with_gradients(attempts: Attempts, task: Task) -> Verdict | None:
+def with_gradients(attempts: Attempts, task: Task) -> Runner | None:
     """None if forward and backward together would gain no time. Either may still be the library's."""
     factorization: Any = task.factorization
     forward = factorization.times(attempts.arithmetic)
@@ -35,13 +36,12 @@ def with_gradients(attempts: Attempts, task: Task) -> Verdict | None:
     return functools.partial(_cholesky if isinstance(factorization, Cholesky) else _triangular_solve, attempts)
 
 
-def _cholesky(attempts: Attempts, call: SolverCall) -> Any:
-    if call.task is None:
-        return UNSUPPORTED
-    theirs = functools.partial(attempts.caller.original, *call.arguments, **call.keywords)
+def _cholesky(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
     with torch.no_grad():
-        found = attempts.run_if_faster(call.task, theirs)
-    a, is_upper = call.task.arrays[0], call.keywords.get("upper", False)
+        found = attempts.run_if_faster(task, theirs)
+    assert isinstance(task.factorization, Cholesky)
+    a = task.arrays[0]
+    is_upper = task.factorization.a is not a  # then its transpose is factored
     if isinstance(found, tuple):
         return type(found)((_Cholesky.apply(a, [found[0]], is_upper, attempts), found[1]))
     return _Cholesky.apply(a, [found], is_upper, attempts)
@@ -66,11 +66,9 @@ class _Cholesky(torch.autograd.Function):  # type: ignore[misc]
         return middle, None, None, None
 
 
-def _triangular_solve(attempts: Attempts, call: SolverCall) -> Any:
-    if call.task is None:
-        return UNSUPPORTED
-    solve: Any = call.task.factorization
-    return call.task.as_theirs(_TriangularSolve.apply(solve.a, solve.b, solve, attempts))
+def _triangular_solve(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
+    solve: Any = task.factorization
+    return task.as_theirs(_TriangularSolve.apply(solve.a, solve.b, solve, attempts))
 
 
 class _TriangularSolve(torch.autograd.Function):  # type: ignore[misc]
@@ -97,7 +95,7 @@ class _TriangularSolve(torch.autograd.Function):  # type: ignore[misc]
 
 def _solved(attempts: Attempts, solve: TriangularSolve) -> Any:
     def theirs() -> Any:
-        with uncaught():
+        with outside_blocks():
             if solve.and_transposed:
                 return torch.cholesky_solve(solve.b, solve.a)
             return torch.linalg.solve_triangular(

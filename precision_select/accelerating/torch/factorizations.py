@@ -5,21 +5,20 @@ from typing import Any
 import torch
 
 from ...solvers.cholesky import Cholesky
-from ...solvers.refinement import RefinedSolve
 from ...solvers.tall import LeastSquares, Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
 from ...torch.gradients import requires_grad
-from ..factorizing import Attempts, Factorizer, Task, is_system
+from ..factorizing import Attempts, Factorizer, Runner, Task, is_system, solving
 from ..listed import librarys_own, listed
-from ..verdicts import Verdict
+from ..verdicts import PassedOn
 from .factor_gradients import with_gradients
 from .routines import TorchRoutines
 
 
 class _TorchFactorizer(Factorizer):
-    def verdict(self, attempts: Attempts, task: Task) -> Verdict | None:
+    def runner(self, attempts: Attempts, task: Task) -> Runner | PassedOn | None:
         if not (torch.is_grad_enabled() and requires_grad(*task.arrays)):
-            return super().verdict(attempts, task)
+            return super().runner(attempts, task)
         if isinstance(task.factorization, Cholesky | TriangularSolve):
             return with_gradients(attempts, task)
         return librarys_own(attempts.name, "ours has no gradient")
@@ -42,11 +41,7 @@ def _cholesky_ex(input: Any, *, upper: Any = False, check_errors: Any = False) -
 
 
 def _solve_triangular(input: Any, B: Any, *, upper: Any, left: Any = True, unitriangular: Any = False) -> Task | None:
-    if (
-        {type(upper), type(left), type(unitriangular)} != {bool}
-        or B.ndim < 2
-        or not is_system(input, B if left else B.T)
-    ):
+    if {type(upper), type(left), type(unitriangular)} != {bool} or not is_system(input, B if left else B.T):
         return None
     if left:
         return Task(TriangularSolve(input, B, not upper, "F", unitriangular), [input, B])
@@ -54,7 +49,7 @@ def _solve_triangular(input: Any, B: Any, *, upper: Any, left: Any = True, unitr
 
 
 def _cholesky_solve(input: Any, input2: Any, upper: Any = False) -> Task | None:
-    if type(upper) is not bool or input2.ndim < 2 or not is_system(input2, input):
+    if type(upper) is not bool or not is_system(input2, input):
         return None
     return Task(TriangularSolve(input2.T if upper else input2, input, True, "F", and_transposed=True), [input2, input])
 
@@ -99,9 +94,7 @@ def _lstsq(input: Any, b: Any, rcond: Any = None, *, driver: Any = None) -> Task
 
 
 def _solve(A: Any, B: Any, *, left: Any = True) -> Task | None:
-    if A.dtype is not torch.float64 or left is not True or not is_system(A, columns := B.reshape(len(B), -1)):
-        return None
-    return Task(RefinedSolve(A, columns), [A, B], lambda x: x if B.ndim == 2 else x[:, 0])
+    return solving(A, B) if left is True else None
 
 
 _operation = _TorchFactorizer(TorchRoutines()).operation
