@@ -106,11 +106,23 @@ def eager_cards(monkeypatch, slow_h100, slow_card):
     return {"f": slow_h100, "d": slow_card}
 
 
+def routines_of(kind, cards):
+    routines = Linalg(kind, cards)
+    if kind != "cpu":
+        yield routines
+        return
+    # With several threads, what LAPACK leaves past a failed pivot differs from call to call, and we compare two calls.
+    threads = routines.xp.get_num_threads()
+    routines.xp.set_num_threads(1)
+    yield routines
+    routines.xp.set_num_threads(threads)
+
+
 @pytest.fixture(params=["cpu", *(pytest.param(kind, marks=pytest.mark.gpu) for kind in ("cuda", "cupy"))])
 def linalg(request, eager_cards):
-    return Linalg(request.param, eager_cards)
+    yield from routines_of(request.param, eager_cards)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def pytorch(request, eager_cards):
-    return Linalg(request.param, eager_cards)
+    yield from routines_of(request.param, eager_cards)
