@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -151,7 +152,7 @@ def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds:
             for way, own in zip(ways, times, strict=True):
                 with way():
                     own.append(seconds(work, calls))
-        theirs, ours = (sorted(own)[rounds // 2] for own in times)
+        theirs, ours = map(statistics.median, times)
         row += [
             f"{1000 * theirs:.1f} ({errors[0]:.0e})",
             f"{1000 * ours:.1f} ({errors[1]:.0e})",

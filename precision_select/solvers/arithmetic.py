@@ -59,6 +59,10 @@ class Arithmetic:
     def rates(self) -> Rates:
         return self._estimates.rates
 
+    @property
+    def is_in_slow_fp64(self) -> bool:
+        return self.dtype == F64 and self.rates.has_slow_fp64
+
     def product(self, a: Any, b: Any, order: Order = "C", sums: Sums = Sums.USUAL) -> Any:
         out = self.routines.empty(a, (a.shape[0], b.shape[1]), order, F64 if sums is Sums.WIDE else None)
         self._run(a, b, out, sums, subtracts=False)
@@ -96,10 +100,10 @@ class Arithmetic:
         else:
             run_kernel(substitution, self.routines.arrays, a, x, is_lower)
 
-    def cholesky(self, a: Any) -> None:
-        """The library's, in place."""
+    def cholesky(self, out: Any, a: Any) -> None:
+        """The library's. `out` may be `a`."""
         self._count(native_precision(parse_dtype(a.dtype, "the dtype")), len(a) ** 3 // 6)
-        self.assign(a, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
+        self.assign(out, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
 
     def _count(self, precision: Precision, multiplications: int) -> None:
         self.means[precision] = self.means.get(precision, 0) + multiplications

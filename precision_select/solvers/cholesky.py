@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..dtypes import F64
 from . import costs, triangular
 from .arithmetic import Arithmetic
 from .base import Factorization, RejectedError, Times
@@ -62,7 +61,7 @@ def _require_positive(least: float) -> None:
 
 
 def _block_side(arithmetic: Arithmetic) -> int:
-    return _BLOCK_IN_SLOW_FP64 if arithmetic.dtype == F64 and arithmetic.rates.has_slow_fp64 else _BLOCK
+    return _BLOCK_IN_SLOW_FP64 if arithmetic.is_in_slow_fp64 else _BLOCK
 
 
 def _factor_in_place(arithmetic: Arithmetic, a: Any) -> None:
@@ -73,6 +72,6 @@ def _factor_in_place(arithmetic: Arithmetic, a: Any) -> None:
                 arithmetic.subtract(a[strip.start :, strip], a[strip.start :, done], a[strip, done].T)
             continue
         a[max(done.start + side - strip_width(n, side), 0) : done.start, done] = 0  # strips have reached that far up
-        arithmetic.cholesky(a[done, done])
+        arithmetic.cholesky(a[done, done], a[done, done])
         if done.stop < n:
             triangular.solve_in_place(arithmetic, a[done, done], a[done.stop :, done].T, is_lower=True)

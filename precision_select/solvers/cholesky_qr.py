@@ -64,7 +64,7 @@ def _passes_us(arithmetic: Arithmetic, m: int, n: int, forms_q: bool, passes: in
 
 def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonalized:
     routines, (m, n) = arithmetic.routines, a.shape
-    theirs, tall, r, scales = times(arithmetic, a, forms_q).theirs, a, None, None
+    theirs, tall, r, scales = costs.qr_us(arithmetic, m, n, forms_q), a, None, None
     for passes in range(1, _MOST_PASSES + 1):
         if passes > 2 and _MARGIN * _passes_us(arithmetic, m, n, forms_q, passes) > theirs:
             break
@@ -97,7 +97,7 @@ def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
             gram /= lengths
             gram /= lengths[:, None]
         routines.fill_diagonal(gram, 1 + shift)
-        arithmetic.cholesky(lower := arithmetic.copy(gram, "F"))
+        arithmetic.cholesky(lower := routines.empty(gram, gram.shape, "F"), gram)
         inverse = routines.solve_triangular(lower, routines.eye(gram), is_lower=True)
         growth = norm(arithmetic, inverse) / math.sqrt(n)
         if growth < most_growth and float(lower.diagonal().min()) > 0:

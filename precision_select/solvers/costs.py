@@ -1,6 +1,5 @@
 """The microseconds of a library's own routines. The constants are fitted on an H100, by `python -m bench.solvers`."""
 
-from ..dtypes import F64
 from ..precisions import native_precision
 from .arithmetic import Arithmetic
 
@@ -41,7 +40,7 @@ def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
 
 def substitution_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
     """This one is our own kernel."""
-    share = 1 if arithmetic.dtype == F64 and arithmetic.rates.has_slow_fp64 else _SUBSTITUTION_SHARE
+    share = 1 if arithmetic.is_in_slow_fp64 else _SUBSTITUTION_SHARE
     work = arithmetic_us(arithmetic, n * n * columns / 2) / share + reading_us(arithmetic, 2 * n * columns)
     return max(work, launches_us(arithmetic, _SUBSTITUTION_LAUNCHES))
 

@@ -71,7 +71,8 @@ class RefinedSolve(Factorization):
             plain = roundings(residual, x, size)
             residual *= of_rows
             scaled = roundings(residual, x / of_columns, scaled_size)
-            found = max(float(plain), float(scaled)) if math.isfinite(float(plain + scaled)) else math.inf
+            plain, scaled = float(plain), float(scaled)
+            found = max(plain, scaled) if math.isfinite(plain + scaled) else math.inf
             theirs, ours = self._times(arithmetic, steps + 1)
             if found <= _WANTED_ROUNDINGS or not found < least / 2 or (steps >= _USUAL_STEPS and ours > theirs):
                 break

@@ -13,7 +13,7 @@ class Linalg:
     """One library's routines on NumPy's arrays. Each says in `ran` whether ours gave its result."""
 
     def __init__(self, kind, cards):
-        self.is_cupy, self.cards, self.is_caught = kind == "cupy", cards, True
+        self.is_cupy, self.cards = kind == "cupy", cards
         self.xp, self.device = pytest.importorskip("cupy" if self.is_cupy else "torch"), kind
 
     def put(self, a):
