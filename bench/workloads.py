@@ -294,6 +294,6 @@ WORKLOADS = [
         "cupyx",
         _on_cupy(lambda cupy, scipy, x: scipy.linalg.expm(x), lambda setup: setup.normal(4096, 4096) / 64),
         in_norm,
-        2e-4,
+        2e-5,
     ),
 ]

@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     along_blocks: bool = True  # whether a quantized b's blocks run along K, and a is an array
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
     may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
+    is_squaring: bool = False  # `b` is `a` itself
 
     @property
     def dtypes(self) -> list[DType]:

@@ -6,6 +6,10 @@ import pytest
 import precision_select as ps
 from precision_select.dtypes import BF16
 from precision_select.precisions import CUBLAS_PIECE, KERNEL_PIECE
+from precision_select.runtime.lookup import look_up
+from precision_select.runtime.operands import Operands
+from precision_select.runtime.settings.options import Keywords
+from precision_select.runtime.settings.snapshots import snapshot
 
 from ..support import (
     HARD_DATA,
@@ -165,3 +169,26 @@ def test_large_tiles(place, layout):
     a[5, 5] = 1e36  # its tiles are computed again
     found = ps.matmul(*place.put(layouts(a)[layout], layouts(b)[layout]), precision=IN_KERNEL)
     assert element_error(found, a, b) <= BOUND
+
+
+@on_devices
+def test_only_a_square_is_kept_from_cublas(place):
+    x, other = place.put(*(np.zeros((4096, 4096), np.float32) for _ in range(2)))
+    routes = (look_up(Operands(x, b), Keywords(precision="accurate"), snapshot())[0] for b in (x, other, x.T))
+    assert [route.decision._piece for route in routes] == [KERNEL_PIECE, CUBLAS_PIECE, CUBLAS_PIECE]
+
+
+@on_gpu
+def test_repeated_squaring_keeps_fp32s_error(place):
+    """A chain that mostly stays where it is. Every sum has one large term, beside which tensor cores cut the others."""
+    moves = abs(normal(4096, 4096)) ** 4
+    (chain,) = place.put((np.eye(4096) * 0.999 + moves / moves.sum(1, keepdims=True) / 1000).astype(np.float32))
+
+    def after_1024_steps(x, precision):
+        for _ in range(10):
+            x = ps.matmul(x, x, precision=precision)
+        return to_host(x)
+
+    exact = after_1024_steps(chain.astype(np.float64), "f64")
+    ours, native, leaning = (error(after_1024_steps(chain, way), exact) for way in ("accurate", "f32", ON_CUBLAS))
+    assert ours < 2 * native < leaning

@@ -26,7 +26,8 @@ class Tf32PartsModel(GemmModel):
         return KERNEL_PIECE
 
     def pieces(self, first: int | None, needs_fp32_inputs: bool) -> list[int | None]:
-        if self.problem.is_quantized or first == KERNEL_PIECE:
+        # cuBLAS's sums lean towards zero. Programs square again and again, which doubles that each time.
+        if self.problem.is_quantized or first == KERNEL_PIECE or (self.problem.is_squaring and not first):
             return [KERNEL_PIECE]
         return [CUBLAS_PIECE, KERNEL_PIECE]
 
