@@ -74,7 +74,7 @@ def measured(workload: Workload) -> tuple[list[object], float, float]:
     plain, _, default, _ = medians = [statistics.median(found) for found in times.values()]
     share = share_in_large_products(work)
     cells = (
-        f"{1000 * t:.1f} ({e:.1e}{'' if e <= workload.limit else ', **fails**'})"
+        f"{1000 * t:.1f} ({e:.0e}{'' if e <= workload.limit else ', **fails**'})"
         for t, e in zip(medians, errors.values(), strict=True)
     )
     return (

@@ -182,7 +182,7 @@ def test_only_a_square_is_kept_from_cublas(place):
 def test_repeated_squaring_keeps_fp32s_error(place):
     """A chain that mostly stays where it is. Every sum has one large term, beside which tensor cores cut the others."""
     moves = abs(normal(4096, 4096)) ** 4
-    (chain,) = place.put((np.eye(4096) * 0.999 + moves / moves.sum(1, keepdims=True) / 1000).astype(np.float32))
+    chain = place.put((np.eye(4096) * 0.999 + moves / moves.sum(1, keepdims=True) / 1000).astype(np.float32))
 
     def after_1024_steps(x, precision):
         for _ in range(10):
