@@ -17,16 +17,24 @@ class Origin(NamedTuple):
     in_model: bool = False  # one that a block was given, and not only one that `run` has found
     has_weight: bool = False  # an operand is a parameter: of that model, or under `fast` of any
     asks_for_fp32: tuple[str, ...] = ()  # on these kinds of device
+    component: str | None = None  # of a pipeline. The op starts with its name.
+    within: str | None = None  # the path of the layer that a shared graph was traced for
 
 
 NOWHERE = Origin()
 
 
+def origins_in(model: Any, in_model: bool, component: str | None = None) -> dict[int, Origin]:
+    return {
+        id(module): Origin(path or None, "Attention" in type(module).__name__, in_model, component=component)
+        for path, module in model.named_modules(prefix=component or "")
+    }
+
+
 class BlockTerms(NamedTuple):
     """What a block has from its arguments and from the blocks around it."""
 
-    origins: Mapping[int, Origin] = {}  # by the ids of its models' modules
-    models: tuple[Any, ...] = ()
+    models: tuple[tuple[str | None, Any], ...] = ()  # each after its name in a pipeline, if it is in one
     fast: bool = False
     finds_modules: bool = False  # it names products by the paths of whatever modules are running
     asks_for_fp32: bool = False  # it was entered within `autocast(enabled=False)`
@@ -40,7 +48,7 @@ class ActiveBlock:
 
     def __init__(self, terms: BlockTerms, node: Origin | None = None) -> None:
         """A block around one node of a compiled graph has that node's origin as `node`."""
-        self.terms, self.origins, self.fast = terms, terms.origins, terms.fast
+        self.terms, self.fast = terms, terms.fast
         self.node, self.held = node, contextlib.ExitStack()
         self._entered_in: int | None = ActiveBlock.backward_pass()
 
@@ -54,13 +62,21 @@ class ActiveBlock:
         return ActiveBlock.backward_pass() == self._entered_in
 
     @functools.cached_property
+    def origins(self) -> Mapping[int, Origin]:
+        """By the ids of its models' modules. Thousands take milliseconds to list, and may never be needed."""
+        found: dict[int, Origin] = {}
+        for component, model in self.terms.models:
+            found |= origins_in(model, True, component)
+        return found
+
+    @functools.cached_property
     def naming(self) -> str:
         """Equal for blocks that name products alike."""
         return str(hash(tuple(self.origins.items())))
 
     @functools.cached_property
     def parameter_ids(self) -> set[int]:
-        return {id(parameter) for model in self.terms.models for parameter in model.parameters()}
+        return {id(parameter) for _, model in self.terms.models for parameter in model.parameters()}
 
 
 def current_block() -> ActiveBlock | None:

@@ -10,7 +10,7 @@ from ..runtime.saved_contexts import blocks
 from ..runtime.settings.scopes import Entry, Scope
 from ..runtime.settings.sites import calling_site
 from .active_blocks import ActiveBlock, BlockTerms, current_block
-from .libraries import check_model, hold_hooks, is_within_disabled_autocast, origins_in, uncompiled
+from .libraries import hold_hooks, is_within_disabled_autocast, models_in, uncompiled
 
 # By the line that entered an outermost block.
 _without_autocast = Cache(KIB // 2)
@@ -32,10 +32,7 @@ class Block(Scope):
     def _activate(self, entry: Entry) -> None:
         outer = current_block()
         terms = outer.terms if outer else BlockTerms()
-        if self._model is not None:
-            terms = terms._replace(
-                origins={**terms.origins, **origins_in(self._model)}, models=(*terms.models, self._model)
-            )
+        terms = terms._replace(models=(*terms.models, *(() if self._model is None else models_in(self._model))))
         asks_for_fp32 = terms.asks_for_fp32 if outer else self._is_within_disabled_autocast()
         fast, finds_modules = terms.fast or self._fast, terms.finds_modules or self._finds_modules
         entry.value = ActiveBlock(terms._replace(fast=fast, finds_modules=finds_modules, asks_for_fp32=asks_for_fp32))
@@ -54,11 +51,11 @@ def accelerate(model: Any = None, *, fast: bool = False) -> Block:
     """Within the block or the decorated function, for this thread and task, CuPy's and PyTorch's products are ours.
 
     They keep the accuracy of their own type, and run sooner where they can. A `model`'s layers run in the class's
-    16 bits, and its modules' paths name the products, so that patterns and built-in floors match them. With `fast`,
-    every float32 product may run in 16 bits.
+    16 bits, and its modules' paths name the products, so that patterns and built-in floors match them. It may be a
+    pipeline of diffusers or transformers. With `fast`, every float32 product may run in 16 bits.
     """
     if model is not None:
-        check_model(model)
+        models_in(model)
     if not isinstance(fast, bool | np.bool_):
         raise BadTypeError(must_be("fast", "True or False", fast))
     return Block(model, bool(fast))

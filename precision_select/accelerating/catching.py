@@ -213,7 +213,7 @@ def _caller(original: Function, origin: Origin, block: ActiveBlock, settings: Sn
     # A path that `run` has found leaves the product its site.
     if not block.node and not (op and origin.in_model) and (unnamed.needs_site or (op and is_watched)):
         op = calling_site()._replace(path=str(op) if op else None)
-    options = resolve(settings, Keywords(op))
+    options = resolve(settings, Keywords(op, component=origin.component))
     return Caller(original, op, origin, block.fast, settings, options, is_watched or options.prints)
 
 

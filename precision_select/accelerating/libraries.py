@@ -4,12 +4,12 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import BadTypeError, must_be
 from ..versions import lack_of, require_version
-from .active_blocks import ActiveBlock, Origin
+from .active_blocks import ActiveBlock
 from .installation import Installation
 from .patches import Patches
 
@@ -48,15 +48,24 @@ def hold_hooks(block: ActiveBlock) -> None:
         block.held.callback(_hooks(_COMPILER).join_compiled_call())
 
 
-def check_model(model: Any) -> None:
-    if not any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
+def models_in(model: Any) -> tuple[tuple[str | None, Any], ...]:
+    """A module itself, or those of a diffusers or transformers pipeline. Each comes after its name there."""
+    if _is_module(model):
+        found: dict[Any, Any] = {None: model}
+    elif isinstance(components := getattr(model, "components", None), Mapping):
+        found = dict(components)
+    else:
+        found = {"model": getattr(model, "model", None)}
+    if not (models := tuple((name and str(name), x) for name, x in found.items() if _is_module(x))):
+        accepted = "a torch.nn.Module or None, or a pipeline that has a module among its components or as its model"
         hint = "; to decorate a function, write @ps.accelerate()" if callable(model) else ""
-        raise BadTypeError(must_be("model", "a torch.nn.Module or None", model) + hint)
-
-
-def origins_in(model: Any) -> dict[int, Origin]:
+        raise BadTypeError(must_be("model", accepted, model) + hint)
     require_version("torch")
-    return importlib.import_module(".torch.origins", __package__).origins_in(model, in_model=True)
+    return models
+
+
+def _is_module(value: Any) -> bool:
+    return any(kind.__module__ == "torch.nn.modules.module" for kind in type(value).__mro__)
 
 
 def is_within_disabled_autocast() -> bool:

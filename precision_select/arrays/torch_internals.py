@@ -25,12 +25,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _C = torch._C
 # Before, its tracer cannot follow `guard_scalar`, and only the later stages can make a constant of a variable.
 TRACES_GUARDS = version_of("torch") >= (2, 8)
+# Whether `mm` can write FP32 from 16-bit inputs, in compiled code too.
+WIDENS_MM = version_of("torch") >= (2, 10)
 
 # --- Wanted: allocation and the current stream at C's speed.
 # The public functions do the same, but would add a third to a small product's time (`python -m bench.host_time`).
 
 # It takes a shape, strides and a type, and allocates on the current device.
 empty_strided: Callable[[Any, Any, Any], Any] = _C._dynamo.guards._empty_strided_cuda
+
+
+# Unlike a view, its result may be changed in place after an autograd function has returned it.
+unsafe_view: Callable[[Any, Any], Any] = torch.ops.aten._unsafe_view.default
 
 
 def raw_memory(size: int, stream: int) -> tuple[int, None, Callable[[], None]]:
@@ -85,6 +91,11 @@ def is_traced() -> bool:
 def is_compiled() -> bool:
     """Whether the trace is `torch.compile`'s, which takes in the backward pass too if there will be one."""
     return (torch.compiler.is_compiling() or _compilation() is not None) and not _is_exporting()
+
+
+def is_only_compiled() -> bool:
+    """And nothing else has to see the operators, as a transform or forward mode would."""
+    return is_compiled() and not (is_transformed() or carries_tangents())
 
 
 def may_be_differentiated_later() -> bool:
@@ -336,18 +347,27 @@ def traced_lines() -> Iterator[tuple[str, str]]:
         yield f"{frame.f_globals.get('__name__', '')}.{function}:{frame.lineno}", frame.f_code.co_filename
 
 
-def traced_modules(ties: bool = True) -> Iterator[Any]:
-    """Innermost first. If it `ties`, the graph holds only for each one that is yielded, and not for another layer."""
+def traced_modules(ties: bool = True, running: Any = None) -> Iterator[Any]:
+    """Innermost first. If it `ties`, the graph holds only for each one that is yielded, and not for another layer.
+
+    The `running` module is not tied if it is what is compiled, nor are those within it.
+    """
     from torch._dynamo.guards import GuardBuilder, install_guard
 
-    for frame in _traced_frames():
+    frames = list(_traced_frames())
+    is_root = running is not None and frames[-1].f_locals.get("self") is running
+    for frame in frames:
         variable = frame.symbolic_locals.get("self")
         if variable is None or "forward" not in frame.f_code.co_name:
             continue
         variable = variable.realize()
         if isinstance(module := getattr(variable, "value", None), torch.nn.Module):
-            if ties and variable.source is not None:
-                install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+            source = root = variable.source
+            while hasattr(root, "base"):
+                root = root.base
+            is_within = is_root and getattr(root, "local_name", None) == "self" and module in running.modules()
+            if ties and source is not None and not is_within:
+                install_guard(source.make_guard(GuardBuilder.ID_MATCH))
             yield module
 
 

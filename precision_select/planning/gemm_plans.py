@@ -38,6 +38,24 @@ def gemm_plan(product: Product, method: Method, cublas_fuses: bool) -> Plan:
     return planner.plan.build()
 
 
+def scaled_sums_plan(x: View, w: View, precision: Precision, sums: View, of_rows: View, of_columns: View) -> Plan:
+    """A guarded x @ w.T up to its last pass. It fills each matrix of `sums` from a piece of K, and the exponents."""
+    plan, k, count = PlanBuilder(), round_up(x.columns, 8), sums.shape[0]
+    balance = staging.reserve_balance(plan, x, w, precision)
+    a = staging.stage(plan, x, (), precision, precision.input_dtype, x.rows, k, "left", of_rows)
+    b = staging.stage(plan, w, (), precision, precision.input_dtype, w.rows, k, "right", of_columns)
+    for staged in (a, b):
+        staging.add_conversion(plan, staged, balance)
+    if balance:
+        staging.add_balancing(plan, a, b, balance)
+    for index, piece in enumerate(runs(k, round_up(ceil_div(k, count), 64))):
+        buffer = sums.cut(0, index, index + 1).first_matrix()
+        plan.steps += gemm_steps(
+            a.values.cut(-1, *piece), b.values.cut(-1, *piece).T, buffer, precision.cublas_compute_type
+        )
+    return plan.build()
+
+
 def _is_mirrored(product: Product) -> bool:
     return product.is_gram and not product.has_addends
 

@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
     may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
     is_squaring: bool = False  # `b` is `a` itself
+    casts_are_free: bool = False  # the compiler fuses a's plain cast, or the gradients need it anyway
 
     @property
     def dtypes(self) -> list[DType]:

@@ -55,7 +55,10 @@ def operand_floor(problem: Problem) -> Floor | None:
     return Floor(TRAITS[own].provides[-1], "float64 and complex operands keep their own precision") if own else None
 
 
-def built_in_floor(op: Op) -> Floor | None:
+def built_in_floor(op: Op, component: str | None = None) -> Floor | None:
+    """A pipeline's `component` is no part of the name here, which is read as in that model alone."""
+    if component and isinstance(op, str):
+        op = op.removeprefix(component).removeprefix(".")
     names = [name for name in readings(op) if isinstance(name, str)]
     return strongest(
         *(

@@ -40,7 +40,9 @@ def chooser_for(
         tolerance, fastest = min(rule.value, tolerance or rule.value), options.baseline is not Baseline.FP32
     return Chooser(
         Request(
-            problem if options.may_centre else problem._replace(may_centre=False),
+            problem._replace(
+                may_centre=problem.may_centre and options.may_centre, casts_are_free=options.casts_are_free
+            ),
             precision=options.precision,
             piece=options.piece or (weight.piece if weight and prepared else None),
             certified=options.certified,

@@ -20,6 +20,7 @@ from ..cuda.views import Slot, dense_view
 from ..dtypes import BF16, F32
 from ..errors import HiddenValuesError, PrecisionSelectError
 from ..planning.plan import Plan
+from ..policies.problem import Decision
 from ..precisions import TRAITS, Guard
 from ..runtime.lookup import route_by_outline
 from ..runtime.operands import Operands
@@ -42,19 +43,18 @@ def reads_bf16(route: Route) -> bool:
     return traits.input_dtype == BF16 and traits.guard is Guard.NONE and not (route.has_tolerance or is_centred)
 
 
-def gradients_read_bf16(a: Any, b: Any, call: Call, forward: Route) -> bool:
+def bf16_gradient(a: Any, b: Any, call: Call, forward: Route) -> Decision | None:
+    """The decision for the product's gradients, if they can run on BF16 copies."""
     if forward.has_tolerance or TRAITS[forward.decision.precision].input_dtype.itemsize > BF16.itemsize:
-        return False
+        return None
     if (answer := _answers[key := (forward, call.keywords, call.settings)]) is None:
-        gradient = call.of_gradient()
+        gradient, answer = call.of_gradient(), False
         a, b = (x if torch.is_tensor(x) else x._thawed() for x in (a, b))
-        operands = Operands(a, b, linear=call.linear)
-        try:
-            answer = reads_bf16(route_by_outline(operands, gradient.keywords, gradient.settings))
-        except PrecisionSelectError:  # the backward pass will raise it, if there is one
-            answer = False
+        with contextlib.suppress(PrecisionSelectError):  # the backward pass will raise it, if there is one
+            route = route_by_outline(Operands(a, b, linear=call.linear), gradient.keywords, gradient.settings)
+            answer = reads_bf16(route) and route.decision
         _answers[key] = answer
-    return answer
+    return answer or None
 
 
 def copy_for_gradient(operand: Any, other: Any) -> Any:
@@ -79,8 +79,14 @@ def bf16_copy(tensor: Any) -> Any:
     if tensor.is_cuda and not _is_whole_octets(TORCH.shape(tensor), is_transposed):
         return None
     rows = tensor.detach().mT if is_transposed else tensor.detach()
-    rows = torch.where(rows.isinf(), rows, rows.clamp(-_LARGEST, _LARGEST)).to(torch.bfloat16)
-    return rows.mT if is_transposed else rows
+    return rounded_to_bf16(rows).mT if is_transposed else rounded_to_bf16(rows)
+
+
+def rounded_to_bf16(tensor: Any) -> Any:
+    """By PyTorch's operators, which only the compiler makes one pass of. Nothing finite overflows."""
+    if tensor.dtype is torch.float32:
+        tensor = torch.where(tensor.isinf(), tensor, tensor.clamp(-_LARGEST, _LARGEST))
+    return tensor.to(torch.bfloat16)
 
 
 def in_bf16_if_able(tensor: Any) -> Any:

@@ -44,3 +44,12 @@ def running_modules(frame: FrameType | None) -> Iterator[Any]:
             yield from frame.f_locals["modules"]
             return
         frame = frame.f_back
+
+
+# Gives the path of the running module in a block's model, if there is one. The hooks put the real one here.
+running_path: Callable[[], str | None] = lambda: None  # noqa: E731
+
+
+def renamed(op: Any, within: str | None) -> Any:
+    """Layers share a graph, whose ops are those of the layer at `within`. This is the running layer's."""
+    return path + op.removeprefix(within) if within and isinstance(op, str) and (path := running_path()) else op

@@ -12,12 +12,14 @@ from ..arrays.torch_tensors import torch_dtype
 from ..errors import MismatchError, must_be
 from ..runtime.lookup import look_up, outline, parse_factor, route_by_outline
 from ..runtime.operands import Operands
+from ..runtime.recording.recorders import is_recorded
 from ..runtime.settings.options import resolve
 from ..runtime.validation import Signatures, validate
 from .batching import batched
-from .bf16_copies import copy_for_gradient, gradients_read_bf16, reads_bf16
+from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
 from .calls import Call, read, text_of
 from .gradients import Forward, differentiable, requires_grad
+from .module_stack import renamed
 from .recomputation import notice_checkpoints
 
 # `torch.library.custom_op` has no place for a forward-mode rule, and would drop tangents without a word.
@@ -47,7 +49,7 @@ def _run(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text:
     a, b, call = read(text, a, b, alpha, beta)
     operands = Operands(a, b, c, bias, None, parse_factor(alpha, "alpha"), parse_factor(beta, "beta"), call.linear)
     route, addresses, keywords = look_up(operands, call.keywords, call.settings)
-    return route.run(operands, addresses, keywords.op)
+    return route.run(operands, addresses, renamed(keywords.op, keywords.within) if is_recorded() else keywords.op)
 
 
 def result_dtype(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
@@ -84,7 +86,7 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
     copies = None
     if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):
         route = route_by_outline(Operands(a, b, c, bias, None, alpha, beta, call.linear), call.keywords, call.settings)
-        if gradients_read_bf16(a, b, call, route):
+        if bf16_gradient(a, b, call, route):
             copies = copy_for_gradient(a, b), copy_for_gradient(b, a)
             if reads_bf16(route):
                 left, right = (x if copy is None else copy for x, copy in zip((a, b), copies, strict=True))

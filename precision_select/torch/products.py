@@ -19,7 +19,7 @@ from ..runtime.recording.recorders import is_measured, recorders, timed
 from ..runtime.routes import Route
 from ..runtime.settings.options import Keywords, with_site
 from ..runtime.settings.snapshots import Snapshot, snapshot
-from .bf16_copies import copy_for_gradient, gradients_read_bf16, reads_bf16
+from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
 from .calls import Call
 from .gradients import Forward, differentiable, requires_grad
 from .indirect import seen_by_pytorch, with_hidden_values
@@ -96,7 +96,7 @@ def _multiply(a: Any, b: Any, call: Call) -> Any:
 
 def _with_gradients(route: Route, operands: Operands, addresses: Addresses, call: Call) -> Any:
     a, b, copies = operands.a, operands.b, None
-    if gradients_read_bf16(a, b, call, route):
+    if bf16_gradient(a, b, call, route):
         copies = copy_for_gradient(a, b), copy_for_gradient(b, a)
     if copies and reads_bf16(route) and not (recorders and is_measured()):
         compute = functools.partial(_run_on_copies, route, operands, call, *copies)

@@ -48,6 +48,16 @@ def _key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     return key_of(arguments, keywords)
 
 
+def _is_negligible(arguments: tuple[Any, ...]) -> bool:
+    """Whether it is a step of decoding, or has 16 bits already."""
+    if len(arguments) < 3 or not type(query := arguments[0]) is type(key := arguments[1]) is torch.Tensor:
+        return False
+    if query.dtype.itemsize == 2 and not torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+        return True
+    is_dense = not (query.is_nested or key.is_nested)
+    return is_dense and query.ndim == key.ndim > 2 and _is_decoding(query.shape[-2], key.shape[-2])
+
+
 def _is_decoding(queries: int, keys: int) -> bool:
     return queries <= _DECODING_QUERIES and queries < keys
 
@@ -60,9 +70,8 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
         return PassedOn("only float32 attention is lowered", op)
     if not native or min(query.ndim, call.key.ndim) < 3:
         return UNSUPPORTED
-    options = resolve(
-        caller.settings, Keywords(op, baseline=baseline_for(caller, native, query, caller.origin.in_model))
-    )
+    baseline = baseline_for(caller, native, query, caller.origin.in_model)
+    options = resolve(caller.settings, Keywords(op, baseline=baseline, component=caller.origin.component))
     is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(call.key.shape[-2]))
     decision, insists = _decision(options, query.device.index if query.is_cuda else None, is_decoding)
     traits = TRAITS[decision.precision]
@@ -208,4 +217,4 @@ def _decision(options: Options, device: int | None, is_decoding: bool) -> tuple[
 
 
 _PLACES = [f"{owner}:scaled_dot_product_attention" for owner in ("torch.nn.functional", internals.NN_FUNCTIONS)]
-OPERATION = Operation(_PLACES, Attention, _decide, _key_of, is_layer=True)
+OPERATION = Operation(_PLACES, Attention, _decide, _key_of, is_negligible=_is_negligible, is_layer=True)

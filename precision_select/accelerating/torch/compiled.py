@@ -20,13 +20,14 @@ from ...runtime.settings.scopes import Scope
 from ...runtime.settings.snapshots import restored
 from ...torch import compiled_settings
 from ...torch.compiling import settings_in, site
-from ...torch.module_stack import first_of
+from ...torch.module_stack import first_of, renamed
+from ...torch.recomputation import notice_checkpoints
 from ..active_blocks import NOWHERE, ActiveBlock, BlockTerms, Origin, current_block
 from ..patches import Patches, owner_of
 from . import compiled_names
 from .fp32_requests import devices_in_fp32
 from .hooks import NATIVE, catcher
-from .origins import origin_among
+from .origins import origin_among, running_in
 
 # These call caught functions, but the tracer does not look inside them.
 _OPAQUE = (
@@ -54,8 +55,8 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
             return function(*arguments, **keywords)
         if name == _CHECKPOINT:  # a mode is off within a call that it handles, but must see the checkpointed function
             return function(functools.partial(self._within, arguments[0]), *arguments[1:], **keywords)
-        # The graph holds only while these three attributes stay as they are.
-        origin = _traced_origin(compiled_names.terms, compiled_names.op, compiled_names.in_attention)
+        # The graph holds only while these attributes stay as they are.
+        origin = _traced_origin(compiled_names.terms, compiled_names.layer)
         return _node(name, origin, compiled_names.terms, site(), compiled_settings.text, *arguments, **keywords)
 
     def _within(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
@@ -85,13 +86,15 @@ def _name_of(function: Any) -> str | None:
 
 
 @torch.compiler.assume_constant_result
-def _traced_origin(terms: str, op: Any, in_attention: Any) -> tuple[Any, ...]:
+def _traced_origin(terms: str, layer: str) -> tuple[Any, ...]:
     """The arguments are about the code around the compiled function."""
     if (block := current_block()) is None:
         return tuple(NOWHERE)
-    origin = first_of(internals.traced_modules(), block.origins) if block.origins else None
-    if origin is None or (origin.op is None and op):
-        origin = None if in_attention == "" else Origin(op or None, in_attention, in_model=True)
+    outer = block.origins.get(id(running := running_in(block)))
+    origin = first_of(internals.traced_modules(running=running), block.origins) if block.origins else None
+    origin = outer if origin is None or (origin.op is None and outer) else origin
+    if origin and outer and outer.op and f"{origin.op}.".startswith(f"{outer.op}."):
+        origin = origin._replace(within=str(outer.op))
     if origin is None:
         # A path within the compiled module is the same for each layer that shares its graph.
         origin = origin_among(list(internals.traced_modules(ties=False)))[0] if block.terms.finds_modules else NOWHERE
@@ -106,6 +109,8 @@ def _traced_origin(terms: str, op: Any, in_attention: Any) -> tuple[Any, ...]:
 def _node(name: str, fields: Any, terms: str, place: Any, text: str, /, *arguments: Any, **keywords: Any) -> Any:
     settings, origin = settings_in(text), Origin(*fields)
     origin = origin._replace(asks_for_fp32=tuple(origin.asks_for_fp32))
+    if not internals.is_intercepted():  # a back end that traces no further runs this for each layer
+        origin = origin._replace(op=renamed(origin.op, origin.within), within=None)
     if not (origin.op and origin.in_model) and resolve(settings, Keywords()).needs_site:
         origin = origin._replace(op=Site(*place)._replace(path=fields[0]))
     with restored(settings), Scope(blocks, ActiveBlock(BlockTerms(fast=json.loads(terms)["fast"]), node=origin)):
@@ -114,7 +119,10 @@ def _node(name: str, fields: Any, terms: str, place: Any, text: str, /, *argumen
 
 
 def _around_call() -> Callable[[], object]:
-    return _push_mode() if current_block() else lambda: None
+    if not current_block():
+        return lambda: None
+    notice_checkpoints()  # the graph may have nothing of ours in it, but a recomputation must find the same one
+    return _push_mode()
 
 
 def join_compiled_call() -> Callable[[], object]:

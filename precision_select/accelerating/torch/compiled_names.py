@@ -1,30 +1,59 @@
 """What a block says of products, as attributes which the compiler reads again before each run.
 
-They are the block's `terms`, and the `op` and `in_attention` of the named model's module that is running: both are ""
-where none is. See torch/compiled_settings.py.
+They are the block's `terms`, and the `layer` of the named model that is running. Layers whose products fall under the
+same rules have the same text there, and so share a graph. See torch/compiled_settings.py.
 """
 
 import functools
 import json
-import sys
 from typing import Any
 
-from ...torch.module_stack import innermost
-from ..active_blocks import current_block
+import torch
+
+from ...caches import KIB, Cache
+from ...policies.op_names import gradient_of
+from ...runtime.saved_contexts import counts_as_recorded
+from ...runtime.settings.options import Keywords, resolve
+from ...runtime.settings.snapshots import Snapshot, snapshot
+from ..active_blocks import ActiveBlock, current_block
 from .fp32_requests import devices_in_fp32
+from .origins import running_in
+
+_layers = Cache(KIB // 2)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in ("terms", "op", "in_attention"):
+def __getattr__(name: str) -> str:
+    if name not in ("terms", "layer"):
         raise AttributeError(name)
     if (block := current_block()) is None:
-        return _text_of("", False, False, ()) if name == "terms" else ""
+        return _text_of("", False, False, (), False) if name == "terms" else ""
     if name == "terms":
-        return _text_of(block.naming, block.fast, block.terms.finds_modules, devices_in_fp32(block))
-    origin = innermost(sys._getframe(), block.origins) if block.origins else None
-    return getattr(origin, name) if origin else ""
+        terms = block.terms
+        return _text_of(block.naming, terms.fast, terms.finds_modules, devices_in_fp32(block), counts_as_recorded())
+    if (module := running_in(block)) is None:
+        return ""
+    if torch.is_grad_enabled() and counts_as_recorded():  # a backward pass could not tell whose gradient it records
+        return f"at {block.origins[id(module)].op}"
+    if (text := _layers[key := (block.naming, id(module), snapshot())]) is None:
+        text = _layers[key] = _rules_within(module, block, key[-1])
+    return text
 
 
 @functools.lru_cache(maxsize=64)
-def _text_of(naming: str, fast: bool, finds_modules: bool, in_fp32: tuple[str, ...]) -> str:
-    return json.dumps({"naming": naming, "fast": fast, "finds_modules": finds_modules, "in_fp32": in_fp32})
+def _text_of(naming: str, fast: bool, finds_modules: bool, in_fp32: tuple[str, ...], is_recorded: bool) -> str:
+    fields = {"naming": naming, "fast": fast, "finds_modules": finds_modules, "in_fp32": in_fp32}
+    return json.dumps({**fields, "is_recorded": is_recorded})
+
+
+def _rules_within(layer: Any, block: ActiveBlock, settings: Snapshot) -> str:
+    found: list[Any] = [type(layer)]
+    for path, module in layer.named_modules(remove_duplicate=False):
+        if (origin := block.origins.get(id(module))) is None:
+            continue
+        attention = f"{origin.op}.attention" if origin.op else "attention"
+        found += path, origin.in_attention, origin.op is None
+        for op in (origin.op, gradient_of(origin.op), attention, gradient_of(attention)):
+            options = resolve(settings, Keywords(op, component=origin.component))
+            found += [rule and (rule.value, rule.forced) for rule in (options.code_rule, options.env_rule)]
+            found += options.built_in, options.may_centre
+    return str(hash(tuple(found)))

@@ -14,10 +14,12 @@ from ...runtime.operands import Operands
 from ...runtime.routes import Route
 from ...runtime.settings.options import Keywords, checked_options
 from ...specs import Shape
+from ...torch.calls import Call
 from ...torch.gradients import requires_grad
 from ...torch.products import repeater
 from ..catching import Caller, Function
 from ..verdicts import NO_GAIN, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
+from . import handover
 from .attention import attention_op
 from .native import baseline_for, takes
 
@@ -31,13 +33,19 @@ class Products(NamedTuple):
     caller: Caller
     native: Native
 
-    def verdict(self, operands: Operands) -> Verdict:
+    def verdict(self, operands: Operands, may_hand_over: bool = False) -> Verdict:
         a, b = operands.a, operands.b
         if a.ndim == 0 or internals.likely_size(a.shape[-1]) < 2:
             return _SINGLE_TERM
         keywords, settings = self._keywords(a, operands.linear, a.ndim > 2 and b.ndim > 2), self.caller.settings
-        route = route_by_outline(operands, keywords, settings)
-        return self._ours_or_passed_on(repeater(keywords, settings), [route], keywords, operands.arrays)
+        if may_hand_over := may_hand_over and handover.suits(operands):
+            trains = torch.is_grad_enabled() and requires_grad(a, b)
+            keywords = keywords._replace(casts_are_free=trains or internals.is_intercepted())
+        route, ours = route_by_outline(operands, keywords, settings), repeater(keywords, settings)
+        if may_hand_over:
+            call = Call.of(operands, keywords, settings)
+            ours = handover.handed_over(ours, route, operands, call, self.caller.is_watched)
+        return self._ours_or_passed_on(ours, [route], keywords, operands.arrays)
 
     def verdict_by_steps(self, tensors: Sequence[Any], steps: Sequence[tuple[Shape, Shape]], ours: Function) -> Verdict:
         """For products with these shapes, of tensors like the first. The call is ours if any of them would be."""
@@ -71,7 +79,8 @@ class Products(NamedTuple):
             caller, native, like, origin.has_weight or (origin.in_model and (is_linear or is_attention))
         )
         out_dtype = native.dtype if native.by_autocast else None
-        return Keywords(op, require, out_dtype=out_dtype, baseline=baseline, is_layer=origin.has_weight)
+        keywords = Keywords(op, require, out_dtype=out_dtype, baseline=baseline, is_layer=origin.has_weight)
+        return keywords._replace(component=origin.component, within=origin.within)
 
     def _ours_or_passed_on(
         self, ours: Function, routes: Sequence[Route], keywords: Keywords, tensors: Sequence[Any]

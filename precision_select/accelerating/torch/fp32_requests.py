@@ -26,7 +26,7 @@ _asked_for_highest = False  # within a block, where PyTorch cannot show it
 def devices_in_fp32(block: ActiveBlock) -> tuple[str, ...]:
     if block.terms.asks_for_fp32 or _asked_for_highest or internals.fp32_precision() == "ieee":
         return _ALL_DEVICES
-    return without_autocast.get()
+    return (entered := without_autocast.get()) and tuple(filter(None, entered))
 
 
 def is_within_disabled_autocast() -> bool:

@@ -16,6 +16,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH
 from ...runtime.requests import warn_once
+from ...torch import module_stack
 from ...torch.module_stack import innermost
 from ..active_blocks import ActiveBlock, current_block
 from ..catching import Catcher, Function, catching
@@ -23,7 +24,7 @@ from ..listed import listed
 from ..patches import Patches, Replacement
 from . import attention, composites, factorizations, fp32_requests, products
 from .keys import key_of
-from .origins import origin_of
+from .origins import origin_of, running_path
 from .wrappers import around_wrapper, is_native
 
 OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]
@@ -56,7 +57,7 @@ class _TorchCatcher(Catcher):
     def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
         if internals.is_rewriting(frame, in_our_node=block.node is not None):
             return original
-        if block.origins and internals.may_be_differentiated_later() and innermost(frame, block.origins) is None:
+        if internals.may_be_differentiated_later() and block.origins and innermost(frame, block.origins) is None:
             warn_once(_NAMELESS_TRACE)
         # Modes and subclasses see a call first, as they do outside a block. Most then call the function again.
         if has_torch_function(given):
@@ -96,6 +97,7 @@ def _reduced(function: Any) -> Any:
 
 def install(patches: Patches, module: str) -> None:
     ActiveBlock.backward_pass = staticmethod(internals.backward_pass)
+    module_stack.running_path = running_path
     if BuiltinFunctionType not in copyreg.dispatch_table:
         patches.on_undo(lambda: copyreg.dispatch_table.pop(BuiltinFunctionType, None))
         copyreg.pickle(BuiltinFunctionType, _reduced)

@@ -9,11 +9,18 @@ import torch
 
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import PLAIN_TENSORS
-from ...dtypes import SHORT_NAMES
+from ...caches import KIB, Cache
+from ...dtypes import SHORT_NAMES, parse_dtype
+from ...policies.estimates import NOMINAL_SIZE
+from ...policies.problem import Operand, Problem
 from ...policies.request import Baseline
 from ...precisions import TRAITS, Precision, native_precision
+from ...runtime.requests import chooser_for
 from ...runtime.routes import Route
+from ...runtime.settings.options import Keywords, resolve
+from ...runtime.settings.snapshots import is_silent
 from .. import gains
+from ..active_blocks import current_block
 from ..catching import Caller
 from ..verdicts import Native
 
@@ -22,6 +29,9 @@ _PRECISIONS = {getattr(torch, dtype.name): native_precision(dtype) for dtype in 
 # For each multiprocessor, so many multiplications take less time than taking them would add.
 _NEGLIGIBLE_WORK = 2**21
 _FAST_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+# By device and 16-bit type, the most daring baseline under which the class's choice is PyTorch's own.
+_settled = Cache(KIB)
+_recently_settled = _settled.get
 
 
 def native_for(caller: Caller, *tensors: Any) -> Native | None:
@@ -60,6 +70,22 @@ def takes(route: Route, native: Native, has_gradients: bool) -> bool:
     return gains.takes(route, native, has_gradients)
 
 
+def note_if_settled(caller: Caller, tensor: Any) -> None:
+    """Tell the quick test if this card leaves all aligned products of the tensor's type to PyTorch."""
+    place = tensor.get_device(), tensor.dtype
+    if tensor.is_cuda and tensor.dtype.itemsize == 2 and is_silent(caller.settings) and _settled[place] is None:
+        operand = Operand(dtype := parse_dtype(tensor.dtype, "the dtype"))
+        problem = Problem(operand, operand, 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, dtype)
+
+        def is_native(baseline: Baseline) -> bool:
+            chooser = chooser_for(
+                problem, place[0], resolve(caller.settings, Keywords(baseline=baseline)), any_shape=True
+            )
+            return chooser.choose()[0].precision is problem.native_precision
+
+        _settled[place] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS)), False)
+
+
 def negligible_from(first: int) -> Callable[[tuple[Any, ...]], bool]:
     """The quick test for a function that has its two factors from this place on. It asks neither NVML nor CuPy."""
 
@@ -68,12 +94,16 @@ def negligible_from(first: int) -> Callable[[tuple[Any, ...]], bool]:
             a, b = arguments[first], arguments[first + 1]
             if type(a) not in PLAIN_TENSORS or type(b) not in PLAIN_TENSORS:
                 return not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
-            if (limit := _negligible_work(a.get_device(), a.dtype)) is math.inf or internals.is_jit_traced():
+            of_b, place = b.shape, (a.get_device(), a.dtype)
+            settled = _recently_settled(place)
+            is_aligned = settled and b.dtype is a.dtype and len(of_b) > 1 and not (of_b[-1] % 8 or of_b[-2] % 8)
+            if is_aligned and (settled is Baseline.FAST or not ((block := current_block()) and block.fast)):
                 return True
-            of_a, of_b = a.shape, b.shape
-            if len(of_a) > 2 and len(of_b) > 2:
+            if (limit := _negligible_work(*place)) is math.inf or internals.is_jit_traced():
+                return True
+            if len(of_b) > 2 and len(of_a := a.shape) > 2:
                 return max(a.numel() * of_b[-1], b.numel() * of_a[-2]) < limit
-            return a.numel() * b.numel() < limit * of_a[-1]
+            return a.numel() * b.numel() < limit * a.shape[-1]
         except (IndexError, RuntimeError):  # keywords, scalars and nested tensors
             return False
 

@@ -1,5 +1,6 @@
 """Which module asks for a product, and whether one of its operands is a weight."""
 
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
@@ -7,18 +8,11 @@ from typing import Any
 
 from ...arrays.torch_internals import parameter_behind
 from ...torch.module_stack import innermost, running_modules
-from ..active_blocks import NOWHERE, ActiveBlock, Origin
+from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block, origins_in
 from .fp32_requests import devices_in_fp32
 
 # The modules that `run` has seen running, by their ids.
 _found: dict[int, Origin] = {}
-
-
-def origins_in(model: Any, in_model: bool) -> dict[int, Origin]:
-    modules = model.named_modules()
-    return {
-        id(module): Origin(path or None, "Attention" in type(module).__name__, in_model) for path, module in modules
-    }
 
 
 def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> Origin:
@@ -30,6 +24,17 @@ def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> 
     if operands and (block.origins or block.fast) and has_weight(block, origin, _flattened(operands)):
         origin = origin._replace(has_weight=True)
     return origin._replace(asks_for_fp32=devices) if (devices := devices_in_fp32(block)) else origin
+
+
+def running_in(block: ActiveBlock) -> Any:
+    """The innermost module of the block's models that is running, if there is one."""
+    modules = running_modules(sys._getframe()) if block.origins else ()
+    return next((module for module in modules if id(module) in block.origins), None)
+
+
+def running_path() -> str | None:
+    origin = (block := current_block()) and innermost(sys._getframe(), block.origins)
+    return str(origin.op) if origin and origin.op else None
 
 
 def has_weight(block: ActiveBlock, origin: Origin, operands: Iterable[Any]) -> bool:

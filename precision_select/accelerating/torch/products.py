@@ -12,7 +12,7 @@ from ...torch.gradients import requires_grad
 from ..catching import Caller, Function, Operation
 from ..verdicts import UNSUPPORTED, PassedOn, Taken, Verdict
 from .deciding import Products
-from .native import native_for, negligible_from
+from .native import native_for, negligible_from, note_if_settled
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Operands:
@@ -58,8 +58,9 @@ def decide(caller: Caller, operands: Operands, rank: int | None = None, is_in_pl
     native = native_for(caller, *operands.arrays)
     if not native or (rank and not (a.ndim == b.ndim == rank and a.shape[:-2] == b.shape[:-2])):
         return UNSUPPORTED
+    note_if_settled(caller, a)
     if out is None:
-        return Products(caller, native).verdict(operands)
+        return Products(caller, native).verdict(operands, may_hand_over=True)
     # Autocast leaves these forms alone, and PyTorch resizes an `out` of another shape.
     if native.by_autocast or out.shape != product_geometry(a.shape, b.shape).result or 0 in out.stride():
         return UNSUPPORTED

@@ -133,7 +133,7 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     for operand, staged, (each, once) in ((problem.a, width, (of_a, 0)), (problem.b, b_width, (0, of_b))):
         guarded = traits.guard_for(operand.dtype) is not Guard.NONE
         scaled += guarded
-        if guarded or not operand.is_a(read_as):
+        if guarded or not (operand.is_a(read_as) or (each and problem.casts_are_free)):
             moved = operand.bytes_per_value + staged
             passes.append((each * moved, once * moved))
     if scaled == 2 and not problem.is_quantized:

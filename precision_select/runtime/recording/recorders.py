@@ -14,6 +14,7 @@ from ...specs import Shape
 from ..settings.options import Options
 from ..settings.sites import calling_site
 from ..settings.snapshots import Snapshot, parse_settings, snapshot
+from .observers import observers
 from .timers import Interval, timer_of
 
 # Past this many rows new shapes share one, and past twice as many so do new names.
@@ -131,6 +132,11 @@ def timed(op: Op, library: Library, call: RecordedCall, work: Callable[[], Any])
     result = work()
     stop(started, name, call)
     return result
+
+
+def is_recorded() -> bool:
+    """Whether anyone wants to hear of every call. A log is content with the first."""
+    return bool(recorders or observers)
 
 
 def is_measured() -> bool:

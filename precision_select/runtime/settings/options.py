@@ -37,6 +37,9 @@ class Keywords(NamedTuple):
     # Only a block gives these.
     baseline: Baseline | None = None
     is_layer: bool = False  # an operand is a weight
+    casts_are_free: bool = False  # see `Problem`
+    component: str | None = None  # of a pipeline. The op starts with its name.
+    within: str | None = None  # the path of the layer that a shared graph was traced for
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,7 @@ class Options:
     accurate: bool
     baseline: Baseline | None
     may_centre: bool
+    casts_are_free: bool
     require: Floor | None
     built_in: Floor | None
     imposed: Floor | None
@@ -98,8 +102,9 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         accurate=_word(keywords.precision) == ACCURATE,
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
+        casts_are_free=keywords.casts_are_free,
         require=None if keywords.require is None else parse_requirement(keywords.require),
-        built_in=built_in_floor(keywords.op),
+        built_in=built_in_floor(keywords.op, keywords.component),
         tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),
         imposed=strongest(*(override.floor for override in overrides)),
         fastest=is_fastest(keywords.precision),
