@@ -20,6 +20,8 @@ for name in (
     "cliffs",
     "calibration",
     "models",
+    "geforce",
+    "fp8",
     "gguf_model",
     "gguf_opening",
     "accuracy",

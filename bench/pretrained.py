@@ -17,12 +17,20 @@ CARDS = {"RTX 4090": "rtx4090", "H100": "h100"}
 
 
 def ways(model: Any) -> Iterator[tuple[str, Callable[[Callable[[], Any]], Any]]]:
-    """Each runs some work in its own blocks."""
+    """Each runs some work in its own blocks. The last ones find the model in BF16."""
     yield "FP32", lambda work: work()
     for name, dtype in (("BF16", torch.bfloat16), ("FP16", torch.float16)):
         yield f"autocast, {name}", lambda work, dtype=dtype: torch.autocast("cpu", dtype)(work)()
     for name, card in CARDS.items():
         yield f"ours, {name}", lambda work, card=card: ps.override("class", gpu=card)(ps.accelerate(model)(work))()
+    yield "ours, `fp8`", lambda work: ps.override("fp8")(ps.accelerate(model)(work))()
+    for parameter in model.parameters():  # as it would be loaded, with buffers such as rotary angles left in FP32
+        parameter.data = parameter.data.bfloat16()
+    yield "BF16", lambda work: work()
+    yield (
+        "BF16, `fast`, RTX 4090",
+        lambda work: ps.override("class", gpu="rtx4090")(ps.accelerate(model, fast=True)(work))(),
+    )
 
 
 @torch.inference_mode()

@@ -17,6 +17,7 @@ F64: DType = np.dtype(np.float64)
 C64: DType = np.dtype(np.complex64)
 C128: DType = np.dtype(np.complex128)
 # These only lie between our own steps.
+F8: DType = np.dtype(ml_dtypes.float8_e4m3fn)
 I8: DType = np.dtype(np.int8)
 I32: DType = np.dtype(np.int32)
 C32: DType = np.dtype([("re", F16), ("im", F16)])

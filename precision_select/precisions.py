@@ -10,7 +10,7 @@ from enum import Enum, IntEnum, StrEnum
 from typing import NamedTuple
 
 from . import rounding
-from .dtypes import BF16, F16, F32, F64, DType, is_complex, is_double, unit_roundoff
+from .dtypes import BF16, F8, F16, F32, F64, DType, is_complex, is_double, unit_roundoff
 from .errors import BadTypeError, BadValueError, must_be, one_of
 
 
@@ -27,6 +27,7 @@ class ComputeType(IntEnum):
 class Family(Enum):
     PLAIN = "one GEMM on rounded inputs"
     GUARDED = "the same, with each line scaled into FP16's range first"
+    EIGHT_BITS = "the same in FP8, for which cuBLASLt has rules of its own"
     SPLIT = "GEMMs on a high and a low part of each value"
     TF32_PARTS = "a TF32 GEMM, and a BF16 one for what that leaves out"
     RESIDUES = "exact INT8 GEMMs modulo several numbers; see moduli.py"
@@ -43,6 +44,7 @@ class Guard(Enum):
 class Precision(StrEnum):
     """An input type and an accumulator, listed from least to most accurate."""
 
+    F8_F32 = "f8_f32"
     F16_F16 = "f16_f16"
     BF16_F32 = "bf16_f32"
     F16_F32 = "f16_f32"
@@ -118,9 +120,25 @@ class Traits:
     has_tiny_kernel: bool = False  # see `is_tiny_batch`
 
     @property
-    def accuracy(self) -> tuple[float, bool, int, bool]:
+    def accuracy(self) -> tuple[bool, float, bool, int, bool]:
         """Greater is more accurate: by accumulator, then by small elements, then by input bits, then by range."""
-        return -unit_roundoff(self.accumulate_dtype), self.bounds_elements, self.input_bits, self.family is Family.PLAIN
+        sums = -unit_roundoff(self.accumulate_dtype)
+        return not self.is_coarse, sums, self.bounds_elements, self.input_bits, self.family is Family.PLAIN
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether its error is so large that it is never the automatic choice, and that an override yields."""
+        return self.family is Family.EIGHT_BITS
+
+    @property
+    def granule(self) -> int:
+        """A converted operand's extents are padded to multiples of this."""
+        return 16 if self.is_coarse else 8
+
+    @property
+    def top_exponent(self) -> int:
+        """A guard by the largest value brings that just below this power of two."""
+        return 8 if self.is_coarse else 15
 
     @property
     def embeds_complex(self) -> bool:
@@ -139,8 +157,8 @@ class Traits:
 
     @property
     def full_exponent(self) -> int:
-        """From about this power of two up, a scaled value has room for all its bits above FP16's subnormals."""
-        return self.input_bits - 17
+        """From about this power of two up, a scaled value has room for all its bits above the subnormals."""
+        return -2 if self.is_coarse else self.input_bits - 17
 
     def centres(self, a: DType | None, b: DType | None, m: int, n: int) -> bool:
         """Whether two arrays with so many lines are centred: both must be real, and lose bits in a conversion."""
@@ -162,6 +180,23 @@ LEAST_CENTRED_LINES = 16
 KERNEL_PIECE, CUBLAS_PIECE = 16, 1024
 
 TRAITS = {
+    Precision.F8_F32: Traits(
+        family=Family.EIGHT_BITS,
+        aliases=("fp8",),
+        provides=("f32_accumulate",),
+        rate="f8_f32",
+        input_dtype=F8,
+        accumulate_dtype=F32,
+        compute_type=_32F,
+        round_on_host=rounding.to_f8,
+        input_bits=4,
+        drift=F32_DRIFT,
+        omitted_error=2.0**-8,  # short runs of K are summed with fewer bits, and sums may pass through BF16
+        guard=Guard.LARGEST,
+        in_attention=Precision.BF16_F32,
+        min_capability=(8, 9),
+        needs_tensor_cores=True,
+    ),
     Precision.F16_F16: Traits(
         family=Family.GUARDED,
         aliases=("f16", "fp16"),
@@ -318,6 +353,7 @@ PROBES, SKETCHED_ROUNDS = 8, 2
 FEW_ROWS = 64
 # Past this many, no kernel of ours takes a quantized weight's product from cuBLAS.
 MOST_FUSED_ROWS = max(traits.fused_rows for traits in TRAITS.values())
+LINE_SCALES_CAPABILITY = (9, 0)  # the only one on which cuBLASLt applies a scale for each line of FP8
 FUSED_TENSOR_CAPABILITY = (7, 5)  # the oldest whose tensor cores those kernels can use
 
 

@@ -4,7 +4,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .dtypes import BF16, F16, F32, is_complex
+from .dtypes import BF16, F8, F16, F32, is_complex
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -13,6 +13,11 @@ _LARGEST_TF32 = 2.0**128 * (1 - 2.0**-11)
 
 def unchanged(values: Array) -> Array:
     return values
+
+
+def to_f8(values: Array) -> Array:
+    """E4M3 has no infinity, so one becomes NaN."""
+    return values.astype(F8).astype(F32)
 
 
 def to_f16(values: Array) -> Array:

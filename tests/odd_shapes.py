@@ -70,6 +70,8 @@ def run_all():
         a, b = mixed_units(m, n, k, dtype=dtype)
         a[0, 0] = np.inf
         assert error(ps.matmul(*place.put(a, b), precision="split_f64")[1:], a[1:] @ b) < 1e-14
+    a, b = 10 + normal(131, 67), normal(67, 48)
+    assert error(ps.matmul(*place.put(a, b), precision="fp8"), wide(a) @ wide(b)) < limit("f8_f32")
     check_heads(place, group=3, rows=131, channels=72)
     run_accurate_products(place)
     for dtype in "fd":

@@ -183,6 +183,7 @@ def mixed_units(m, n, k, decades=6, dtype=np.float32, seed=0):
 
 # About twice the error on normal data.
 TYPICAL_ERROR = {
+    "f8_f32": 7e-2,
     "f16_f16": 5e-3,
     "bf16_f32": 5e-3,
     "f16_f32": 6e-4,

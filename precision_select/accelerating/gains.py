@@ -17,9 +17,7 @@ def is_asked_for(route: Route) -> bool:
     """Whether the user has named the precision, or a floor under it, so that time does not count."""
     chooser = route.executor.chooser
     rule, has_tolerance = chooser.request.rule, chooser.request.tolerance is not None
-    return (chooser.insists and not (has_tolerance or chooser.is_accurate)) or (
-        rule is not None and rule.value == CLASS
-    )
+    return (route.insists and not (has_tolerance or chooser.is_accurate)) or (rule is not None and rule.value == CLASS)
 
 
 def takes(route: Route, native: Native, has_gradients: bool = False) -> bool:
@@ -29,7 +27,7 @@ def takes(route: Route, native: Native, has_gradients: bool = False) -> bool:
     if decision.precision is native.precision:
         return _needs_padding(route)
     if decision.gpu is None:  # on the host nothing gains time
-        return chooser.insists and not chooser.is_accurate
+        return route.insists and not chooser.is_accurate
     if native.precision is Precision.TF32_F32 and chooser.is_accurate:  # the program has switched TF32 on
         return False
     return is_asked_for(route) or gains(route, native, has_gradients)
@@ -40,7 +38,7 @@ def is_good_enough(route: Route, native: Native) -> bool:
     decision, chooser = route.decision, route.executor.chooser
     ours, theirs, tolerance = TRAITS[decision.precision], TRAITS[native.precision], chooser.request.tolerance
     if tolerance is None:
-        return not (chooser.insists and theirs.accuracy < ours.accuracy)
+        return not (route.insists and theirs.accuracy < ours.accuracy)
     if decision.precision is native.precision and not route.is_unproved:
         return True
     # Only IEEE arithmetic in the operands' own type is trusted without a check.

@@ -72,7 +72,7 @@ def for_lack_of_memory(routes: Sequence[Route], native: Native, op: Op = None) -
         if (tolerance := chooser.request.tolerance) is not None:
             if chooser.estimates.model(native.precision).expected_error(None) > tolerance:
                 return None
-        elif chooser.insists and TRAITS[native.precision].accuracy < TRAITS[route.decision.precision].accuracy:
+        elif route.insists and TRAITS[native.precision].accuracy < TRAITS[route.decision.precision].accuracy:
             return None
     return left_to(native, NO_MEMORY, op, routes[-1].recorded_call())
 

@@ -8,12 +8,12 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..cuda.enqueue import Enqueue
-from ..dtypes import BF16, C64, C128, F16, F32, F64, I8, I32, SHORT_NAMES, DType, complex_of, is_complex
+from ..dtypes import BF16, C64, C128, F8, F16, F32, F64, I8, I32, SHORT_NAMES, DType, complex_of, is_complex
 from ..planning.plan import Factor, Gemm, GemmShape
 from ..precisions import ComputeType
 
 # cudaDataType_t
-CUDA_TYPES = {F32: 0, F64: 1, F16: 2, C64: 4, C128: 5, BF16: 14, I8: 3, I32: 10}
+CUDA_TYPES = {F32: 0, F64: 1, F16: 2, C64: 4, C128: 5, BF16: 14, I8: 3, I32: 10, F8: 28}
 
 _16F, _32F, _64F, _TF32, _32I = ComputeType
 _SCALE_DTYPES = {_16F: F16, _32F: F32, _TF32: F32, _64F: F64, _32I: I32}
@@ -31,6 +31,9 @@ COMBINATIONS = (
     (F64, F64, _64F),
     (C128, C128, _64F),
     (I8, I32, _32I),
+    (F8, F16, _32F),
+    (F8, BF16, _32F),
+    (F8, F32, _32F),
 )
 
 
@@ -56,6 +59,7 @@ class BlasSession(Protocol):
 class BlasApi:
     name: str
     fuses: bool  # takes a bias, and a c that is not the output
+    reads_fp8: bool
     oldest_version: int
     version: Callable[[], int]
     start: Callable[[tuple[int, int]], BlasSession]  # takes the capability

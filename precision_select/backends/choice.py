@@ -23,7 +23,7 @@ class Backend(NamedTuple):
 
     def plan(self, product: Product, method: Method, device: DeviceResources) -> Plan | None:
         if self.api:
-            return cublas_plan(product, method, self.fuses)
+            return cublas_plan(product._replace(cublas_reads_fp8=self.api.reads_fp8), method, self.fuses)
         return direct_plan(product, method, device.capability, device.multiprocessors)
 
 

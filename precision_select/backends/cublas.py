@@ -68,5 +68,10 @@ class _ClassicSession(threading.local):
 
 
 API = BlasApi(
-    name="cublas", fuses=False, oldest_version=110000, version=cublas_version, start=lambda _: _ClassicSession()
+    name="cublas",
+    fuses=False,
+    reads_fp8=False,
+    oldest_version=110000,
+    version=cublas_version,
+    start=lambda _: _ClassicSession(),
 )

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..planning.plan import Gemm, GemmShape, Matrix
 from .blas import CUDA_TYPES, BlasApi, RefusedError, factor_addresses, scale_dtype
 
 _BIAS_EPILOGUE = 4
+_OUTER_VECTOR_SCALES, _FIRST_WITH_THEM = 3, 120900
 # Split-K may otherwise add its partial sums in a 16-bit output type.
 _REDUCE_IN_COMPUTE_TYPE = 2
 
@@ -59,8 +60,10 @@ class _Algorithm:
 
     def __init__(self, lt: Any, handle: int, capability: tuple[int, int], shape: GemmShape) -> None:
         self.lt, self.handle, self.shape = lt, handle, shape
-        # The bias pointer lives in the descriptor, and the binding releases the GIL.
-        self.bias_lock, self.bias_attribute = threading.Lock(), lt.MatmulDescAttribute.BIAS_POINTER
+        # The pointers to a bias and to scales live in the descriptor, and the binding releases the GIL.
+        self.pointer_lock, names = threading.Lock(), lt.MatmulDescAttribute
+        self.pointers = [names.BIAS_POINTER] if shape.has_bias else []
+        self.pointers += [names.A_SCALE_POINTER, names.B_SCALE_POINTER] if shape.has_scales else []
         self.operation = self._describe_operation()
         self.a, self.b = (_layout(lt, matrix, shape.input_dtype, shape.batch) for matrix in (shape.a, shape.b))
         self.d = _layout(lt, shape.d, shape.output_dtype, shape.batch)
@@ -85,8 +88,11 @@ class _Algorithm:
         settings = {names.TRANSA: int(shape.a.transposed), names.TRANSB: int(shape.b.transposed)}
         if shape.has_bias:
             settings[names.EPILOGUE] = _BIAS_EPILOGUE
-            # The heuristic takes the bias's alignment from its address. This one has just what every fused bias has.
-            _set(lt.matmul_desc_set_attribute, created, names.BIAS_POINTER, ctypes.c_uint64(VECTOR_BYTES))
+        if shape.has_scales:
+            settings[names.A_SCALE_MODE] = settings[names.B_SCALE_MODE] = _OUTER_VECTOR_SCALES
+        # The heuristic takes their alignment from their addresses. This one has just what all of ours have.
+        for attribute in self.pointers:
+            _set(lt.matmul_desc_set_attribute, created, attribute, ctypes.c_uint64(VECTOR_BYTES))
         for attribute, value in settings.items():
             _set(lt.matmul_desc_set_attribute, created, attribute, ctypes.c_int32(value))
         return operation
@@ -143,7 +149,8 @@ class _LtGemm:
             *factor_addresses(step), workspace_offset, self.workspace_bytes, self,
         )  # fmt: skip
         multiply = functools.partial(_multiply, bound)
-        return multiply if step.bias is None else functools.partial(_with_bias, algorithm, step.bias, multiply)
+        pointers = tuple(zip(algorithm.pointers, filter(None, (step.bias, *(step.scales or ()))), strict=True))
+        return functools.partial(_with_pointers, algorithm, pointers, multiply) if pointers else multiply
 
 
 def _multiply(bound: tuple[Any, ...], addresses: Addresses, stream: int, alpha: complex, beta: complex) -> None:
@@ -164,10 +171,13 @@ def _multiply(bound: tuple[Any, ...], addresses: Addresses, stream: int, alpha: 
     )  # fmt: skip
 
 
-def _with_bias(algorithm: _Algorithm, bias: Address, multiply: Enqueue, addresses: Addresses, *rest: Any) -> None:
-    lt, address = algorithm.lt, ctypes.c_uint64(addresses[bias.slot] + bias.offset)
-    with algorithm.bias_lock:
-        _set(lt.matmul_desc_set_attribute, algorithm.operation.address, algorithm.bias_attribute, address)
+def _with_pointers(
+    algorithm: _Algorithm, pointers: Iterable[tuple[int, Address]], multiply: Enqueue, addresses: Addresses, *rest: Any
+) -> None:
+    setter, operation = algorithm.lt.matmul_desc_set_attribute, algorithm.operation.address
+    with algorithm.pointer_lock:
+        for attribute, (slot, offset) in pointers:
+            _set(setter, operation, attribute, ctypes.c_uint64(addresses[slot] + offset))
         multiply(addresses, *rest)
 
 
@@ -181,6 +191,8 @@ class _LtSession:
         return _Algorithm(self._lt, self._handle, self._capability, shape)
 
     def prepare(self, shape: GemmShape) -> _LtGemm:
+        if shape.has_scales and self._lt.get_version() < _FIRST_WITH_THEM:
+            raise RefusedError("it has no scale for each line")
         for chosen_for in (nominal_shape(shape), shape):
             try:
                 return _LtGemm(self._algorithm_for(chosen_for), shape)
@@ -192,5 +204,10 @@ class _LtSession:
 
 
 API = BlasApi(
-    name="cublaslt", fuses=True, oldest_version=120000, version=lambda: _binding().get_version(), start=_LtSession
+    name="cublaslt",
+    fuses=True,
+    reads_fp8=True,
+    oldest_version=120000,
+    version=lambda: _binding().get_version(),
+    start=_LtSession,
 )

@@ -19,6 +19,7 @@ _LARGEST_GUARDED_TEAM = 512
 _WIDEST_STRIP = 64
 _BAND_ROWS = 256
 _MOST_BANDS = 64
+_TRANSPOSED_SIDE = 128
 # Few lines that are long are cut, so that they still make about this many blocks.
 _WANTED_BLOCKS = 1024
 _LONG_ROW, _FEW_ROWS, _MOST_TILES = 16384, 256, 256
@@ -164,6 +165,20 @@ def convert_guarded_columns(
         )
         for entry in ("measure_columns", "convert_columns")
     ]
+
+
+def transpose_bytes(source: View, target: View) -> Launch:
+    """Both are row-major, with room for whole octets each way."""
+    views, batch = merged(FROM=source, TO=target)
+    bands, strips = ceil_div(source.rows, _TRANSPOSED_SIDE), ceil_div(source.columns, _TRANSPOSED_SIDE)
+    return launch(
+        "transpose_bytes",
+        grid=Extent(math.prod(batch) * bands * strips),
+        shape=(*batch, bands, source.columns),
+        views=views,
+        settings={"rows": source.rows, "strips": strips},
+        macros={},
+    )
 
 
 def _further_views(source: View, layout: TargetLayout, balancing: BalancingPass | None) -> dict[str, View | None]:

@@ -25,7 +25,7 @@ def finish(
     bias: View | None = None,
 ) -> Launch:
     """Sum, unscale and store. The pieces must be alike and evenly spaced; all views broadcast to `out`."""
-    turned = not out.runs_along_rows
+    turned, has_more = not out.runs_along_rows, any((carry, row_exponents, column_exponents, alpha, c, bias))
 
     def fitted(view: View | None) -> View | None:
         return view and (view.broadcast(out.shape).T if turned else view.broadcast(out.shape))
@@ -63,6 +63,7 @@ def finish(
             ),
             "PIECES": len(pieces) if len(pieces) <= _MOST_UNROLLED_PIECES else -1,
             "ALPHA": int(alpha),
+            "ONLY_TERMS": int(bool(row_terms) and not has_more and list(pieces) == [out]),
             "VECTORS": vectors if vectors & 1 and columns % 4 == 0 else 0,
             "PER_THREAD": _FINISHED_PER_THREAD,
             **{f"{name}_TYPE": type_name(view.dtype) if view else "Absent" for name, view in views.items()},
@@ -82,4 +83,17 @@ def mirror(out: View, terms: View | None = None) -> Launch:
         views=views,
         settings={"n": out.rows},
         macros={"TYPE": type_name(out.dtype), "SIDE": side, "CENTRED": int(terms is not None)},
+    )
+
+
+def line_scales(exponents: Sequence[View], scales: Sequence[View]) -> Launch:
+    """For `a` and for `b`: a dense column of exponents, and one to be filled with those powers of two."""
+    lines = [view.rows for view in scales]
+    return launch(
+        "line_scales",
+        grid=Extent(ceil_div(max(lines), THREADS), 2),
+        shape=(1, 1),
+        views=dict(zip(("A_EXPONENTS", "B_EXPONENTS", "A_SCALES", "B_SCALES"), (*exponents, *scales), strict=True)),
+        settings={"a_lines": lines[0], "b_lines": lines[1]},
+        macros={},
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from ..dtypes import C32, SHORT_NAMES, DType
+from ..dtypes import C32, F8, SHORT_NAMES, DType
 from ..specs import Shape
 from .views import EXPONENT, TERMS, Address, Slot, View, merge_batches
 
@@ -11,7 +11,7 @@ THREADS = 256
 # Gives a dense temporary.
 Reserve: TypeAlias = Callable[[DType, Shape], View]
 
-_TYPE_NAMES = {**SHORT_NAMES, EXPONENT: "int", TERMS: "Terms", C32: "Complex<f16>"}
+_TYPE_NAMES = {**SHORT_NAMES, F8: "f8", EXPONENT: "int", TERMS: "Terms", C32: "Complex<f16>"}
 _NOWHERE = Address(Slot.SCRATCH, 0)
 
 

@@ -1,5 +1,6 @@
 """Measuring the current card."""
 
+import contextlib
 import datetime
 import sys
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 from .. import caches
 from ..arrays.cupy_arrays import cupy_library
 from ..backends.bound_plans import BoundPlan
-from ..backends.choice import first_accepted
+from ..backends.choice import Backend, first_accepted
 from ..backends.resources import DeviceResources, resources_of
 from ..cuda.finishing import finish
 from ..cuda.views import Addresses, Slot, dense_view
-from ..dtypes import F32, I8, I32, DType
+from ..dtypes import F8, F32, I8, I32, DType
+from ..errors import UnavailableError
 from ..hardware.calibration import card_key, store
 from ..hardware.catalogue import typical_rates
 from ..hardware.devices import require_gpu
@@ -69,13 +71,14 @@ def calibrate() -> dict[str, Any]:
     with tqdm(total=len(sides) + _ROUNDS, desc="calibrating", file=sys.stderr, disable=None, leave=False) as bar:
         work: dict[object, Callable[[], object]] = {"copy": _copy(values, target, resources)}
         for gemm, side in sides.items():
-            work[gemm] = _bare_gemm(values, target, gemm, side, settings.backend, resources)
+            with contextlib.suppress(*[UnavailableError] * (gemm.inputs == F8)):  # not every back end has it
+                work[gemm] = _bare_gemm(values, target, gemm, side, settings.backend, resources)
             bar.update()
         times = interleaved_us(work, _ROUNDS, _BURST_US, bar.update)
         tiny = _copy(values[:1], target[:1], resources)
         launch_us = min(burst_us(tiny, 200) for _ in range(_ROUNDS))
 
-    tflops = {TRAITS[x.precision].rate: 2e-6 * sides[x] ** 3 / times[x] if x in sides else 0 for x in _GEMMS}
+    tflops = {TRAITS[x.precision].rate: 2e-6 * sides[x] ** 3 / times[x] if x in times else 0 for x in _GEMMS}
     figures = {**tflops, "bandwidth_gb_s": 2e-3 * values.nbytes / times["copy"], "launch_us": launch_us}
     rates = Rates(**{name: float(f"{value:.4g}") for name, value in figures.items()})
     details = {
@@ -108,9 +111,17 @@ def _bare_gemm(
     """cuBLAS alone, with no conversion and no guard."""
     (precision, inputs, sums, compute_type), operands = gemm, values.reshape(-1)[: 2 * side * side]
     # For integers the floats' own low bytes are taken, which are as random as residues.
-    operands = (operands.view(I32) if inputs.kind == "i" else operands).astype(inputs, copy=False)
+    # So they are for FP8, but without a bit that every NaN has.
+    if inputs.itemsize == 1:
+        operands = (operands.view(I32) & (0xBF if inputs == F8 else 0xFF)).astype(I8)
+    else:
+        operands = operands.astype(inputs, copy=False)
     both, result = dense_view(Slot.A, inputs, (2 * side, side)), dense_view(Slot.OUT, sums, (side, side))
     steps = gemm_steps(both.cut(0, 0, side), both.cut(0, side, 2 * side).T, result, compute_type)
     plan = Plan(tuple(steps))
-    _, bound = first_accepted(lambda asked: plan if asked.api else None, Method(precision, None), backend, device)
+
+    def plan_on(asked: Backend) -> Plan | None:
+        return plan if asked.api and (asked.api.reads_fp8 or inputs != F8) else None
+
+    _, bound = first_accepted(plan_on, Method(precision, None), backend, device)
     return _bound(bound, operands, target)

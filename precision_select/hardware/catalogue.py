@@ -1,9 +1,11 @@
 """A few well-known cards, to decide as if on one of them and to guess the rates of their kin."""
 
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import BadTypeError, BadValueError, must_be, one_of
+from ..precisions import TRAITS, Precision
 from .gpu import Gpu, GpuClass, classify
 from .rates import Rates
 
@@ -48,8 +50,17 @@ _MODELS = (
     _Model("DGX Spark", "NVIDIA GB10", 13, (12, 1), Rates(85, 85, 85, 42, 20, 0.41, 232, int8=110)),
 )
 
+# The H100's rate in FP8 is measured too. For the other cards that have it, the published peak is twice BF16's.
+_FP8_ON_HOPPER = 1240
+
+
+def _with_fp8(model: _Model) -> Rates:
+    rate = _FP8_ON_HOPPER if model.capability == (9, 0) else 2 * model.rates.bf16_f32
+    return replace(model.rates, f8_f32=rate if model.capability >= TRAITS[Precision.F8_F32].min_capability else 0)
+
+
 CATALOGUE = {model.short_name: classify(model.name, model.brand, model.capability) for model in _MODELS}
-_RATES = {CATALOGUE[model.short_name]: model.rates for model in _MODELS}
+_RATES = {CATALOGUE[model.short_name]: _with_fp8(model) for model in _MODELS}
 CLASS_MODELS = {GpuClass.GEFORCE: "RTX 4090", GpuClass.PROFESSIONAL: "H100", GpuClass.SPARK: "DGX Spark"}
 
 

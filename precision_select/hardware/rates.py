@@ -24,6 +24,7 @@ class Rates:
     bandwidth_gb_s: float
     launch_us: float = 7.5  # the host sets it; ours took from 6 to 9
     int8: float = 0
+    f8_f32: float = 0
 
     def tflops(self, precision: Precision) -> float:
         """The rate of the GEMMs that this precision is made of."""

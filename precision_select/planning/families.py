@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ..precisions import TRAITS, Family, Method
+from .fp8_plans import fp8_plan
 from .gemm_plans import gemm_plan
 from .plan import Plan
 from .product import Product
@@ -12,6 +13,7 @@ from .split_plans import split_plan
 PLANNERS: dict[Family, Callable[[Product, Method, bool], Plan]] = {
     Family.PLAIN: gemm_plan,
     Family.GUARDED: gemm_plan,
+    Family.EIGHT_BITS: fp8_plan,
     Family.SPLIT: gemm_plan,
     Family.TF32_PARTS: split_plan,
     Family.RESIDUES: residue_plan,

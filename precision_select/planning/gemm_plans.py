@@ -27,7 +27,7 @@ _HELD_PIECES = 3
 
 
 def gemm_plan(product: Product, method: Method, cublas_fuses: bool) -> Plan:
-    planner = _Planner(product, method, cublas_fuses)
+    planner = GemmPlanner(product, method, cublas_fuses)
     if planner.is_embedded and product.a.columns > MAX_EXTENT // 2:  # no pitch could part its lines
         return gemm_plan(product, method._replace(precision=Precision.F32_F32), cublas_fuses)
     is_converted = planner.needs_staging(product, product.a, product.out.columns)
@@ -60,7 +60,7 @@ def _is_mirrored(product: Product) -> bool:
     return product.is_gram and not product.has_addends
 
 
-class _Planner:
+class GemmPlanner:
     def __init__(self, product: Product, method: Method, cublas_fuses: bool) -> None:
         self.plan, self.cublas_fuses = PlanBuilder(), cublas_fuses
         self.precision, self.piece, self.traits = method.precision, method.piece, TRAITS[method.precision]

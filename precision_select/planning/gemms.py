@@ -23,14 +23,17 @@ def gemm_steps(
     beta: Factor = Factor.ZERO,
     c: View | None = None,
     bias: View | None = None,
+    scales: tuple[View, View] | None = None,
 ) -> Iterator[Gemm]:
     """d = alpha * a @ b + beta * (c or d) + bias, for addressable views with one batch shape.
 
-    The longest batch dimension goes to cuBLAS, and any others become separate calls.
+    The longest batch dimension goes to cuBLAS, and any others become separate calls. `scales` are dense, one for each
+    row of `a` and one for each column of `b`.
     """
     views = merge_batches([a, b, d, c or d])
     if _is_row_major(d):  # then it is the column-major transpose: d.T = b.T @ a.T
         views = [view.T for view in (views[1], views[0], *views[2:])]
+        scales = scales and (scales[1], scales[0])
     batch = views[0].shape[:-2]
     strided = max(range(len(batch)), key=batch.__getitem__, default=None)
     lengths = [MAX_BATCH if axis == strided else 1 for axis in range(len(batch))]
@@ -49,6 +52,7 @@ def gemm_steps(
             output_dtype=d.dtype,
             compute_type=compute_type,
             has_bias=bias is not None,
+            has_scales=scales is not None,
         )
         yield Gemm(
             shape,
@@ -59,6 +63,7 @@ def gemm_steps(
             bias=bias.address if bias else None,
             alpha=alpha,
             beta=beta,
+            scales=scales and (scales[0].address, scales[1].address),
         )
 
 

@@ -35,6 +35,7 @@ class GemmShape(NamedTuple):
     output_dtype: DType
     compute_type: ComputeType
     has_bias: bool
+    has_scales: bool = False  # for each row of op(a) and column of op(b)
 
 
 class Factor(IntEnum):
@@ -52,6 +53,7 @@ class Gemm(NamedTuple):
     bias: Address | None
     alpha: Factor
     beta: Factor
+    scales: tuple[Address, Address] | None = None
 
 
 class Gate(NamedTuple):

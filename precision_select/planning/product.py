@@ -18,7 +18,7 @@ class Product(NamedTuple):
     alpha_is_zero: bool = False
     overlapped: frozenset[str] = frozenset()  # inputs that share memory with `out`
     c_is_out: bool = False  # the very same elements, which is no hazard
-    b_is_prepared: bool = False  # converted already, and padded with zeros to whole octets both ways
+    b_is_prepared: bool = False  # converted already, and padded with zeros to whole granules both ways
     b_exponents: View | None = None  # of a prepared weight: one row
     b_is_quantized: bool = False
     # A prepared or quantized weight, which is never converted whole and never balanced.
@@ -26,6 +26,9 @@ class Product(NamedTuple):
     b_is_encoded: bool = False
     may_centre: bool = False
     is_gram: bool = False  # `b` is `a` transposed, in the very same memory
+    # What the back end can do.
+    cublas_reads_fp8: bool = True
+    cublas_scales_lines: bool = False
 
     @property
     def has_addends(self) -> bool:

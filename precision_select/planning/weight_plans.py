@@ -40,8 +40,8 @@ def packing_of(stored: View, precision: Precision, exponents: Slot | None) -> Pa
 
 def preparation(source: View, dtype: DType, precision: Precision, sketched: bool) -> Preparation:
     """`source` counts as being of `dtype`, which is wider only if it is another weight."""
-    length = round_up(source.columns, 8) * TRAITS[precision].parts
-    shape = round_up(source.rows, 8), padded_pitch(length)
+    length = round_up(source.columns, granule := TRAITS[precision].granule) * TRAITS[precision].parts
+    shape = round_up(source.rows, granule), padded_pitch(length)
     target = dense_view(Slot.B, precision.input_dtype, shape).resized(shape[0], length)
     scaled = TRAITS[precision].guard_for(dtype) is not Guard.NONE
     plan = PlanBuilder()

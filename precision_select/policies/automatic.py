@@ -8,7 +8,7 @@ from .estimates import Estimates
 from .problem import Choice, Problem
 
 # A lower precision has to be predicted this much faster to be worth its error.
-_WORTHWHILE_GAIN = 1.03
+WORTHWHILE_GAIN = 1.03
 _TINY_LAUNCHES = 4.5
 _THIN_K = 4
 # So little arithmetic that launches, or just reading the operands, take longer.
@@ -74,6 +74,6 @@ class ShapeRule:
             return _TINY
         choice, to_beat = None, time(self._default)
         for candidate in (self._wider, self._in_place):
-            if candidate and (own := time(candidate.precision)) <= _WORTHWHILE_GAIN * to_beat:
+            if candidate and (own := time(candidate.precision)) <= WORTHWHILE_GAIN * to_beat:
                 choice, to_beat = candidate, own
         return choice

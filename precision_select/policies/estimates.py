@@ -27,9 +27,12 @@ class Estimates:
     def rates(self) -> Rates:
         assert self._request.gpu is not None
         measured, typical = self._request.measured, typical_rates(self._request.gpu)
-        if measured and not measured.int8:  # a calibration from before INT8 was measured
-            return dataclasses.replace(measured, int8=typical.int8 * measured.f16_f32 / typical.f16_f32)
-        return measured or typical
+        if not measured:
+            return typical
+        # An earlier release did not measure these.
+        missing = (name for name in ("int8", "f8_f32") if not getattr(measured, name))
+        ratio = measured.f16_f32 / typical.f16_f32
+        return dataclasses.replace(measured, **{name: getattr(typical, name) * ratio for name in missing})
 
     def model(self, precision: Precision) -> PrecisionModel:
         return model_of(self._request.problem, precision)

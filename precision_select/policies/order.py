@@ -2,9 +2,9 @@
 
 import functools
 
-from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, TRAITS, Guard, Method, Precision
+from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Method, Precision
 from .accurate import AccurateRule, why_accurate
-from .automatic import ShapeRule, by_card
+from .automatic import WORTHWHILE_GAIN, ShapeRule, by_card
 from .defaults import class_default
 from .estimates import Estimates
 from .named import by_call, by_preparation
@@ -23,6 +23,8 @@ class Chooser:
             request = request._replace(problem=request.problem._replace(along_blocks=False))
         elif request.gpu.compute_capability < FUSED_TENSOR_CAPABILITY:
             request = request._replace(problem=request.problem._replace(fuses_on_tensor_cores=False))
+        elif all(x.compute_capability == LINE_SCALES_CAPABILITY for x in (request.gpu, request.real_gpu) if x):
+            request = request._replace(problem=request.problem._replace(cublas_scales_lines=True))
         if request.rule and request.rule.value == CLASS:
             request = request._replace(any_shape=True, measured=None)
         if request.certified and request.is_preparing:  # a prepared weight has no room for the certificate
@@ -62,6 +64,8 @@ class Chooser:
                 choice = self._accurate.choose(rows)
             else:
                 choice = self._substitute(self._preferred.precision, rows) or self._preferred
+            if self._by_class and self._costs_more_than(other := self._by_class.choose(rows)[0], choice, rows):
+                choice = other._replace(source="shape", because=f"{choice.precision} would gain no time at this shape")
             if self._floor and not self._floor.admits(choice.precision):
                 choice = self._lift(self._floor, rows)
             if missing := request.lack(choice.precision):
@@ -86,6 +90,11 @@ class Chooser:
         above_16_bits = self._floor is not None and self._floor.needs_fp32_inputs
         is_named = self._is_named or self._is_asked_to_be_accurate
         return is_named or self.request.tolerance is not None or above_16_bits
+
+    def insists_on(self, decision: Decision) -> bool:
+        """As `insists`, but not where a rule for FP8 has given way."""
+        has_given_way = self._by_class and not TRAITS[decision.precision].is_coarse
+        return self._by_class.insists if self._by_class and has_given_way else self.insists
 
     def after_miss(self, missed: Method, error: float, rows: int) -> Decision | None:
         """A more accurate decision than one whose result was measured at this error, if there is one."""
@@ -128,6 +137,20 @@ class Chooser:
             precision = request.problem.own_precision or Precision.F32_F32
             return Choice(precision, "class", "the host computes in the operands' own precision, FP32 at least")
         return by_card(request.problem, request.gpu, request.measured, request.baseline is Baseline.FAST)
+
+    @functools.cached_property
+    def _by_class(self) -> "Chooser | None":
+        """What a rule for FP8 gives way to, where converting would cost more than it gains."""
+        request, rule = self.request, self.request.rule
+        if not (rule and rule.is_coarse and self._is_named and request.gpu) or rule.forced or request.precision:
+            return None
+        is_kept = request.baseline in (None, Baseline.FAST)
+        return Chooser(request._replace(rule=None, baseline=request.baseline if is_kept else Baseline.CLASS))
+
+    def _costs_more_than(self, other: Choice, choice: Choice, rows: int) -> bool:
+        methods = (x.method or Method(x.precision, TRAITS[x.precision].longest_piece) for x in (choice, other))
+        own_us, other_us = (self.estimates.time_us(method, rows) for method in methods)
+        return WORTHWHILE_GAIN * own_us >= other_us
 
     def _substitute(self, default: Precision, rows: int) -> Choice | None:
         request = self.request

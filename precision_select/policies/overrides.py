@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from ..caches import KIB, cached
 from ..errors import BadValueError, must_be
-from ..precisions import Precision, parse_precision
+from ..precisions import TRAITS, Precision, parse_precision
 from .op_names import Op, Patterns, readings
 from .requirements import Floor, parse_requirement, parse_tolerance, strongest
 
@@ -25,6 +25,10 @@ class Rule:
     pattern: str | None  # None for the bare value
     value: Precision | str | float  # or ACCURATE, AUTO or CLASS, or a tolerance
     forced: bool = False
+
+    @property
+    def is_coarse(self) -> bool:
+        return isinstance(self.value, Precision) and TRAITS[self.value].is_coarse
 
     def __str__(self) -> str:
         scope = f" for {self.pattern}" if self.pattern else ""
@@ -44,6 +48,10 @@ class Override:
     def plain_patterns(self) -> list[str]:
         """Those without a colon, which match no site."""
         return [pattern for pattern in self._last_places if pattern and ":" not in pattern]
+
+    @functools.cached_property
+    def without_coarse(self) -> "Override":
+        return Override(tuple(rule for rule in self.rules if not rule.is_coarse), self.floor)
 
     @functools.cached_property
     def _last_places(self) -> dict[str | None, int]:

@@ -1,6 +1,7 @@
 """What the policies know about a product, and what they answer."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, NamedTuple, TypeAlias
 
 from ..dtypes import F32, DType, is_complex, is_double, promote
@@ -9,6 +10,14 @@ from ..hardware.gpu import Gpu
 from ..precisions import TRAITS, Method, Precision, native_precision
 
 Source: TypeAlias = Literal["call", "requirement", "context", "env", "shape", "calibration", "class"]
+
+
+class FreePasses(IntEnum):
+    """Passes over memory that cost a caught layer no time of their own."""
+
+    NONE = 0
+    CAST = 1  # a's plain cast, which the gradients need anyway
+    CAST_AND_FINISH = 2  # that, and the last pass over FP16 sums: the compiler fuses both
 
 
 class Operand(NamedTuple):
@@ -42,9 +51,10 @@ class Problem(NamedTuple):
     out_dtype: DType
     along_blocks: bool = True  # whether a quantized b's blocks run along K, and a is an array
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
+    cublas_scales_lines: bool = False  # whether the card can undo the guard of FP8 within the GEMM
     may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
     is_squaring: bool = False  # `b` is `a` itself
-    casts_are_free: bool = False  # the compiler fuses a's plain cast, or the gradients need it anyway
+    free_passes: FreePasses = FreePasses.NONE
 
     @property
     def dtypes(self) -> list[DType]:

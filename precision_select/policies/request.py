@@ -41,6 +41,7 @@ class Request(NamedTuple):
     measured: Rates | None = None
     any_shape: bool = False  # the shape is not known yet, or must not matter
     is_preparing: bool = False  # the decision is for a weight that is yet to be prepared
+    skips_coarse: bool = False  # no tolerance leads to FP8 for this op
 
     @property
     def unforced_built_in(self) -> Floor | None:

@@ -22,6 +22,7 @@ class ToleranceRule:
             precision
             for precision in BY_ACCURACY
             if not request.lack(precision)
+            and not (request.skips_coarse and TRAITS[precision].is_coarse)
             and (floor is None or floor.admits(precision))
             and (request.gpu is not None or not TRAITS[precision].tensor_cores)
             and (

@@ -131,6 +131,9 @@ class DeviceExecutor(Executor):
         def plan_on(backend: Backend) -> Plan | None:
             if uses_int8 and backend.api and not self.is_capturing():
                 require_exact_int8(self._resources, backend.api)
+            lacks_fp8 = TRAITS[method.precision].is_coarse and backend.api and not backend.api.reads_fp8
+            if lacks_fp8 and self.options.backend == "auto":
+                warn_once(f"{method.precision} gains no time here: it needs nvmath-python, and a kernel in cuBLASLt")
             return self._planned(DeviceExecutor._product_plan, rows, backend, method, ignores_out)
 
         try:
@@ -163,7 +166,8 @@ class DeviceExecutor(Executor):
         return plans(traced, rows)
 
     def _product_plan(self, rows: int, backend: Backend, method: Method, ignores_out: bool) -> Plan | None:
-        return backend.plan(self._product(rows, ignores_out), method, self._resources)
+        product = self._product(rows, ignores_out)._replace(cublas_scales_lines=self.problem.cublas_scales_lines)
+        return backend.plan(product, method, self._resources)
 
     def _check_plan(self, rows: int, careful: bool, round: int) -> Plan:
         product, along_rows = self._product(rows, ignores_out=True, as_values=True), self.validated.along_rows

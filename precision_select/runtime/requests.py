@@ -5,9 +5,11 @@ import warnings
 from ..caches import cached
 from ..hardware.calibration import card_key, measured_rates
 from ..hardware.devices import inventory
+from ..policies.defaults import lack
 from ..policies.order import Chooser
 from ..policies.problem import Decision, Problem
 from ..policies.request import Baseline, Request
+from ..precisions import Precision
 from ..weights.encoding import Encoding
 from .settings.options import Options
 
@@ -30,6 +32,10 @@ def chooser_for(
         real_gpu = inventory().devices[device].gpu
         measured = None if gpu else measured_rates(card_key(device), options.cache_folder)
     rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
+    if rule and rule.is_coarse:
+        is_lacking = lack(gpu, precision := Precision(str(rule.value))) or lack(real_gpu, precision)
+        if is_lacking or (options.skips_coarse and not rule.forced):
+            rule = options.finer_code_rule or (options.finer_env_rule if gpu or real_gpu else None)
     prepared = weight.prepared if weight and not weight.thawed else None
     tolerance, fastest = options.tolerance, options.fastest and options.tolerance is not None
     if (
@@ -40,9 +46,7 @@ def chooser_for(
         tolerance, fastest = min(rule.value, tolerance or rule.value), options.baseline is not Baseline.FP32
     return Chooser(
         Request(
-            problem._replace(
-                may_centre=problem.may_centre and options.may_centre, casts_are_free=options.casts_are_free
-            ),
+            problem._replace(may_centre=problem.may_centre and options.may_centre, free_passes=options.free_passes),
             precision=options.precision,
             piece=options.piece or (weight.piece if weight and prepared else None),
             certified=options.certified,
@@ -61,6 +65,7 @@ def chooser_for(
             measured=measured,
             any_shape=any_shape,
             is_preparing=is_preparing,
+            skips_coarse=options.skips_coarse,
         )
     )
 

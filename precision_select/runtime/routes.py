@@ -38,6 +38,11 @@ class Route:
         return self.executor.plan(self.decision._method, self.rows, self._ignores_out)
 
     @property
+    def insists(self) -> bool:
+        """Whether its precision was asked for."""
+        return self.executor.chooser.insists_on(self.decision)
+
+    @property
     def has_tolerance(self) -> bool:
         return self.executor.chooser.request.tolerance is not None
 

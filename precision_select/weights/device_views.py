@@ -2,7 +2,7 @@
 
 from ..arrays.base import Signature
 from ..cuda.views import Slot, View
-from ..dtypes import parse_dtype, working_dtype
+from ..dtypes import F8, parse_dtype, working_dtype
 from ..formats import Format
 from ..planning.weight_plans import packing_of
 from ..specs import Folding
@@ -13,9 +13,10 @@ EXPONENT_SLOTS = {Slot.A: Slot.A_EXPONENTS, Slot.B: Slot.B_EXPONENTS}
 
 def stored_view(slot: str, signature: Signature) -> View:
     """For a prepared weight, the view has the stored numbers without their scales and further parts."""
+    is_fp8 = isinstance(signature.detail, Encoding) and signature.detail.is_in_bytes
     return View(
         slot,
-        parse_dtype(signature.dtype, "the dtype"),
+        F8 if is_fp8 else parse_dtype(signature.dtype, "the dtype"),
         signature.shape,
         signature.strides,
         base_misalignment=signature.misalignment,

@@ -20,5 +20,10 @@ class Encoding:
     has_factor: bool = False  # which multiplies what is stored, and joins a product's alpha
 
     @property
+    def is_in_bytes(self) -> bool:
+        """Whether a GPU holds it as FP8, for which not every library has a type."""
+        return self.prepared is not None and self.prepared.input_dtype.itemsize == 1
+
+    @property
     def is_quantized(self) -> bool:
         return isinstance(self.type, Format)

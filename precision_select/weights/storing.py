@@ -13,7 +13,7 @@ from ..backends.host.probes import sketch_of
 from ..backends.host.scaling import round_operand
 from ..backends.resources import resources_of
 from ..cuda.views import EXPONENT, Addresses, Slot
-from ..dtypes import F32, F64, parse_dtype
+from ..dtypes import F32, F64, I8, parse_dtype
 from ..planning.check_plans import sketch_shape
 from ..planning.weight_plans import preparation
 from ..specs import Shape
@@ -69,7 +69,7 @@ def prepared_on_device(source: Signature, address: int, exponents_address: int, 
     assert precision and device is not None
     dtype = parse_dtype(encoding.type, "the dtype")
     plan, stored_shape, scaled = preparation(value_view(Slot.A, source), dtype, precision, encoding.sketched)
-    data = library.empty(stored_shape, precision.input_dtype, device)
+    data = library.empty(stored_shape, I8 if encoding.is_in_bytes else precision.input_dtype, device)
     exponents = library.empty(shape[:1], EXPONENT, device) if scaled else None
     sketch = library.empty(sketch_shape(*shape), F64, device) if encoding.sketched else None
     filled = {Slot.B: data, Slot.B_EXPONENTS: exponents, Slot.SKETCH: sketch}

@@ -54,8 +54,9 @@ class Weight:
         self._data, self._exponents, self._sketch, self._factors = data, exponents, sketch, factors
         self._library = require_library(data, "the data")
         stored = self._library.signature(data)
-        # The dtype of a view of blocks is only a label; its elements are reached through the format.
-        self._stored = stored._replace(shape=shape, dtype=F32 if encoding.blocks else stored.dtype)
+        # The dtype of blocks or of FP8 is only a label; their elements are reached through the encoding.
+        is_label = encoding.blocks or (encoding.is_in_bytes and stored.device is not None)
+        self._stored = stored._replace(shape=shape, dtype=F32 if is_label else stored.dtype)
         self._exponents_address = 0 if exponents is None else self._library.address(exponents)
         self._sketch_address = 0 if sketch is None else self._library.address(sketch)
         self._see_as(replace(encoding, has_factor=bool(factors)), self._library.address(data))

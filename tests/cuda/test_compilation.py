@@ -28,8 +28,9 @@ from precision_select.cuda.products import Epilogue, fused_product, tiny_product
 from precision_select.cuda.repairing import repair_tf32
 from precision_select.cuda.split_tf32 import SplitTiling, split_product
 from precision_select.cuda.views import EXPONENT, Slot, View, dense_view
-from precision_select.dtypes import BF16, C64, C128, F16, F32, F64, I8
+from precision_select.dtypes import BF16, C64, C128, F8, F16, F32, F64, I8
 from precision_select.formats import FORMATS
+from precision_select.planning.fp8_plans import fp8_plan
 from precision_select.planning.gemm_plans import gemm_plan
 from precision_select.planning.plan import PlanBuilder
 from precision_select.planning.product import Product
@@ -79,6 +80,16 @@ def steps_of_accurate_products():
     ]
 
 
+def steps_of_fp8_products():
+    wide = dense(BF16, 1024, 14336)
+    product = Product(wide, dense(F32, 14336, 1024), dense(BF16, 1024, 1024), may_centre=True, cublas_scales_lines=True)
+    steps = launches(fp8_plan(product, Method(Precision.F8_F32, None), True))[4:]
+    return [
+        *(step for step in steps if "REDOES" not in dict(step.kernel.macros).values()),
+        finish(wide, [wide._replace(dtype=F8)]),
+    ]
+
+
 def fused(name, tokens, dtype, tensor_cores, capability, n=14336, k=4096):
     format = FORMATS.get(name)
     weight = View(Slot.B, F32, (k, n), (1, format.row_bytes(k)), format=format) if format else dense(F32, n, k).T
@@ -106,6 +117,7 @@ def sample_kernels(capability):
     steps = [
         *residue_steps(F64),
         *steps_of_accurate_products(),
+        *(x for x in steps_of_fp8_products() if capability >= 89 or "f8" not in dict(x.kernel.macros).values()),
         *(copying(dense(dtype, 99, 99), dense(F32, 99, 99).T, dtype == F32) for dtype in (F32, F64)),
         *(substitution(dense(dtype, 99, 99), dense(dtype, 99, 99).T, True) for dtype in (F32, F64)),
         *residue_steps(C128)[:2],

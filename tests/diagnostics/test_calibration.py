@@ -133,7 +133,7 @@ def test_a_measured_int8_rate_decides_and_a_missing_one_is_guessed(emulate, int8
     assert ps.select(square, square, precision="fastest", tolerance=1e-13).precision == expected
 
 
-@pytest.mark.parametrize("absent", ["launch_us", "int8"])
+@pytest.mark.parametrize("absent", ["launch_us", "int8", "f8_f32"])
 def test_a_file_from_before_a_rate_was_added_opens(emulate, capsys, absent):
     emulate(L40)
     path = store(WITH_PENALTY)

@@ -18,11 +18,12 @@ TYPES = {
     3: "int8",
     10: "int32",
     14: ml_dtypes.bfloat16,
+    28: ml_dtypes.float8_e4m3fn,
 }
 # By compute type: the input and output types that cuBLAS documents.
 ALLOWED = {
     64: {(2, 2)},
-    68: {(2, 2), (2, 0), (14, 14), (14, 0), (0, 0), (4, 4)},
+    68: {(2, 2), (2, 0), (14, 14), (14, 0), (0, 0), (4, 4), (28, 0), (28, 2), (28, 14)},
     77: {(0, 0), (4, 4)},
     70: {(1, 1), (5, 5)},
     72: {(3, 10)},
@@ -47,7 +48,7 @@ def overflow_as_tf32(values):
     return parts.view(values.dtype)
 
 
-def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
+def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None, scales=1):
     assert types in ALLOWED[compute_type]
     assert not np.shares_memory(d, a) and not np.shares_memory(d, b)
     is_complex = d.dtype.kind == "c"
@@ -56,7 +57,7 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
     with np.errstate(all="ignore"):
         if compute_type == 77:
             a, b = map(overflow_as_tf32, (a, b))
-        result = alpha * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
+        result = alpha * scales * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
         if compute_type == 64:  # an FP16 accumulator overflows on the way, not only at the end
             result[np.isfinite(result) & (np.abs(a.astype(wide)) @ np.abs(b.astype(wide)) > 65504)] = np.inf
         if compute_type == 72:  # K along both operands' lines, all in whole words, and no overflow
@@ -70,7 +71,7 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
 
 def gemm_strided_batched(handle, trans_a, trans_b, m, n, k, alpha, a, a_type, lda, a_stride, *rest):
     b, b_type, ldb, b_stride, beta, d, d_type, ldd, d_stride, batch, compute_type, _ = rest
-    assert a_type == b_type
+    assert a_type == b_type != 28
     left = matrices(a, a_type, *((k, m) if trans_a else (m, k)), lda, a_stride, batch)
     right = matrices(b, b_type, *((n, k) if trans_b else (k, n)), ldb, b_stride, batch)
     result = matrices(d, d_type, m, n, ldd, d_stride, batch)
@@ -160,7 +161,19 @@ class Lt:
         types, rows = (self.descriptors[a_layout]["shape"][0], self.descriptors[d_layout]["shape"][0]), left.shape[1]
         assert operation.get("BIAS_POINTER", 0) % 16 == 0
         bias = matrices(operation["BIAS_POINTER"], types[1], rows, 1, rows, 0, 1) if "EPILOGUE" in operation else None
-        multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias)
+        scales = 1
+        if types[0] == 28:  # K along both operands' lines, all in whole 16 bytes, and no bias in FP32
+            assert operation["TRANSA"] and not operation["TRANSB"] and (bias is None or types[1])
+            sizes = [size for x in found for size in (x.shape[1] * x.itemsize, x.strides[0], x.strides[2])]
+            assert not any(size % 16 for size in (*sizes, a, b, c, d))
+        if "A_SCALE_MODE" in operation:
+            assert (types[0], len(left), operation["A_SCALE_MODE"], operation["B_SCALE_MODE"]) == (28, 1, 3, 3)
+            of_a, of_b = (
+                matrices(operation[f"{name}_SCALE_POINTER"], 0, size, 1, size, 0, 1).astype(float)
+                for name, size in (("A", rows), ("B", right.shape[2]))
+            )
+            scales = of_a * of_b.mT
+        multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias, scales)
 
 
 lt = Lt()

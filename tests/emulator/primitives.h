@@ -117,6 +117,16 @@ inline unsigned pack_halves(float low, float high) {
     return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
 }
 
+inline unsigned short pack_quarters(float low, float high) {
+    auto round = [](float value) -> unsigned {
+        const unsigned sign = same_bits<unsigned>(value) >> 24 & 0x80, bits = same_bits<unsigned>(fminf(fabsf(value), 448));
+        if (value != value) return 0x7F;
+        if (fabsf(value) < 0x1p-6f) return sign | unsigned(__builtin_rintf(fabsf(value) * 512));
+        return sign | ((bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3));
+    };
+    return round(low) | round(high) << 8;
+}
+
 template <bool IS_HALF> void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
     static unsigned tiles[1024][6];
     memcpy(tiles[threadIdx.x], a, sizeof(a));

@@ -61,10 +61,11 @@ def random_case(seed, sizes):
 
     precision = pick(random, list(ps.Precision))
     is_complex = random.random() < 0.3
-    types = [C64, C128, F32] if is_complex else [*REAL, *[precision.input_dtype] * 3]
+    own = BF16 if precision == "f8_f32" else precision.input_dtype  # no array has FP8
+    types = [C64, C128, F32] if is_complex else [*REAL, *[own] * 3]
     a, b = (scattered(random, shape(*matrix), pick(random, types)) for matrix in ((m, k), (k, n)))
     result = (wide(a) @ wide(b)).shape
-    out_dtype = pick(random, [C64, C128] if is_complex else [*REAL, precision.input_dtype])
+    out_dtype = pick(random, [C64, C128] if is_complex else [*REAL, own])
     out = scattered(random, result, out_dtype, may_repeat=False) if random.random() < 0.5 else None
     c = pick(random, [None, None, out, "whole", "broadcast"])
     if isinstance(c, str):

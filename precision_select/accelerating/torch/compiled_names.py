@@ -54,6 +54,7 @@ def _rules_within(layer: Any, block: ActiveBlock, settings: Snapshot) -> str:
         found += path, origin.in_attention, origin.op is None
         for op in (origin.op, gradient_of(origin.op), attention, gradient_of(attention)):
             options = resolve(settings, Keywords(op, component=origin.component))
-            found += [rule and (rule.value, rule.forced) for rule in (options.code_rule, options.env_rule)]
+            rules = options.code_rule, options.env_rule, options.finer_code_rule, options.finer_env_rule
+            found += [rule and (rule.value, rule.forced) for rule in rules]
             found += options.built_in, options.may_centre
     return str(hash(tuple(found)))

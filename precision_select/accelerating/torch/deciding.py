@@ -39,8 +39,7 @@ class Products(NamedTuple):
             return _SINGLE_TERM
         keywords, settings = self._keywords(a, operands.linear, a.ndim > 2 and b.ndim > 2), self.caller.settings
         if may_hand_over := may_hand_over and handover.suits(operands):
-            trains = torch.is_grad_enabled() and requires_grad(a, b)
-            keywords = keywords._replace(casts_are_free=trains or internals.is_intercepted())
+            keywords = keywords._replace(free_passes=handover.free_passes(operands))
         route, ours = route_by_outline(operands, keywords, settings), repeater(keywords, settings)
         if may_hand_over:
             call = Call.of(operands, keywords, settings)

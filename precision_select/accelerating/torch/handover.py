@@ -13,6 +13,7 @@ import torch
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import torch_dtype
 from ...policies.op_names import gradient_of
+from ...policies.problem import FreePasses
 from ...runtime.lookup import look_up
 from ...runtime.operands import Operands
 from ...runtime.recording.observers import observe
@@ -45,6 +46,12 @@ def suits(operands: Operands) -> bool:
     if internals.is_intercepted() and not internals.is_only_compiled():
         return False
     return _has_mm(a) and not any(internals.likely_size(size) % 8 for size in b.shape)
+
+
+def free_passes(operands: Operands) -> FreePasses:
+    if internals.is_intercepted():
+        return FreePasses.CAST_AND_FINISH
+    return FreePasses.CAST if torch.is_grad_enabled() and requires_grad(operands.b) else FreePasses.NONE
 
 
 def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logged: bool) -> Run:

@@ -60,8 +60,8 @@ def baseline_for(caller: Caller, native: Native, tensor: Any, is_layer: bool) ->
 
 
 def takes(route: Route, native: Native, has_gradients: bool) -> bool:
-    decision, chooser = route.decision, route.executor.chooser
-    if native.by_autocast and not chooser.insists and decision.precision is not native.precision:
+    decision = route.decision
+    if native.by_autocast and not route.insists and decision.precision is not native.precision:
         bits = TRAITS[decision.precision].input_bits
         if decision.source == "shape" or (
             native.dtype is torch.float16 and bits < TRAITS[Precision.F16_F32].input_bits

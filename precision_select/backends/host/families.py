@@ -37,6 +37,7 @@ def _multiply_in_tf32_parts(a: Array, b: Array, method: Method) -> Array:
 MULTIPLIERS: dict[Family, Callable[[Array, Array, Method], Array]] = {
     Family.PLAIN: _multiply_in_pieces,
     Family.GUARDED: _multiply_in_pieces,
+    Family.EIGHT_BITS: _multiply_in_pieces,
     Family.SPLIT: _multiply_in_pieces,
     Family.TF32_PARTS: _multiply_in_tf32_parts,
     Family.RESIDUES: multiply_by_residues,

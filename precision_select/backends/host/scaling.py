@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...dtypes import F32, F64, complex_of, is_complex, working_dtype
-from ...precisions import TRAITS, Guard, Precision
+from ...precisions import TRAITS, Guard, Precision, Traits
 from ...rounding import Array, short_of_overflow
 from .lines import Lines
 
@@ -29,7 +29,7 @@ def round_operand(values: Array, precision: Precision, shifts: Array | None = No
             if traits.parts == 1 and values.dtype == F32:
                 values = short_of_overflow(values, traits.input_bits)
             shift = 0 if shifts is None else shifts
-            exponents = _scale_exponents(values, guard, shift)
+            exponents = _scale_exponents(values, traits, guard, shift)
             values = np.ldexp(values, shift - exponents)
         return Rounded(traits.round_on_host(values.astype(dtype, copy=False)), exponents)
 
@@ -39,7 +39,7 @@ def balancing_shifts(a: Lines, b: Lines, precision: Precision) -> Array | None:
     guards = [TRAITS[precision].guard_for(x.dtype) for x in (a, b)]
     if Guard.NONE in guards or a.is_encoded or b.is_encoded:
         return None
-    levels = [_levels(x, guard, TRAITS[precision].full_exponent) for x, guard in zip((a, b), guards, strict=True)]
+    levels = [_levels(x, TRAITS[precision], guard) for x, guard in zip((a, b), guards, strict=True)]
     # A matrix that several of the other operand's share can be shifted only one way.
     rank = max(x.ndim for x in levels)
     levels = [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in levels]
@@ -51,12 +51,14 @@ def balancing_shifts(a: Lines, b: Lines, precision: Precision) -> Array | None:
     return of_b - _FULL_LEVEL if b_misses > a_misses else _FULL_LEVEL - of_a
 
 
-def _levels(lines: Lines, guard: Guard, full_exponent: int) -> Array:
+def _levels(lines: Lines, traits: Traits, guard: Guard) -> Array:
     best = np.zeros((*lines.shape[:-2], 1, lines.shape[-1]), np.int32)
     with np.errstate(all="ignore"):
         for _, slab in lines.slabs(always=True):
             values = slab.astype(working_dtype(slab.dtype), copy=False)
-            missing = np.maximum(full_exponent + _scale_exponents(values, guard, 0) - np.frexp(values)[1], 0)
+            missing = np.maximum(
+                traits.full_exponent + _scale_exponents(values, traits, guard, 0) - np.frexp(values)[1], 0
+            )
             levels = np.where(values == 0, 0, _FULL_LEVEL - missing * np.isfinite(values))
             best = np.maximum(best, levels.max(-2, keepdims=True, initial=0))
             if (best == _FULL_LEVEL).all():
@@ -64,14 +66,14 @@ def _levels(lines: Lines, guard: Guard, full_exponent: int) -> Array:
     return best
 
 
-def _scale_exponents(values: Array, guard: Guard, shifts: Array | int) -> Array:
-    """As in kernels/guard.cuh: the largest value ends just below 2^15, or the norm just below 2^7."""
+def _scale_exponents(values: Array, traits: Traits, guard: Guard, shifts: Array | int) -> Array:
+    """As in kernels/guard.cuh: the largest value ends just below the top, or the norm just below 2^7."""
     sizes = np.where(np.isfinite(values), np.abs(values), 0)
     if isinstance(shifts, int):
         _, exponents = np.frexp(sizes.max(-1, keepdims=True, initial=0))
     else:
         exponents = np.where(sizes, np.frexp(sizes)[1] + shifts, _NO_EXPONENT).max(-1, keepdims=True)
     if guard is Guard.LARGEST:
-        return exponents - 15
+        return exponents - traits.top_exponent
     squares = np.square(np.ldexp(sizes, shifts - exponents)).sum(-1, keepdims=True, dtype=F64)
     return exponents + (np.frexp(squares)[1] + 1) // 2 - 7

@@ -76,11 +76,11 @@ template <class Value> DEVICE void convert(const Args& args) {
 }
 
 // Several blocks must fit a multiprocessor, or its loads stop whenever one waits at its barrier. Blackwell's compiler
-// needs more registers for the same code, and would spill them. So would those before Hopper's, with centring.
+// needs more registers for the same code, and would spill them. With centring, so would those before Hopper's, and FP8.
 #if __CUDA_ARCH__ >= 1000 || (CENTRED && __CUDA_ARCH__ < 900)
 constexpr int RESIDENT_THREADS = 768;
 #else
-constexpr int RESIDENT_THREADS = 1024;
+constexpr int RESIDENT_THREADS = CENTRED && same<TARGET, f8> ? 768 : 1024;
 #endif
 constexpr int LEAST_BLOCKS = GUARD && sizeof(VALUE) == 4 ? RESIDENT_THREADS / BLOCK : 0;
 

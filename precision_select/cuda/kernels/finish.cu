@@ -36,6 +36,9 @@ template <class Value> DEVICE void finish_as(const Args& args) {
     const Args::Place place = args.place(team.row);
     const i64 first = (i64(team.tile) * GROUPS * team.size + team.lane) * WIDTH, stride = team.size * WIDTH;
     if (!place.exists || first >= args.columns()) return;
+#if ONLY_TERMS  // `out` has all the rest already
+    if (const Terms of_row = *reinterpret_cast<const Terms*>(args.at(ROW_TERMS, place)); is_zero(of_row.factor) && is_zero(of_row.dot)) return;
+#endif
     // Groups past the end read the thread's first group again, which keeps the loads free of branches.
     i64 columns[GROUPS];
 #pragma unroll

@@ -3,6 +3,10 @@
 #include "arguments.cuh"
 #include "sources.cuh"
 
+// A line's largest value is brought just below 2^TOP, and keeps so many bits.
+constexpr int TOP = same<TARGET, f8> ? 8 : 15, KEPT_BITS = same<TARGET, f8> ? 4 : 11;
+constexpr bool MAY_ROUND_PAST_FP32 = !SPLIT && (SOURCE::SPANS_FP32 || same<TARGET, f8>);
+
 // The size of some finite values, kept relative to the largest so that no square can overflow.
 struct Size {
     int exponent;  // all are below 2^exponent
@@ -23,6 +27,13 @@ struct Size {
     }
 
     template <class Real, int N> DEVICE void absorb(const Real (&values)[N]) {
+        if constexpr (GUARD == 1 && same<Real, f32>) {
+            // `fmaxf` passes over NaN, so only an infinity needs the look at each value that would slow FP8 down.
+            f32 top = 0;
+#pragma unroll
+            for (int i = 0; i < N; ++i) top = fmaxf(top, fabsf(values[i]));
+            if (is_finite(top)) return merge({exponent_above(top), 0.0f});
+        }
         Real finite[N], largest = 0;
 #pragma unroll
         for (int i = 0; i < N; ++i) {
@@ -48,9 +59,9 @@ struct Size {
         absorb(parts);
     }
 
-    // The e for which values / 2^e have their largest just below 2^15, or their norm just below 2^7.
+    // The e for which values / 2^e have their largest just below 2^TOP, or their norm just below 2^7.
     DEVICE int scale_exponent() const {
-        if (GUARD == 1) return exponent - 15;
+        if (GUARD == 1) return exponent - TOP;
         return exponent - 2 + ((exponent_above(squares) + 1) >> 1) - 7;
     }
 };
@@ -82,10 +93,10 @@ template <int BITS> DEVICE f32 short_of_overflow(f32 value) {
 
 // Divide values that share a scale by 2^exponent.
 template <class Real, int N> DEVICE void apply_scale(Real (&values)[N], int exponent) {
-    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) {
-        if (exponent >= 128 - 15) {
+    if constexpr (same<Real, f32> && MAY_ROUND_PAST_FP32) {
+        if (exponent >= 128 - TOP) {
 #pragma unroll
-            for (int i = 0; i < N; ++i) values[i] = short_of_overflow<11>(values[i]);
+            for (int i = 0; i < N; ++i) values[i] = short_of_overflow<KEPT_BITS>(values[i]);
         }
     }
     const PowerOfTwo<Real> scale(-exponent);
@@ -102,7 +113,7 @@ template <class Real, int N> DEVICE void apply_scale(Complex<Real> (&values)[N],
 
 // Multiply one value by 2^exponent.
 template <class Real> DEVICE Real shifted(Real value, int exponent) {
-    if constexpr (same<Real, f32> && SOURCE::SPANS_FP32 && !SPLIT) value = short_of_overflow<11>(value);
+    if constexpr (same<Real, f32> && MAY_ROUND_PAST_FP32) value = short_of_overflow<KEPT_BITS>(value);
     return scaled(value, exponent);
 }
 

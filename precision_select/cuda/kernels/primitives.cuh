@@ -67,6 +67,17 @@ DEVICE unsigned pack_halves(float low, float high) {
     return pair;
 }
 
+// To E4M3, where an infinity becomes the largest value.
+DEVICE unsigned short pack_quarters(float low, float high) {
+    unsigned short pair = 0;
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+#else
+    __trap();  // these cards are never given FP8
+#endif
+    return pair;
+}
+
 // sums (16 x 8) += a (16 x 16) @ b (16 x 8), each spread over the warp as PTX's mma.m16n8k16 lays down.
 #define MULTIPLY_TILES(TYPES)                                                                                  \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPES ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \

@@ -7,6 +7,7 @@ typedef unsigned u32;
 typedef unsigned long long u64;
 typedef long long i64;
 
+struct f8 { u8 bits; };  // E4M3
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 typedef float f32;
@@ -81,7 +82,10 @@ template <class To, class From> DEVICE To cast(From value) {
         return {cast<decltype(To::re)>(value.re), cast<decltype(To::re)>(value.im)};
     else if constexpr (is_complex<To>) return {cast<decltype(To::re)>(value), 0};
     else if constexpr (same<From, f16>) return cast<To>(half_to_float(value.bits));
-    else if constexpr (same<From, bf16>) return cast<To>(__uint_as_float(u32(value.bits) << 16));
+    else if constexpr (same<From, f8>) {  // with one more bit of exponent it is a half, 256 times too small
+        const u16 half = (value.bits & 0x7F) == 0x7F ? 0x7FFF : (value.bits & 0x80) << 8 | (value.bits & 0x7F) << 7;
+        return cast<To>(256 * half_to_float(half));
+    } else if constexpr (same<From, bf16>) return cast<To>(__uint_as_float(u32(value.bits) << 16));
     else if constexpr (same<From, f64>) return cast<To>(double_to_float(value));
     else if constexpr (same<To, f64>) return float_to_double(value);
     else if constexpr (same<To, f16>) return {u16(pack_halves(value, 0))};
@@ -94,6 +98,7 @@ template <class To, class From> DEVICE To cast(From value) {
 // The widest machine word for a run of this many bytes.
 template <int BYTES> struct Word { typedef uint4 Type; };
 template <> struct Word<8> { typedef uint2 Type; };
+template <> struct Word<4> { typedef u32 Type; };
 
 template <class T, int N> DEVICE void load_vector(const char* address, T (&values)[N]) {
     typedef typename Word<sizeof(values)>::Type W;
@@ -114,6 +119,14 @@ template <class T, class Value, int N> DEVICE void store_vector(char* address, c
             pairs[i] = same<T, f16> ? pack_halves(low, high) : pack_bfloats(low, high);
         }
         memcpy(words, pairs, sizeof(words));
+    } else if constexpr (same<T, f8>) {
+        // E4M3 has no infinity. Adding zero times the value makes it NaN, so that it cannot pass for a number.
+        auto marked = [&](int i) { return multiply_add(cast<f32>(values[i]), 0.0f, cast<f32>(values[i])); };
+        u32 fours[N / 4];
+#pragma unroll
+        for (int i = 0; i < N; i += 4)
+            fours[i / 4] = pack_quarters(marked(i), marked(i + 1)) | u32(pack_quarters(marked(i + 2), marked(i + 3))) << 16;
+        memcpy(words, fours, sizeof(words));
     } else {
         T stored[N];
 #pragma unroll

@@ -3,6 +3,7 @@
 from ...precisions import TRAITS, Family, Precision
 from ..problem import Decision, Problem
 from .base import PrecisionModel
+from .fp8 import Fp8Model
 from .gemms import GemmModel, GuardedModel
 from .residues import ResidueModel
 from .tf32_parts import Tf32PartsModel
@@ -10,6 +11,7 @@ from .tf32_parts import Tf32PartsModel
 MODELS: dict[Family, type[PrecisionModel]] = {
     Family.PLAIN: GemmModel,
     Family.GUARDED: GuardedModel,
+    Family.EIGHT_BITS: Fp8Model,
     Family.SPLIT: GuardedModel,
     Family.TF32_PARTS: Tf32PartsModel,
     Family.RESIDUES: ResidueModel,

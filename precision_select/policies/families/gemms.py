@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ...dtypes import F32, complex_of, unit_roundoff
 from ...hardware.rates import Rates
 from ...precisions import F32_DRIFT, TRAITS, Guard, Method, Precision, is_tiny_batch
-from ..problem import Operand, Problem
+from ..problem import FreePasses, Operand, Problem
 from .base import (
     CALL_LAUNCHES,
     CENTRING_KERNELS,
@@ -124,6 +124,7 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     reals, is_embedded = 2 if problem.is_complex else 1, problem.is_complex and traits.embeds_complex
     read_as = complex_of(traits.input_dtype) if problem.is_complex and not is_embedded else traits.input_dtype
     width, written = traits.input_dtype.itemsize * traits.parts * reals, traits.accumulate_dtype.itemsize * reals
+    written = min(written, problem.out_dtype.itemsize) if traits.is_coarse else written
     b_width = width * (2 if is_embedded else 1)
     pieces = max(1, math.ceil(k / piece)) if piece else 1
     of_a, of_b, of_result = problem.a.matrices * k, problem.b.matrices * k * n, batch * n
@@ -133,17 +134,21 @@ def _on_cublas(problem: Problem, precision: Precision, piece: int | None, per_te
     for operand, staged, (each, once) in ((problem.a, width, (of_a, 0)), (problem.b, b_width, (0, of_b))):
         guarded = traits.guard_for(operand.dtype) is not Guard.NONE
         scaled += guarded
-        if guarded or not (operand.is_a(read_as) or (each and problem.casts_are_free)):
+        if guarded or not (operand.is_a(read_as) or (each and problem.free_passes)):
             moved = operand.bytes_per_value + staged
             passes.append((each * moved, once * moved))
     if scaled == 2 and not problem.is_quantized:
         further_kernels += _BALANCING_KERNELS
-    if traits.has_narrow_sums:
+    if traits.has_narrow_sums and problem.free_passes == FreePasses.CAST_AND_FINISH:
+        passes.append((of_result * written * (pieces - 1), 0))
+    elif traits.has_narrow_sums:
         further_rounds = math.ceil(pieces / 3) - 1
         passes.append(
             (of_result * (written * pieces + 8 * reals * further_rounds + max(4, problem.out_dtype.itemsize)), 0)
         )
         further_kernels += further_rounds
+    elif traits.is_coarse and problem.cublas_scales_lines and problem.stacked == batch:
+        further_kernels += 1
     elif (
         scaled
         or problem.out_dtype not in (read_as, complex_of(F32) if is_embedded else F32)

@@ -15,7 +15,7 @@ from ...hardware.catalogue import parse_gpu
 from ...hardware.gpu import Gpu
 from ...policies.op_names import Site, is_gradient_or_attention, spelling_for
 from ...policies.overrides import ACCURATE, AUTO, FASTEST, Override, Rule
-from ...policies.problem import Decision
+from ...policies.problem import Decision, FreePasses
 from ...policies.request import Baseline
 from ...policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance, strongest
 from ...precisions import Precision, parse_precision
@@ -37,7 +37,7 @@ class Keywords(NamedTuple):
     # Only a block gives these.
     baseline: Baseline | None = None
     is_layer: bool = False  # an operand is a weight
-    casts_are_free: bool = False  # see `Problem`
+    free_passes: FreePasses = FreePasses.NONE
     component: str | None = None  # of a pipeline. The op starts with its name.
     within: str | None = None  # the path of the layer that a shared graph was traced for
 
@@ -55,7 +55,7 @@ class Options:
     accurate: bool
     baseline: Baseline | None
     may_centre: bool
-    casts_are_free: bool
+    free_passes: FreePasses
     require: Floor | None
     built_in: Floor | None
     imposed: Floor | None
@@ -68,6 +68,10 @@ class Options:
     code_gpu: Gpu | None
     env_rule: Rule | None
     env_gpu: Gpu | None
+    # The same two without any rule for FP8, and whether such a rule skips this op unless it is forced.
+    finer_code_rule: Rule | None
+    finer_env_rule: Rule | None
+    skips_coarse: bool
     backend: str
     needs_site: bool  # the product has no name, and a pattern may name its site
     prints: bool
@@ -95,6 +99,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         for pattern in (pattern for override in overrides for pattern in _patterns_of_modules(override)):
             if spelling := spelling_for(pattern, keywords.op):
                 _suggest(pattern, spelling)
+    built_in = built_in_floor(keywords.op, keywords.component)
     options = Options(
         precision=named_precision(keywords.precision),
         piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
@@ -102,9 +107,9 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         accurate=_word(keywords.precision) == ACCURATE,
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
-        casts_are_free=keywords.casts_are_free,
+        free_passes=keywords.free_passes,
         require=None if keywords.require is None else parse_requirement(keywords.require),
-        built_in=built_in_floor(keywords.op, keywords.component),
+        built_in=built_in,
         tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),
         imposed=strongest(*(override.floor for override in overrides)),
         fastest=is_fastest(keywords.precision),
@@ -115,6 +120,9 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         code_gpu=settings.context_gpu if keywords.gpu is None else parse_gpu(keywords.gpu, "gpu"),
         env_rule=env_rule,
         env_gpu=settings.env_gpu,
+        finer_code_rule=next(filter(None, (x.without_coarse.rule_for(keywords.op) for x in settings.context)), None),
+        finer_env_rule=settings.env.without_coarse.rule_for(keywords.op),
+        skips_coarse=built_in is not None or is_gradient_or_attention(keywords.op),
         backend=settings.backend,
         prints=settings.print_decisions,
         cache_folder=settings.cache_folder,

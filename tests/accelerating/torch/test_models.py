@@ -180,3 +180,21 @@ def test_generation_with_padding(device):
     with ps.accelerate(model), ps.override("f16_f32"):
         tokens = model.generate(ids, attention_mask=ids != 0, max_new_tokens=4)
     assert torch.equal(tokens, model.generate(ids, attention_mask=ids != 0, max_new_tokens=4))
+
+
+@both_devices
+def test_fp8_reaches_only_the_layers(device):
+    model, logits = build("Llama", device)
+    with ps.accelerate(model), ps.override("*_proj=force:fp8,*.gradient=fp8" if device == "cuda" else "fp8"):
+        with ps.record() as recording:
+            (found := logits(model)).sum().backward()
+        assert miss(found, logits(model)) < 1e-6
+    assert {row["op"].rpartition("_")[2] for row in recording.rows if row["precision"] == "f8_f32"} == {"proj"}
+    assert 1e-3 < miss(found, logits(model)) < 0.1
+
+
+def test_where_fp8_gives_way_a_small_layer_stays_pytorchs():
+    layer, x = torch.nn.Linear(64, 64), torch.randn(8, 64)
+    with ps.accelerate(layer), ps.override("fp8", gpu="H100"), ps.record() as recording:
+        found = layer(x)
+    assert torch.equal(found, layer(x)) and recording.rows[0]["passed_on"] == "we would gain no time"
