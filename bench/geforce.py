@@ -50,7 +50,7 @@ def rows() -> Iterator[list[Any]]:
     gflop = {path: 2e-9 * _TOKENS * layer.weight.numel() for path, layer in layers.items()}
     contestants, exact = {way: contestant(way, of) for way in _WAYS}, contestant("plain", of)()
     firsts = {way: first_run(run) for way, run in contestants.items()}
-    times, there, here = race(contestants, 7), typical_rates(CATALOGUE["RTX 4090"]), typical_rates(ps.detect())
+    times, there, here = race(contestants, 7), typical_rates(CATALOGUE["RTX 4090"]), typical_rates(ps.detect()[0])
     for way, (result, lowered) in firsts.items():
         (gemms, others), in_f16 = kernels_ms(contestants[way]), sum(gflop[path] for path in lowered)
         estimate = in_f16 / there.f16_f16 + (sum(gflop.values()) - in_f16) / there.bf16_f32

@@ -33,7 +33,8 @@ SDXL = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-PROMPT, STEPS = 512, 16
+PROMPT, STEPS = 512, 8
+DENOISING_TIMES = (999, 749, 499, 249)
 
 
 class Built(NamedTuple):
@@ -109,4 +110,11 @@ def unet() -> Built:
 
     latents, text, pooled, sizes = (torch.randn(2, *x).half() for x in ((4, 128, 128), (77, 2048), (1280,), (6,)))
     added = {"text_embeds": pooled, "time_ids": sizes}
-    return inference(diffusers.UNet2DConditionModel(**SDXL).half().eval(), latents, 500, text, added_cond_kwargs=added)
+    model = diffusers.UNet2DConditionModel(**SDXL).half().eval()
+
+    @torch.inference_mode()
+    def step(within: Any, run: Any) -> list[Any]:
+        with within():
+            return [run(latents, time, text, added_cond_kwargs=added)[0] for time in DENOISING_TIMES]
+
+    return Built(model, step, len(DENOISING_TIMES))

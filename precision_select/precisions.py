@@ -160,6 +160,11 @@ class Traits:
         """From about this power of two up, a scaled value has room for all its bits above the subnormals."""
         return -2 if self.is_coarse else self.input_bits - 17
 
+    @property
+    def further_shift(self) -> int:
+        """Balancing goes by a column's best value. FP8's range is so short that its other values need more room."""
+        return 8 if self.is_coarse else 0
+
     def centres(self, a: DType | None, b: DType | None, m: int, n: int) -> bool:
         """Whether two arrays with so many lines are centred: both must be real, and lose bits in a conversion."""
         is_converted = self.embeds_complex

@@ -24,13 +24,6 @@ class Origin(NamedTuple):
 NOWHERE = Origin()
 
 
-def origins_in(model: Any, in_model: bool, component: str | None = None) -> dict[int, Origin]:
-    return {
-        id(module): Origin(path or None, "Attention" in type(module).__name__, in_model, component=component)
-        for path, module in model.named_modules(prefix=component or "")
-    }
-
-
 class BlockTerms(NamedTuple):
     """What a block has from its arguments and from the blocks around it."""
 
@@ -45,6 +38,7 @@ class ActiveBlock:
 
     # Gives the number of the backward pass that is running on this thread. PyTorch's hooks put the real one here.
     backward_pass: Callable[[], int] = staticmethod(lambda: -1)
+    origins_of: Callable[[Any], Mapping[int, Origin]]  # they put this here too
 
     def __init__(self, terms: BlockTerms, node: Origin | None = None) -> None:
         """A block around one node of a compiled graph has that node's origin as `node`."""
@@ -63,11 +57,8 @@ class ActiveBlock:
 
     @functools.cached_property
     def origins(self) -> Mapping[int, Origin]:
-        """By the ids of its models' modules. Thousands take milliseconds to list, and may never be needed."""
-        found: dict[int, Origin] = {}
-        for component, model in self.terms.models:
-            found |= origins_in(model, True, component)
-        return found
+        """By the ids of its models' modules. A model that we cannot help may never need them."""
+        return ActiveBlock.origins_of(self.terms.models) if self.terms.models else {}
 
     @functools.cached_property
     def naming(self) -> str:

@@ -24,7 +24,7 @@ from ..runtime.recording.observers import is_logged, observe, observers
 from ..runtime.recording.recorders import RecordedCall, recorders, timed
 from ..runtime.settings.options import Keywords, Options, resolve
 from ..runtime.settings.sites import calling_site
-from ..runtime.settings.snapshots import Snapshot, is_silent, snapshot
+from ..runtime.settings.snapshots import Snapshot, is_silent_now, snapshot
 from .active_blocks import NOWHERE, ActiveBlock, Origin, current_block
 from .patches import Patches, Replacement, Replacements
 from .verdicts import INTEGERS, UNSUPPORTED, PassedOn, Taken, Verdict
@@ -118,13 +118,13 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
     origin_of = catcher.origin
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
-        settings, is_watched = snapshot(), True if recorders or observers else is_logged(INFO)
-        if is_negligible and not is_watched and is_silent(settings) and is_negligible(arguments):
+        is_watched = True if recorders or observers else is_logged(INFO)
+        if is_negligible and not is_watched and is_silent_now() and is_negligible(arguments):
             return original(*arguments, **keywords)
         if (of_arguments := key_of(arguments, keywords)) is INTEGERS or not (block := current_block()):
             return original(*arguments, **keywords)
         origin = origin_of(block, sys._getframe(1), () if operation.is_layer else arguments) if origin_of else None
-        key: Any = caught, origin, block.fast, settings, is_watched, of_arguments
+        key: Any = caught, origin, block.fast, (settings := snapshot()), is_watched, of_arguments
         if (known := _recently_known(key) or _known[key]) is _BY_SITE:
             known = _known[key, calling_site(2)]
         if known and known.is_quietly_passed_on:

@@ -8,6 +8,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from itertools import chain
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -121,6 +122,9 @@ fp32_precision: Callable[[], str] = (
     if SHOWS_HIGHEST
     else lambda: "tf32" if _C._get_cublas_allow_tf32() else "none"
 )
+
+
+is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
 def is_within_autocast() -> bool:
@@ -240,6 +244,23 @@ def checkpoints_of(frame: FrameType | None) -> Iterator[Checkpoint]:
 
 # A module runs in a frame of this code, whose `self` is the module.
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+def outline_of_modules(model: Any) -> tuple[Any, ...]:
+    """Equal only while the same modules lie at the same paths. It is many times faster than `named_modules`."""
+    modules, outline, seen = [model], list[Any](), set[int]()
+    while modules:
+        ids, tables = tuple(map(id, modules)), list(map(_children_of, modules))
+        children = list(chain.from_iterable(map(dict.values, tables)))
+        outline += ids, tuple(map(id, map(type, modules))), tuple(map(tuple, tables)), tuple(map(id, children))
+        seen.update(ids)
+        modules = [child for child in children if child is not None and id(child) not in seen]
+    return tuple(outline)
+
+
+def _children_of(module: Any) -> dict[str, Any]:
+    """A scripted module has only a wrapper around its table."""
+    return table if isinstance(table := module._modules, dict) else dict(table.items())
 
 
 class MovableModule(torch.nn.Module):  # type: ignore[misc]

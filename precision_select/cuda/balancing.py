@@ -19,6 +19,7 @@ class Balance(NamedTuple):
     b_levels: View
     missing: View  # two 64-bit counts
     full_exponent: int  # a scaled value keeps all its bits from about this power of two up
+    further_shift: int = 0  # of each k that misses any
 
 
 class BalancingPass(NamedTuple):
@@ -63,6 +64,7 @@ def survey_levels(a: View, b: View, a_exponents: View, b_exponents: View, balanc
             "A_VALUE": type_name(working_dtype(a.dtype)),
             "B_VALUE": type_name(working_dtype(b.dtype)),
             "FULL_EXPONENT": balance.full_exponent,
+            "FURTHER_SHIFT": balance.further_shift,
             "BAND": _BAND_LINES,
             "PER_THREAD": per_thread,
         },

@@ -16,6 +16,7 @@ _SIZE: DType = np.dtype(np.int64)  # as wide as `Size` in guard.cuh
 _BALANCE_VIEWS = ("A_LEVELS", "B_LEVELS", "MISSING")
 
 _LARGEST_GUARDED_TEAM = 512
+_LEAST_PACKED_OCTETS = 256
 _WIDEST_STRIP = 64
 _BAND_ROWS = 256
 _MOST_BANDS = 64
@@ -72,7 +73,9 @@ def convert_rows(
         tiles = ceil_div(octets, held * team)
     else:
         is_light = layout.embedding or (layout.parts and octets <= 2 * _LARGEST_GUARDED_TEAM)
-        held = 2 if is_light and not source.format else 4
+        is_whole = source.allows_vectors() and source.columns % 8 == 0 and not source.folding
+        is_packed = source.dtype.itemsize == 2 and is_whole and layout == PLAIN_COPY and octets >= _LEAST_PACKED_OCTETS
+        held = 8 if is_packed else 2 if is_light and not source.format else 4
         team, tiles = team_size(ceil_div(octets, held), _LARGEST_GUARDED_TEAM), 1
     threads = max(team, THREADS)
     return launch(
@@ -84,6 +87,7 @@ def convert_rows(
         settings={**_row_settings(source, team, tiles), **_settings(layout, balancing)},
         macros={
             "HELD": held,
+            "PACKED": int(held == 8),
             "BLOCK": threads,
             "FITS": int(octets <= held * team * tiles),
             **_macros(source, target, guard, layout, balancing),
@@ -223,4 +227,5 @@ def _macros(
         "SPLIT": int(layout.parts is not None),
         "BALANCE": "IGNORES" if balancing is None else "REDOES" if balancing.redoes else "STARTS_LEVELS",
         "FULL_EXPONENT": balancing.balance.full_exponent if balancing else 0,
+        "FURTHER_SHIFT": balancing.balance.further_shift if balancing else 0,
     }

@@ -9,6 +9,7 @@ from .views import EXPONENT, TERMS, View, ceil_div
 
 _FINISHED_PER_THREAD = 8
 _MOST_UNROLLED_PIECES = 4
+_SCALING_BLOCKS, _SCALING_THREADS = 16, 1024
 
 
 def finish(
@@ -91,7 +92,8 @@ def line_scales(exponents: Sequence[View], scales: Sequence[View]) -> Launch:
     lines = [view.rows for view in scales]
     return launch(
         "line_scales",
-        grid=Extent(ceil_div(max(lines), THREADS), 2),
+        grid=Extent(_SCALING_BLOCKS, 2),
+        block=Extent(_SCALING_THREADS),
         shape=(1, 1),
         views=dict(zip(("A_EXPONENTS", "B_EXPONENTS", "A_SCALES", "B_SCALES"), (*exponents, *scales), strict=True)),
         settings={"a_lines": lines[0], "b_lines": lines[1]},

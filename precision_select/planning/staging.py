@@ -153,9 +153,8 @@ def reserve_balance(plan: PlanBuilder, a: View, b: View, precision: Precision) -
     own = tuple(map(min, a.without_repeats().shape[:-2], b.without_repeats().shape[:-2]))
     batch = a.shape[:-2]
     of_a, of_b = (plan.reserve(EXPONENT, (*own, 1, k), round_up(k, 8)).broadcast((*batch, 1, k)) for _ in (a, b))
-    return Balance(
-        of_a, of_b, plan.reserve(EXPONENT, (1, 4)).broadcast((*batch, 1, 4)), TRAITS[precision].full_exponent
-    )
+    missing, traits = plan.reserve(EXPONENT, (1, 4)).broadcast((*batch, 1, 4)), TRAITS[precision]
+    return Balance(of_a, of_b, missing, traits.full_exponent, traits.further_shift)
 
 
 def add_balancing(plan: PlanBuilder, a: StagedOperand, b: StagedOperand, balance: Balance) -> None:

@@ -49,6 +49,7 @@ class ShapeRule:
     def __init__(self, problem: Problem, default: Precision, gpu: Gpu, estimates: Estimates) -> None:
         self._default, self._estimates = default, estimates
         self._certain = self._wider = self._in_place = None
+        self._shares_casts = False  # BF16 then beats TF32, whatever their launches cost
         if not TRAITS[default].tensor_cores:
             return
         if problem.is_fused_in(Precision.F32_F32):
@@ -59,6 +60,7 @@ class ShapeRule:
         if problem.is_float32:
             in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
             self._in_place = Choice(in_place, "shape", "converting the operands would cost the time that it saves")
+            self._shares_casts = bool(problem.free_passes) and not lack(gpu, Precision.BF16_F32)
             is_thin = min(problem.stacked * problem.m, problem.n) == 1 or problem.k <= _THIN_K
             if is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k):
                 self._certain = _TINY
@@ -73,7 +75,7 @@ class ShapeRule:
         if self._in_place and time(Precision.F32_F32) <= _TINY_LAUNCHES * self._estimates.rates.launch_us:
             return _TINY
         choice, to_beat = None, time(self._default)
-        for candidate in (self._wider, self._in_place):
+        for candidate in (self._wider, None if self._shares_casts else self._in_place):
             if candidate and (own := time(candidate.precision)) <= WORTHWHILE_GAIN * to_beat:
                 choice, to_beat = candidate, own
         return choice

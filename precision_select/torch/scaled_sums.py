@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..arrays.base import SignatureKey, parse_signature
+from ..arrays.torch_internals import unsafe_view
 from ..arrays.torch_tensors import TORCH, torch_dtype
 from ..backends.bound_plans import BoundPlan
 from ..backends.choice import first_accepted
@@ -19,7 +20,6 @@ from ..cuda.views import EXPONENT, Slot, ceil_div, dense_view
 from ..planning.gemm_plans import scaled_sums_plan
 from ..policies.problem import Decision
 from ..precisions import TRAITS, Method, Precision
-from ..runtime.operands import Operands
 from ..runtime.routes import Route
 from ..runtime.settings.options import resolve
 from ..weights.device_views import stored_view
@@ -43,18 +43,18 @@ def suits(route: Route) -> bool:
     return is_short and not (problem.own_precision or problem.is_centred_in(decision.precision))
 
 
-def multiply(decision: Decision, call: Call, operands: Operands) -> Any:
-    x, w, backend = operands.a, operands.b, resolve(call.settings, call.keywords).backend
+def multiply(decision: Decision, call: Call, x: Any, w: Any, bias: Any) -> Any:
+    backend = resolve(call.settings, call.keywords).backend
     pieces, of_rows, of_columns = torch.ops.precision_select.scaled_sums(
-        x.flatten(0, -2), w if operands.linear else w.t(), decision.precision.value, decision._piece, backend
+        x.flatten(0, -2), w if call.linear else w.t(), decision.precision.value, decision._piece, backend
     )
     sums = functools.reduce(torch.add, (piece.float() for piece in pieces.unbind()))
     # As `PowerOfTwo` in kernels/values.cuh: one factor alone could be out of range.
     exponents = (of_rows + of_columns.t()).clamp(-252, 252)
     for part in (half := exponents >> 1, exponents - half):
         sums = sums * ((part + 127) << 23).view(torch.float32)
-    sums = sums if operands.bias is None else sums + operands.bias
-    return sums.to(torch_dtype(decision.out_dtype)).reshape(*x.shape[:-1], -1)
+    sums = sums if bias is None else sums + bias
+    return unsafe_view(sums.to(torch_dtype(decision.out_dtype)), (*x.shape[:-1], -1))
 
 
 def _shape_rule(x: Any, w: Any, precision: str, piece: int, backend: str) -> tuple[Any, Any, Any]:

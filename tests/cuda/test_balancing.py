@@ -8,7 +8,7 @@ from precision_select import caches
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.planning import staging
 
-from ..support import EMULATED, GPU, error, mixed_units, normal, on, on_host_and_devices, to_host, wide
+from ..support import EMULATED, GPU, error, limit, mixed_units, normal, on, on_host_and_devices, to_host, wide
 
 REACHED = {"f16_f16": 5e-3, "f16_f32": 1e-3, "split_f32": 2e-5}
 guarded = pytest.mark.parametrize("precision", REACHED)
@@ -97,6 +97,18 @@ def test_values_that_are_not_finite_stay_where_they_were(place, precision):
     result = wide(ps.matmul(*place.put(a, b), precision=precision))
     np.testing.assert_array_equal(np.isfinite(result), np.isfinite(exact))
     assert error(result[3:, 5:], exact[3:, 5:]) < REACHED[precision]
+
+
+@on_host_and_devices
+@pytest.mark.parametrize("precision", ["f8_f32", "f16_f16", "f16_f32"])
+@pytest.mark.parametrize("value", [np.inf, np.nan])
+def test_a_line_that_is_not_finite_does_not_spoil_the_others(place, precision, value):
+    a, b = normal(12, 17), normal(17, 12)
+    a[:, 1:] *= 1e-20
+    b[1:] *= 1e20
+    a[0, 3] = value
+    result = wide(ps.matmul(*place.put(a, b), precision=precision))
+    assert not np.isfinite(result[0]).any() and error(result[1:], wide(a[1:]) @ wide(b)) < limit(precision)
 
 
 @on(EMULATED, GPU)

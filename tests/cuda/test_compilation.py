@@ -86,6 +86,7 @@ def steps_of_fp8_products():
     steps = launches(fp8_plan(product, Method(Precision.F8_F32, None), True))[4:]
     return [
         *(step for step in steps if "REDOES" not in dict(step.kernel.macros).values()),
+        convert_rows(wide, wide._replace(dtype=F8), Guard.LARGEST, dense(EXPONENT, 1024, 1)),
         finish(wide, [wide._replace(dtype=F8)]),
     ]
 
@@ -137,6 +138,7 @@ def sample_kernels(capability):
         convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.NORM, rows),
         convert_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, PLAIN_COPY, first),
         convert_rows(f16, f16, Guard.NORM, rows),
+        convert_rows(dense(BF16, 8, 4096), dense(F16, 8, 4096), Guard.NORM, rows, PLAIN_COPY, first),
         convert_rows(dense(F32, 2, 8, 255), dense(F16, 2, 8, 256), Guard.NORM, dense(EXPONENT, 2, 8, 1)),
         convert_rows(dense(F32, 8, 16384), dense(F16, 8, 16384), Guard.LARGEST, rows, split, first),
         *convert_guarded_rows(dense(F32, 8, 2**15), dense(F16, 8, 2**15), Guard.NORM, rows, PLAIN_COPY, reserve, first),

@@ -15,6 +15,7 @@ from ..support import (
     error,
     everywhere,
     limit,
+    mixed_units,
     normal,
     on,
     on_devices,
@@ -229,3 +230,17 @@ def test_a_16_bit_result_is_rounded_once(place, dtype):
     a, b = full(2, 8192, 64, dtype), np.vstack([full(4096, 2, 64, dtype), full(4096, 2, -64, dtype)])
     b[-1] = -63
     assert np.all(wide(ps.matmul(*place.put(a, b), gpu="professional")) == 64)
+
+
+@on_devices
+@pytest.mark.parametrize(("precision", "k"), [("f8_f32", 2056), ("f16_f16", 2056), ("f16_f32", 2**15 + 8)])
+def test_long_16_bit_rows_are_converted_as_their_fp32_values_are(place, precision, k):
+    rows = 300 if place.is_gpu else 3
+    a, b = (x.astype(BF16) for x in mixed_units(rows, 5, k))
+    a[1, -1], a[2, 3] = np.inf, np.nan
+    found, expected = (
+        wide(ps.linear(*place.put(a.astype(dtype), b.T.astype(dtype, "C")), precision=precision, out_dtype="f32"))
+        for dtype in (BF16, np.float32)
+    )
+    np.testing.assert_array_equal(found, expected)
+    assert error(found[0], wide(a[0]) @ wide(b)) < 2 * limit(precision) and not np.isfinite(found[1:3]).any()

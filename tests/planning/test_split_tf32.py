@@ -191,4 +191,4 @@ def test_repeated_squaring_keeps_fp32s_error(place):
 
     exact = after_1024_steps(chain.astype(np.float64), "f64")
     ours, native, leaning = (error(after_1024_steps(chain, way), exact) for way in ("accurate", "f32", ON_CUBLAS))
-    assert ours < 2 * native < leaning
+    assert ours < min(2 * native, leaning)

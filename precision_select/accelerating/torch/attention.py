@@ -49,13 +49,16 @@ def _key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
 
 
 def _is_negligible(arguments: tuple[Any, ...]) -> bool:
-    """Whether it is a step of decoding, or has 16 bits already."""
+    """Whether it is a step of decoding, or is not in float32."""
     if len(arguments) < 3 or not type(query := arguments[0]) is type(key := arguments[1]) is torch.Tensor:
         return False
-    if query.dtype.itemsize == 2 and not torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu"):
+    if query.dtype is not torch.float32 and not internals.is_any_autocast_enabled():
         return True
-    is_dense = not (query.is_nested or key.is_nested)
-    return is_dense and query.ndim == key.ndim > 2 and _is_decoding(query.shape[-2], key.shape[-2])
+    try:
+        queries = query.shape[-2]
+        return type(queries) is int and _is_decoding(queries, key.shape[-2])
+    except (IndexError, RuntimeError):  # too few axes, or nested
+        return False
 
 
 def _is_decoding(queries: int, keys: int) -> bool:
@@ -73,7 +76,8 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
     baseline = baseline_for(caller, native, query, caller.origin.in_model)
     options = resolve(caller.settings, Keywords(op, baseline=baseline, component=caller.origin.component))
     is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(call.key.shape[-2]))
-    decision, insists = _decision(options, query.device.index if query.is_cuda else None, is_decoding)
+    device = query.device.index if query.is_cuda else None
+    decision, insists = _decision(options, device, is_decoding, internals.is_intercepted() and internals.is_compiled())
     traits = TRAITS[decision.precision]
     dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
     # Autocast's own attention will do, unless that is FP16 without a guard.
@@ -189,7 +193,7 @@ def _can_guard() -> bool:
 
 
 @cached(2 * KIB)
-def _decision(options: Options, device: int | None, is_decoding: bool) -> tuple[Decision, bool]:
+def _decision(options: Options, device: int | None, is_decoding: bool, is_compiled: bool) -> tuple[Decision, bool]:
     """The decision that a product would get, as near as the fused kernels have it, and whether it was asked for."""
     chooser = chooser_for(_NOMINAL, device, options, any_shape=True)
     request = chooser.request
@@ -206,6 +210,8 @@ def _decision(options: Options, device: int | None, is_decoding: bool) -> tuple[
     traits, because = TRAITS[decision.precision], chooser.choose()[0].because
     if is_decoding and not (chooser.insists or (request.rule and request.rule.value == CLASS)):
         decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
+    elif is_compiled and traits.has_narrow_sums and not (chooser.insists or request.lack(Precision.BF16_F32)):
+        decision = instead(Precision.BF16_F32, "shape", "the compiler fuses a cast, but not the guard's passes")
     elif traits.in_attention:
         lack = (
             "; fused attention accumulates in FP32"

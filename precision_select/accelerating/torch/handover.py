@@ -34,7 +34,7 @@ _own_mm = internals.native_at("torch:mm")  # the public name has our replacement
 
 class _Layer(NamedTuple):
     call: Call
-    forward: Run
+    forward: Callable[[Any, Any, Any], Any]  # of `a`, `b` and the bias
     reads_copies: bool  # `forward` takes the BF16 copies, and not the originals
 
 
@@ -64,15 +64,17 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     is_narrowed = not (is_compiled or a.dtype is b.dtype is dtype is torch.float32)
     if route.executor.problem.is_empty or is_narrowed or (trains and not gradient):
         return ours
-    if reads_bf16(route) and (is_compiled or operands.bias is None):
-        layer = _Layer(call, functools.partial(_in_pytorch, dtype), True)
+    if reads_bf16(route) and is_compiled:
+        layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype), True)
+    elif reads_bf16(route) and operands.bias is None:
+        layer = _Layer(call, functools.partial(_in_pytorch, call.linear), True)
     elif reads_bf16(route) and trains:  # PyTorch would copy the bias into the result first, which can double the time
         named = call._replace(keywords=call.keywords._replace(precision=route.decision, out_dtype=dtype))
         layer = _Layer(call, functools.partial(_in_cublas, named), True)
     elif is_compiled and scaled_sums.suits(route):
         layer = _Layer(call, functools.partial(scaled_sums.multiply, route.decision, call), False)
     elif trains:
-        layer = _Layer(call, ours, False)
+        layer = _Layer(call, lambda a, b, bias: ours(call.operands(a, b, None, bias)), False)
     else:
         return ours
     cast = rounded_to_bf16 if is_compiled else torch.Tensor.bfloat16
@@ -92,7 +94,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
             of_a = cast(a) if layer.reads_copies or b.requires_grad else None
             of_b = cast(b) if layer.reads_copies or a.requires_grad else None
             return _DifferentiableLayer.apply(a, b, bias, of_a, of_b, layer)
-        return layer.forward(call.operands(cast(a), cast(b), None, bias) if layer.reads_copies else operands)
+        return layer.forward(cast(a), cast(b), bias) if layer.reads_copies else layer.forward(a, b, bias)
 
     return run
 
@@ -105,15 +107,18 @@ def _mm(a: Any, b: Any) -> Any:
     return _own_mm(a, b, out_dtype=torch.float32)
 
 
-def _in_pytorch(dtype: Any, operands: Operands) -> Any:
-    a, b, bias = operands.a, operands.b, operands.bias
-    sums = internals.unsafe_view(_mm(a.flatten(0, -2), b.t() if operands.linear else b), (*a.shape[:-1], -1))
-    sums = sums if bias is None else sums + bias
-    return sums if dtype is torch.float32 else sums.to(dtype)
+def _in_pytorch(is_linear: bool, a: Any, b: Any, bias: None) -> Any:
+    """Unlike a view, the result may be changed in place after an autograd function has returned it."""
+    return _mm(a.flatten(0, -2), b.t() if is_linear else b).resize_(*a.shape[:-1], b.shape[not is_linear])
 
 
-def _in_cublas(call: Call, operands: Operands) -> Any:
-    route, addresses, _ = look_up(operands, call.keywords, call.settings)
+def _in_compiler(is_linear: bool, dtype: Any, a: Any, b: Any, bias: Any) -> Any:
+    sums = internals.unsafe_view(_mm(a.flatten(0, -2), b.t() if is_linear else b), (*a.shape[:-1], -1))
+    return (sums if bias is None else sums + bias).to(dtype)
+
+
+def _in_cublas(call: Call, a: Any, b: Any, bias: Any) -> Any:
+    route, addresses, _ = look_up(operands := call.operands(a, b, None, bias), call.keywords, call.settings)
     return route.execute(operands, addresses)
 
 
@@ -125,7 +130,7 @@ class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]
         needs_a, needs_b = ctx.needs_input_grad[:2]
         ctx.call, ctx.shape = layer.call, a.shape
         ctx.save_for_backward(of_a if needs_b else None, of_b if needs_a else None)
-        return layer.forward(layer.call.operands(*((of_a, of_b) if layer.reads_copies else (a, b)), None, bias))
+        return layer.forward(of_a, of_b, bias) if layer.reads_copies else layer.forward(a, b, bias)
 
     @staticmethod
     @internals.never_compiled

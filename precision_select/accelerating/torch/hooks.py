@@ -24,7 +24,7 @@ from ..listed import listed
 from ..patches import Patches, Replacement
 from . import attention, composites, factorizations, fp32_requests, products
 from .keys import key_of
-from .origins import origin_of, running_path
+from .origins import origin_of, origins_of, running_path
 from .wrappers import around_wrapper, is_native
 
 OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]
@@ -97,6 +97,7 @@ def _reduced(function: Any) -> Any:
 
 def install(patches: Patches, module: str) -> None:
     ActiveBlock.backward_pass = staticmethod(internals.backward_pass)
+    ActiveBlock.origins_of = staticmethod(origins_of)
     module_stack.running_path = running_path
     if BuiltinFunctionType not in copyreg.dispatch_table:
         patches.on_undo(lambda: copyreg.dispatch_table.pop(BuiltinFunctionType, None))

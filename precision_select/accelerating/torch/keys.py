@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...arrays.torch_internals import fp32_precision, has_function_mode, is_intercepted
+from ...arrays.torch_internals import fp32_precision, has_function_mode, is_any_autocast_enabled, is_intercepted
 from ...arrays.torch_tensors import PLAIN_TENSORS
 
 _CONSTANTS = {type(None), bool, int, float, str}
@@ -16,10 +16,12 @@ def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     """None where a mode, a tracer or a subclass is involved, which has to be looked at each time."""
     if has_function_mode() or is_intercepted():
         return None
-    key = [fp32_precision(), _is_cast("cuda") and _cast_to("cuda"), _is_cast("cpu") and _cast_to("cpu"), *keywords]
+    casts = is_any_autocast_enabled() and (_is_cast("cuda") and _cast_to("cuda"), _is_cast("cpu") and _cast_to("cpu"))
+    key: list[Hashable] = [fp32_precision(), casts, *keywords]
+    records = _records()
     for value in (*arguments, *keywords.values()) if keywords else arguments:
         if (kind := type(value)) in PLAIN_TENSORS and not value.is_nested:
-            key += value.shape, value.dtype, value.device, value.requires_grad and _records()
+            key += value.shape, value.dtype, value.device, records and value.requires_grad
         elif kind in _CONSTANTS:
             key.append(value)
         elif kind in (tuple, list) and (of_items := key_of(tuple(value), {})):

@@ -28,6 +28,7 @@ _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 _PRECISIONS = {getattr(torch, dtype.name): native_precision(dtype) for dtype in SHORT_NAMES}
 # For each multiprocessor, so many multiplications take less time than taking them would add.
 _NEGLIGIBLE_WORK = 2**21
+_WITH_GRADIENTS = 3  # times as many, as taking their products adds more
 _FAST_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 # By device and 16-bit type, the most daring baseline under which the class's choice is PyTorch's own.
 _settled = Cache(KIB)
@@ -86,7 +87,7 @@ def note_if_settled(caller: Caller, tensor: Any) -> None:
         _settled[place] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS)), False)
 
 
-def negligible_from(first: int) -> Callable[[tuple[Any, ...]], bool]:
+def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any, ...]], bool]:
     """The quick test for a function that has its two factors from this place on. It asks neither NVML nor CuPy."""
 
     def is_negligible(arguments: tuple[Any, ...]) -> bool:
@@ -94,16 +95,20 @@ def negligible_from(first: int) -> Callable[[tuple[Any, ...]], bool]:
             a, b = arguments[first], arguments[first + 1]
             if type(a) not in PLAIN_TENSORS or type(b) not in PLAIN_TENSORS:
                 return not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
-            of_b, place = b.shape, (a.get_device(), a.dtype)
-            settled = _recently_settled(place)
-            is_aligned = settled and b.dtype is a.dtype and len(of_b) > 1 and not (of_b[-1] % 8 or of_b[-2] % 8)
-            if is_aligned and (settled is Baseline.FAST or not ((block := current_block()) and block.fast)):
+            of_b, device, dtype = b.shape, a.get_device(), a.dtype
+            if (limit := _negligible_work(device, dtype)) is math.inf or type(of_b[-1]) is not int:  # or it is traced
                 return True
-            if (limit := _negligible_work(*place)) is math.inf or internals.is_jit_traced():
-                return True
-            if len(of_b) > 2 and len(of_a := a.shape) > 2:
-                return max(a.numel() * of_b[-1], b.numel() * of_a[-2]) < limit
-            return a.numel() * b.numel() < limit * a.shape[-1]
+            if (settled := _recently_settled((device, dtype))) and b.dtype is dtype:
+                is_kept = settled is Baseline.FAST or not ((block := current_block()) and block.fast)
+                if is_kept and not (of_b[-1] % 8 or of_b[-2] % 8):
+                    return True
+            if is_linear:
+                work = a.numel() * of_b[0]
+            elif len(of_b) > 2 and len(of_a := a.shape) > 2:
+                work = max(a.numel() * of_b[-1], b.numel() * of_a[-2])
+            else:
+                work = a.numel() * b.numel() / max(a.shape[-1], 1)
+            return work < limit or (work < _WITH_GRADIENTS * limit and b.requires_grad and torch.is_grad_enabled())
         except (IndexError, RuntimeError):  # keywords, scalars and nested tensors
             return False
 

@@ -2,17 +2,38 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from ...arrays.torch_internals import parameter_behind
+from ...arrays.torch_internals import outline_of_modules, parameter_behind
+from ...caches import KIB, Cache, charge
 from ...torch.module_stack import innermost, running_modules
-from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block, origins_in
+from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block
 from .fp32_requests import devices_in_fp32
 
 # The modules that `run` has seen running, by their ids.
 _found: dict[int, Origin] = {}
+_of_models = Cache(KIB)
+
+
+def origins_in(model: Any, in_model: bool, component: str | None = None) -> dict[int, Origin]:
+    return {
+        id(module): Origin(path or None, "Attention" in type(module).__name__, in_model, component=component)
+        for path, module in model.named_modules(prefix=component or "")
+    }
+
+
+def origins_of(models: Sequence[tuple[str | None, Any]]) -> Mapping[int, Origin]:
+    """Naming a model's modules takes milliseconds, and a program may enter a block for each step."""
+    key = tuple([(component, outline_of_modules(model)) for component, model in models])
+    if (origins := _of_models[key]) is None:
+        origins = {}
+        for component, model in models:
+            origins |= origins_in(model, True, component)
+        charge(KIB // 2 * len(origins))
+        _of_models[key] = origins
+    return origins
 
 
 def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> Origin:

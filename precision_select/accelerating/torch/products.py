@@ -91,7 +91,8 @@ def _operation(
 ) -> Operation:
     """`first` is the place of the left factor among the arguments."""
     verdict = functools.partial(decide, rank=rank, is_in_place=is_in_place)
-    return Operation(places, describe, verdict, is_negligible=negligible_from(first), is_layer=describe is _linear)
+    is_linear = describe is _linear
+    return Operation(places, describe, verdict, is_negligible=negligible_from(first, is_linear), is_layer=is_linear)
 
 
 OPERATIONS = [

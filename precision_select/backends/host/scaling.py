@@ -9,7 +9,7 @@ from ...precisions import TRAITS, Guard, Precision, Traits
 from ...rounding import Array, short_of_overflow
 from .lines import Lines
 
-_FULL_LEVEL = 4096
+_FULL_LEVEL, _NOT_FINITE = 4096, 1
 _NO_EXPONENT = -(2**20)
 
 
@@ -45,10 +45,12 @@ def balancing_shifts(a: Lines, b: Lines, precision: Precision) -> Array | None:
     levels = [x.reshape((1,) * (rank - x.ndim) + x.shape) for x in levels]
     shared = tuple(axis for axis in range(rank - 1) if levels[0].shape[axis] != levels[1].shape[axis])
     of_a, of_b = (x.max(shared, keepdims=True, initial=0) for x in levels)
-    a_misses, b_misses = (int(np.sum(_FULL_LEVEL - x, where=x > 0, dtype=np.int64)) for x in (of_a, of_b))
+    a_misses, b_misses = (int(np.sum(_FULL_LEVEL - x, where=x > _NOT_FINITE, dtype=np.int64)) for x in (of_a, of_b))
     if a_misses == b_misses == 0:
         return None
-    return of_b - _FULL_LEVEL if b_misses > a_misses else _FULL_LEVEL - of_a
+    sign, chosen = (-1, of_b) if b_misses > a_misses else (1, of_a)
+    shifts = sign * (_FULL_LEVEL - chosen + TRAITS[precision].further_shift)
+    return np.where(np.isin(chosen, (_NOT_FINITE, _FULL_LEVEL)), 0, shifts)
 
 
 def _levels(lines: Lines, traits: Traits, guard: Guard) -> Array:
@@ -59,7 +61,7 @@ def _levels(lines: Lines, traits: Traits, guard: Guard) -> Array:
             missing = np.maximum(
                 traits.full_exponent + _scale_exponents(values, traits, guard, 0) - np.frexp(values)[1], 0
             )
-            levels = np.where(values == 0, 0, _FULL_LEVEL - missing * np.isfinite(values))
+            levels = np.where(values == 0, 0, np.where(np.isfinite(values), _FULL_LEVEL - missing, _NOT_FINITE))
             best = np.maximum(best, levels.max(-2, keepdims=True, initial=0))
             if (best == _FULL_LEVEL).all():
                 break

@@ -5,8 +5,9 @@
 // of the terms themselves, so what it loses is too small to count. Meeting halfway would fail for a diagonal factor.
 #include "arguments.cuh"
 
-// A level is this less the bits that are missing, or 0 where all values are zero.
-constexpr int FULL_LEVEL = 4096;
+// A level is this less the bits that are missing, or 0 where all values are zero. An infinity or a NaN must not
+// spoil the other lines, so it counts only where all else is zero. That k is not shifted, as inf * 0 would be NaN.
+constexpr int FULL_LEVEL = 4096, NOT_FINITE = 1;
 // While a line is measured, its first scale is undone but for this. Nothing then overflows, and little underflows.
 constexpr int HEADROOM = 100;
 
@@ -16,7 +17,7 @@ constexpr bool BALANCED = BALANCE == REDOES;
 
 // The first conversion gives the survey a start from scaled values that it has anyway: full, or not known yet.
 template <class Real> DEVICE int starting_level(Real scaled) {
-    return exponent_above(scaled) >= FULL_EXPONENT ? FULL_LEVEL : 0;
+    return is_finite(scaled) && exponent_above(scaled) >= FULL_EXPONENT ? FULL_LEVEL : 0;
 }
 
 // A conversion's views A_LEVELS, B_LEVELS and MISSING come in a row. The setting `side` is 0 for `a` and 1 for `b`.
@@ -56,5 +57,8 @@ struct Shifts {
         sign = of_b == args.settings.side ? 1 : -1;
     }
 
-    DEVICE int at(i64 k) const { return sign * (FULL_LEVEL - levels[k]); }
+    DEVICE int at(i64 k) const {
+        const int level = levels[k];
+        return level == NOT_FINITE || level == FULL_LEVEL ? 0 : sign * (FULL_LEVEL - level + FURTHER_SHIFT);
+    }
 };

@@ -1,5 +1,6 @@
 // Convert and pad an operand from SOURCE to TARGET, through VALUE. With a guard, each row gets its own scale.
 // A team keeps the first HELD octets of each thread in registers, so a row that FITS is read only once.
+// 16-bit values may stay PACKED there and be unpacked twice, which lets as many bytes be under way as with FP32.
 #include "balance.cuh"
 #include "centring.cuh"
 #include "guard.cuh"
@@ -8,6 +9,16 @@
 enum { FROM, TO, EXPONENTS, A_LEVELS, B_LEVELS, MISSING, ROW_FACTORS, COLUMN_FACTORS };
 struct Settings { i64 source_rows, source_columns, team_bits, tiles, side; Parts parts; };
 typedef Arguments<8, Settings> Args;
+
+// If the compiler cannot tell that `zero` is zero, it cannot keep what it has unpacked before, and spill it.
+template <class Value> DEVICE void unpack_words(uint4 words, u32 zero, Value (&values)[8]) {
+    if constexpr (PACKED) {
+        const u32 same_words[] = {words.x | zero, words.y | zero, words.z | zero, words.w | zero};
+        SOURCE::Raw raw;
+        memcpy(&raw, same_words, sizeof(same_words));
+        SOURCE::unpack(raw, values);
+    }
+}
 
 template <class Value> DEVICE void convert(const Args& args) {
     const Settings& settings = args.settings;
@@ -38,24 +49,32 @@ template <class Value> DEVICE void convert(const Args& args) {
     };
 
     SOURCE::Raw raw[HELD];
-    Value held[HELD][8], values[8];
+    uint4 packed[HELD];
+    Value held[PACKED ? 1 : HELD][8], values[8];
 #pragma unroll
-    for (int h = 0; h < HELD; ++h) raw[h] = SOURCE::fetch(from, start(h), readable, step, beyond(h));
+    for (int h = 0; h < HELD; ++h) {
+        if constexpr (PACKED) packed[h] = start(h) < readable ? *reinterpret_cast<const uint4*>(located<u16>(from + 2 * start(h))) : uint4{};
+        else raw[h] = SOURCE::fetch(from, start(h), readable, step, beyond(h));
+    }
 #pragma unroll
-    for (int h = 0; h < HELD; ++h) unpack(raw[h], start(h), held[h]);
+    for (int h = 0; h < (PACKED ? 0 : HELD); ++h) unpack(raw[h], start(h), held[h]);
 
+    int exponent = 0;
     if constexpr (GUARD != 0) {
         Size size = Size::of_nothing();
 #pragma unroll
-        for (int h = 0; h < HELD; ++h) size.absorb(held[h]);
+        for (int h = 0; h < HELD; ++h) {
+            if (PACKED) unpack_words(packed[h], 0, held[0]);
+            size.absorb(held[PACKED ? 0 : h]);
+        }
         for (i64 column = rest; !FITS && column < readable; column += stride) {
             unpack(SOURCE::fetch(from, column, readable, step), column, values);
             size.absorb(values);
         }
-        const int exponent = agreed_exponent(size_of_team(size, team), team);
+        exponent = agreed_exponent(size_of_team(size, team), team);
         if (in_source && team.lane == 0) *exponent_at = exponent;
 #pragma unroll
-        for (int h = 0; h < HELD; ++h) apply_scale(held[h], exponent);
+        for (int h = 0; h < (PACKED ? 0 : HELD); ++h) apply_scale(held[h], exponent);
         for (i64 column = rest; !FITS && column < writable; column += stride) {
             unpack(SOURCE::fetch(from, column, readable, step), column, values);
             apply_scale(values, exponent);
@@ -64,13 +83,19 @@ template <class Value> DEVICE void convert(const Args& args) {
         }
     }
 #pragma unroll
-    for (int h = 0; h < HELD; ++h)
-        if (start(h) < writable)
-            store_inputs(to + (start(h) + beyond(h)) * STORED_BYTES, held[h], settings.parts);
+    for (int h = 0; h < HELD; ++h) {
+        if (start(h) >= writable) continue;
+        if constexpr (PACKED) {
+            unpack_words(packed[h], u32(settings.team_bits >> 32), held[0]);
+            apply_scale(held[0], exponent);
+            if (starts_levels) start_levels(levels() + start(h), held[0]);
+        }
+        store_inputs(to + (start(h) + beyond(h)) * STORED_BYTES, held[PACKED ? 0 : h], settings.parts);
+    }
     if constexpr (BALANCE == STARTS_LEVELS) {
         start_missing(args, MISSING);
 #pragma unroll
-        for (int h = 0; h < HELD; ++h)
+        for (int h = 0; h < (PACKED ? 0 : HELD); ++h)
             if (starts_levels && start(h) < writable) start_levels(levels() + start(h), held[h]);
     }
 }

@@ -20,13 +20,13 @@ DEVICE void walk(const Args& args, const Args::Place& matrix, i64 k, u32 first, 
             const char* address = located<T>(values + line * args.row_step(A + SIDE));
             const Value value = cast<Value>(*reinterpret_cast<const T*>(address));
             const int missing = max(FULL_EXPONENT + exponents[line] - exponent_above(value), 0);
-            best = max(best, is_zero(value) ? 0 : is_finite(value) ? FULL_LEVEL - missing : FULL_LEVEL);
+            best = max(best, is_zero(value) ? 0 : is_finite(value) ? FULL_LEVEL - missing : NOT_FINITE);
         }
     }
     if (best == 0) return;
     // The changes add up to what the final level misses, in whatever order the bands come.
     const int before = atomicMax(level_at, best);
-    const i64 change = before >= best ? 0 : (before ? before : FULL_LEVEL) - best;
+    const i64 change = before >= best || best == NOT_FINITE ? 0 : (before > NOT_FINITE ? before : FULL_LEVEL) - best;
     if (change) atomicAdd(reinterpret_cast<u64*>(args.start[MISSING]) + SIDE, u64(change));
 }
 

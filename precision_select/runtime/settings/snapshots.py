@@ -85,6 +85,16 @@ def is_silent(saved: Snapshot) -> bool:
     return not overrides and (not environment or environment[:3] == (None, None, None))
 
 
+def is_silent_now() -> bool:
+    """`is_silent(snapshot())`, in half the time."""
+    if _overrides.get().values:
+        return False
+    names = getattr(os.environ, "_data", None)
+    if names is None or _environment.get() is not None:
+        return is_silent(snapshot())
+    return not (_RULES in names or _GPU in names or _LOG in names)
+
+
 def overrides_in(saved: Snapshot) -> tuple[OverrideArguments, ...]:
     """Innermost first."""
     return saved[0]
