@@ -89,6 +89,16 @@ def test_mixed_units_a_mean_and_symmetry(place, card):
 
 
 @on_host_and_devices
+@pytest.mark.parametrize("ratio", [1e4, 1e5, 1e6, 1e12])
+def test_one_feature_in_far_larger_units(place, ratio):
+    x, w = normal(200, 32), normal(16, 32)
+    x[5, 0], x[6] = 1e-4, 0
+    x[:, 0] *= ratio
+    w[:, 0] /= ratio
+    assert error(ps.linear(*place.put(x, w), precision="fp8"), wide(x) @ wide(w).T) < LIMIT
+
+
+@on_host_and_devices
 def test_a_quantized_weight(place):
     (weight, values), x = random_weight(place, "q4_k", 40, 256), normal(3, 256)
     assert 1e-2 < error(ps.linear(place.put(x), weight, precision="fp8"), wide(x) @ values.T) < LIMIT

@@ -10,7 +10,7 @@ from ...rounding import Array, short_of_overflow
 from .lines import Lines
 
 _FULL_LEVEL, _NOT_FINITE = 4096, 1
-_NO_EXPONENT = -(2**20)
+_NO_EXPONENT, _LEAST_EXPONENT = -(2**20), -1021
 
 
 class Rounded(NamedTuple):
@@ -58,9 +58,11 @@ def _levels(lines: Lines, traits: Traits, guard: Guard) -> Array:
     with np.errstate(all="ignore"):
         for _, slab in lines.slabs(always=True):
             values = slab.astype(working_dtype(slab.dtype), copy=False)
-            missing = np.maximum(
-                traits.full_exponent + _scale_exponents(values, traits, guard, 0) - np.frexp(values)[1], 0
-            )
+            exponents = _scale_exponents(values, traits, guard, 0)
+            if traits.further_shift:  # by eights, as in kernels/survey_levels.cu
+                rows = np.arange(exponents.shape[-2])
+                exponents = np.maximum.reduceat(exponents, rows[::8], -2)[..., rows // 8, :]
+            missing = np.maximum(traits.full_exponent + exponents - np.frexp(values)[1], 0)
             levels = np.where(values == 0, 0, np.where(np.isfinite(values), _FULL_LEVEL - missing, _NOT_FINITE))
             best = np.maximum(best, levels.max(-2, keepdims=True, initial=0))
             if (best == _FULL_LEVEL).all():
@@ -75,7 +77,7 @@ def _scale_exponents(values: Array, traits: Traits, guard: Guard, shifts: Array 
         _, exponents = np.frexp(sizes.max(-1, keepdims=True, initial=0))
     else:
         exponents = np.where(sizes, np.frexp(sizes)[1] + shifts, _NO_EXPONENT).max(-1, keepdims=True)
-    if guard is Guard.LARGEST:
-        return exponents - traits.top_exponent
+    if guard is Guard.LARGEST:  # a line of zeros has the least scale
+        return np.where(sizes.any(-1, keepdims=True), exponents, _LEAST_EXPONENT) - traits.top_exponent
     squares = np.square(np.ldexp(sizes, shifts - exponents)).sum(-1, keepdims=True, dtype=F64)
     return exponents + (np.frexp(squares)[1] + 1) // 2 - 7

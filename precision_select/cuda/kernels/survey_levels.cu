@@ -14,12 +14,16 @@ DEVICE void walk(const Args& args, const Args::Place& matrix, i64 k, u32 first, 
     const int* exponents = reinterpret_cast<const int*>(args.at(A_EXPONENTS + SIDE, matrix));
     int best = 0;
     for (u32 start = first; start <= last && best < FULL_LEVEL; start += 8) {
+        // FP8's range is short. A line whose large values happen to be small must not vouch for a column by itself.
+        int largest = exponents[start];
+#pragma unroll
+        for (int i = 1; i < (FURTHER_SHIFT ? 8 : 0); ++i) largest = max(largest, exponents[min(start + i, last)]);
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
             const u32 line = min(start + i, last);
             const char* address = located<T>(values + line * args.row_step(A + SIDE));
             const Value value = cast<Value>(*reinterpret_cast<const T*>(address));
-            const int missing = max(FULL_EXPONENT + exponents[line] - exponent_above(value), 0);
+            const int missing = max(FULL_EXPONENT + (FURTHER_SHIFT ? largest : exponents[line]) - exponent_above(value), 0);
             best = max(best, is_zero(value) ? 0 : is_finite(value) ? FULL_LEVEL - missing : NOT_FINITE);
         }
     }
