@@ -33,7 +33,7 @@ SDXL = {
     "addition_time_embed_dim": 256,
     "projection_class_embeddings_input_dim": 2816,
 }
-PROMPT, STEPS = 512, 8
+PROMPT, STEPS = 512, 16
 DENOISING_TIMES = (999, 749, 499, 249)
 
 

@@ -180,15 +180,14 @@ def test_only_a_square_is_kept_from_cublas(place):
 
 @on_gpu
 def test_repeated_squaring_keeps_fp32s_error(place):
-    """A chain that mostly stays where it is. Every sum has one large term, beside which tensor cores cut the others."""
-    moves = abs(normal(4096, 4096)) ** 4
-    chain = place.put((np.eye(4096) * 0.999 + moves / moves.sum(1, keepdims=True) / 1000).astype(np.float32))
+    """As in `expm`. The diagonal's sums have one large term, beside which tensor cores cut the others."""
+    start = place.put(np.eye(4096, dtype=np.float32) + normal(4096, 4096) / 4096)
 
-    def after_1024_steps(x, precision):
-        for _ in range(10):
+    def after_squarings(x, precision):
+        for _ in range(6):
             x = ps.matmul(x, x, precision=precision)
         return to_host(x)
 
-    exact = after_1024_steps(chain.astype(np.float64), "f64")
-    ours, native, leaning = (error(after_1024_steps(chain, way), exact) for way in ("accurate", "f32", ON_CUBLAS))
-    assert ours < min(2 * native, leaning)
+    exact = after_squarings(start.astype(np.float64), "f64")
+    ours, native, leaning = (error(after_squarings(start, way), exact) for way in ("accurate", "f32", ON_CUBLAS))
+    assert ours < min(2 * native, leaning / 2)

@@ -1,7 +1,7 @@
 """A caught layer whose decision is plain BF16, handed over to PyTorch's own casts and products.
 
-They take the host less time than ours, and the compiler can fuse the casts and share them among layers. Results and
-gradients are written in FP32, as ours are. Nothing is handed over while a recording is open, as that must see it.
+They take the host less time than ours, and the compiler can fuse the casts and share them among layers. Sums are
+written in FP32, but for `_writes_bf16`. Nothing is handed over while a recording is open, as that must see it.
 """
 
 import functools
@@ -65,7 +65,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     if route.executor.problem.is_empty or is_narrowed or (trains and not gradient):
         return ours
     if reads_bf16(route) and is_compiled:
-        layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype), True)
+        layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
     elif reads_bf16(route) and operands.bias is None:
         layer = _Layer(call, functools.partial(_in_pytorch, call.linear), True)
     elif reads_bf16(route) and trains:  # PyTorch would copy the bias into the result first, which can double the time
@@ -112,8 +112,17 @@ def _in_pytorch(is_linear: bool, a: Any, b: Any, bias: None) -> Any:
     return _mm(a.flatten(0, -2), b.t() if is_linear else b).resize_(*a.shape[:-1], b.shape[not is_linear])
 
 
-def _in_compiler(is_linear: bool, dtype: Any, a: Any, b: Any, bias: Any) -> Any:
-    sums = internals.unsafe_view(_mm(a.flatten(0, -2), b.t() if is_linear else b), (*a.shape[:-1], -1))
+def _writes_bf16(route: Route, call: Call) -> bool:
+    """Whether a model's layer widens so much that FP32 sums would cost compiled code its race with autocast."""
+    options, problem = route.executor.options, route.executor.problem
+    has_say = route.insists or options.built_in or options.imposed or options.out_dtype is not None
+    is_layer = call.linear or call.keywords.is_layer
+    return is_layer and not has_say and problem.n >= 2 * problem.k
+
+
+def _in_compiler(is_linear: bool, dtype: Any, writes_bf16: bool, a: Any, b: Any, bias: Any) -> Any:
+    rows, b = a.flatten(0, -2), b.t() if is_linear else b
+    sums = internals.unsafe_view(_own_mm(rows, b).float() if writes_bf16 else _mm(rows, b), (*a.shape[:-1], -1))
     return (sums if bias is None else sums + bias).to(dtype)
 
 

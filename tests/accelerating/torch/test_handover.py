@@ -132,6 +132,18 @@ def test_a_recomputation_after_the_block_and_the_recording(how, is_recorded, pro
     assert miss(*(torch.autograd.grad(loss, x)[0] for loss in losses)) < 1e-6
 
 
+@both_devices
+@pytest.mark.parametrize(
+    ("name", "rules", "is_rounded"), [("up", "class", True), ("lm_head", "class", False), ("up", "bf16", False)]
+)
+def test_a_compiled_layer_that_widens_writes_bf16_unless_more_is_asked(device, name, rules, is_rounded, products):
+    model, x = torch.nn.Sequential(), torch.randn(16, 40, device=device)
+    model.add_module(name, Layer(device, n=80))
+    with ps.accelerate(model), ps.override(rules, gpu="H100"):
+        y = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert y.dtype is torch.float32 and torch.equal(y, y.bfloat16().float()) == is_rounded and miss(y, model(x)) < 5e-3
+
+
 @pytest.mark.gpu
 def test_the_compiler_gets_no_operator_of_ours_and_no_overflow():
     model, graphs = Layer("cuda", n=512, k=2048), []
