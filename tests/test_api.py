@@ -62,7 +62,7 @@ def test_the_results_type_is_numpys_promotion(place, a, b, result):
         ((A, A), {"beta": A}, TypeError, "beta must be a number"),
         ((A, A), {"op": 3}, TypeError, "op must be a name"),
         ((A, A), {"precision": ["f32"]}, TypeError, "precision must be"),
-        ((A, A), {"precision": np.float16}, TypeError, "precision must be f16_f16"),
+        ((A, A), {"precision": np.float16}, TypeError, "precision must be f8_f32 .fp8., f16_f16"),
         ((A, A), {"require": "bf16"}, ValueError, "require must be f32_accumulate, f32 or f64; got 'bf16'"),
         ((A, A), {"tolerance": "1e-3"}, TypeError, "tolerance must be a number"),
         ((A, A), {"tolerance": float("nan")}, ValueError, "tolerance must be positive"),

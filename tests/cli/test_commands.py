@@ -110,7 +110,7 @@ def test_compare(no_gpu, run):
     np.save("b.npy", normal(2048, 32))
     data = run("compare a.npy b.npy --json --gpu T4 --tolerance 1e-5")
     assert data == json.loads(json.dumps(ps.compare(np.load("a.npy"), np.load("b.npy"), gpu="T4", tolerance=1e-5)))
-    offered = [name for name in ps.Precision if name not in ("bf16_f32", "tf32_f32", "split_tf32")]
+    offered = [name for name in ps.Precision if name not in ("f8_f32", "bf16_f32", "tf32_f32", "split_tf32")]
     assert [row["precision"] for row in data["precisions"]] == offered and data["ladder"] == []
     limits = {name: limit(name) for name in offered} | {"split_f64": 1e-5}  # it takes only the moduli that it needs
     assert all(0 < row["error"] < limits[row["precision"]] and row["time_us"] is None for row in data["precisions"])

@@ -210,7 +210,7 @@ def test_bad_arguments_stop_it_before_the_program_starts(tmp_path, monkeypatch, 
 
 def test_so_does_a_bad_policy_file(python):
     python.write("script.py", "print('started')")
-    python.write("policy.txt", b"\xef\xbb\xbff32\r\n\r\nsolver=fp8\r\n")
+    python.write("policy.txt", b"\xef\xbb\xbff32\r\n\r\nsolver=fp4\r\n")
     done = python(*RUN, "script.py", PRECISION_SELECT="@policy.txt")
     assert (done.returncode, done.stdout) == (2, "") and "line 3 of policy.txt" in done.stderr
 

@@ -41,6 +41,7 @@ from precision_select.solvers.kernels import copying, substitution
 from precision_select.specs import Folding
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
+VARIANTS = (87, 103, 110, 121)  # they take the branches of 86, 100 or 120, so one form of each kernel will do
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
 # The largest tile of `split_tf32` has half of the registers for its sums.
@@ -205,6 +206,8 @@ def test_kernels_compile_within_their_registers_and_shared_memory(capability):
     kernels = sample_kernels(capability)
     files = {path.name for path in (compiler.resources.files(compiler.__package__) / "kernels").iterdir()}
     assert {kernel.file for kernel in kernels} == {name for name in files if name.endswith(".cu")}
+    if capability in VARIANTS:
+        kernels = {kernel.entry: kernel for kernel in kernels}.values()
     for kernel in kernels:
         succeeded, log = compiled(compiler.source_of(kernel), capability)
         assert succeeded, f"{kernel}: {log}"
@@ -247,8 +250,8 @@ def test_a_launch_that_disagrees_with_its_kernel_does_not_compile(change, compla
 
 
 def test_a_type_that_the_kernels_were_not_taught_is_an_error():
-    with pytest.raises(NotImplementedError, match="do not know the type float8_e4m3fn"):
-        convert_rows(dense(F32, 8, 256), dense(np.dtype("float8_e4m3fn"), 8, 256))
+    with pytest.raises(NotImplementedError, match="do not know the type float8_e5m2"):
+        convert_rows(dense(F32, 8, 256), dense(np.dtype("float8_e5m2"), 8, 256))
     source = compiler.source_of(convert_rows(dense(F32, 8, 256), dense(BF16, 8, 256)).kernel)
     succeeded, log = compiled(source.replace("#define TARGET bf16", "#define TARGET short"), 90)
     assert not succeeded and "no conversion between these types" in log

@@ -48,7 +48,7 @@ def overflow_as_tf32(values):
     return parts.view(values.dtype)
 
 
-def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None, scales=1):
+def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None):
     assert types in ALLOWED[compute_type]
     assert not np.shares_memory(d, a) and not np.shares_memory(d, b)
     is_complex = d.dtype.kind == "c"
@@ -57,7 +57,7 @@ def multiply(compute_type, types, alpha_at, a, b, beta_at, c, d, bias=None, scal
     with np.errstate(all="ignore"):
         if compute_type == 77:
             a, b = map(overflow_as_tf32, (a, b))
-        result = alpha * scales * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
+        result = alpha * (a.astype(wide) @ b.astype(wide)) if alpha else np.zeros(d.shape, wide)
         if compute_type == 64:  # an FP16 accumulator overflows on the way, not only at the end
             result[np.isfinite(result) & (np.abs(a.astype(wide)) @ np.abs(b.astype(wide)) > 65504)] = np.inf
         if compute_type == 72:  # K along both operands' lines, all in whole words, and no overflow
@@ -161,7 +161,6 @@ class Lt:
         types, rows = (self.descriptors[a_layout]["shape"][0], self.descriptors[d_layout]["shape"][0]), left.shape[1]
         assert operation.get("BIAS_POINTER", 0) % 16 == 0
         bias = matrices(operation["BIAS_POINTER"], types[1], rows, 1, rows, 0, 1) if "EPILOGUE" in operation else None
-        scales = 1
         if types[0] == 28:  # K along both operands' lines, all in whole 16 bytes, and no bias in FP32
             assert operation["TRANSA"] and not operation["TRANSB"] and (bias is None or types[1])
             sizes = [size for x in found for size in (x.shape[1] * x.itemsize, x.strides[0], x.strides[2])]
@@ -172,8 +171,8 @@ class Lt:
                 matrices(operation[f"{name}_SCALE_POINTER"], 0, size, 1, size, 0, 1).astype(float)
                 for name, size in (("A", rows), ("B", right.shape[2]))
             )
-            scales = of_a * of_b.mT
-        multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias, scales)
+            left, right = left.astype(float) * of_a, right.astype(float) * of_b.mT
+        multiply(operation["compute_type"], types, alpha, left, right, beta, *found[2:], bias)
 
 
 lt = Lt()

@@ -149,7 +149,10 @@ def test_bad_settings(monkeypatch, name, text, accepted):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"precision": "f16", "require": "f32_accumulate"}, "requires f32_accumulate, precision must be bf16_f32"),
+        (
+            {"precision": "f16", "require": "f32_accumulate"},
+            "requires f32_accumulate, precision must be f8_f32, bf16_f32",
+        ),
         ({"precision": "split", "require": "f32"}, "must be f32_f32, split_f64 or f64_f64; got 'split_f32'"),
         ({"precision": "bf16", "tolerance": 1e-3}, "must reach tolerance=0.001; got bf16_f32"),
         ({"precision": "bf16", "gpu": "T4"}, "needs compute capability 8.0, and Tesla T4 has 7.5"),

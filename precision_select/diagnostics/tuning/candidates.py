@@ -43,7 +43,9 @@ def candidates(tallies: Sequence[Tally]) -> list[Value]:
     if not all(call.decision and call.decision.gpu for call in calls):
         return [OWN]
     values: Sequence[Value] = [
-        p for p, traits in TRAITS.items() if not (traits.bounds_elements or is_double(traits.accumulate_dtype))
+        p
+        for p, traits in TRAITS.items()
+        if not (traits.bounds_elements or traits.is_coarse or is_double(traits.accumulate_dtype))
     ]
     own: Value = OWN
     if any(call.problem and call.problem.own_precision for call in calls):
@@ -59,6 +61,14 @@ def candidates(tallies: Sequence[Tally]) -> list[Value]:
         if start and is_finer and _LEAST_GAIN * one.time_us < start.time_us:
             kept.append(one)
     return [*(one.value for one in kept), OWN]
+
+
+def coarse_candidate(tallies: Sequence[Tally], fastest: Value) -> Value | None:
+    """FP8, if it should beat the fastest of the site's other values. Few sites bear it, so it is tried last."""
+    if not all(x.call.decision and x.call.decision.gpu and not x.call.is_attention for x in tallies):
+        return None
+    own, other = (_candidate(tallies, value) for value in (Precision.F8_F32, fastest))
+    return own.value if own and other and _LEAST_GAIN * own.time_us < other.time_us else None
 
 
 def _candidate(tallies: Sequence[Tally], value: Value) -> _Candidate | None:

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, TypeAlias
@@ -14,12 +14,13 @@ from ...hardware.gpu import Gpu
 from ...policies.op_names import Op
 from ...policies.requirements import parse_tolerance
 from . import results
-from .candidates import OWN, candidates, is_steered, policy_text
+from .candidates import OWN, Value, candidates, coarse_candidate, is_steered, policy_text
 from .summary import Findings, Tuning
 from .trials import Trial, run_trial
 
-# For each site, the index of a value among its candidates. The fastest has 0.
+# For each site, the index of a value among its candidates. The fastest has 0, but for FP8.
 Selection: TypeAlias = dict[Op, int]
+_COARSE = -1
 
 _DEFAULT_TOLERANCE = 1e-3
 _LEAST_RUNS = 3
@@ -79,6 +80,7 @@ class _Search:
         result, first = self._run(_FIRST_POLICY, measure=True)
         steered = {site: list(filter(is_steered, tallies)) for site, tallies in first.sites.items()}
         self._candidates = {site: candidates(tallies) for site, tallies in steered.items() if tallies}
+        self._coarse = {site: coarse_candidate(steered[site], values[0]) for site, values in self._candidates.items()}
         own = {site: len(values) - 1 for site, values in self._candidates.items()}
         if self._tolerance is not None:
             results.require_measurable(result)
@@ -99,7 +101,13 @@ class _Search:
         )
 
     def _policy(self, selection: Selection) -> str:
-        return policy_text({site: self._candidates[site][index] for site, index in selection.items()})
+        return policy_text(self._values(selection))
+
+    def _values(self, selection: Selection) -> dict[Op, Value]:
+        return {
+            site: (index == _COARSE and self._coarse[site]) or self._candidates[site][index]
+            for site, index in selection.items()
+        }
 
     def _run(self, policy: str, measure: bool) -> tuple[Any, Trial]:
         self._runs += 1
@@ -125,7 +133,9 @@ class _Search:
         return trial if self._passes(result) else None
 
     def finish(self) -> Tuning:
-        is_complete, was_confirmed = self._lower(), True
+        is_complete, was_confirmed = self._lower(self._groups(), 0), True
+        bearing = [site for site, index in self._passed[-1][0].items() if index == 0 and self._coarse[site]]
+        is_complete = is_complete and self._lower([bearing] if bearing else [], _COARSE)
         selection, measured, after, distance = *self._passed[0], self._before, None
         for passed, its_errors in reversed(self._passed):
             if self._runs < self._max_runs and (trial := self._passing(passed, measure=False)):
@@ -134,16 +144,15 @@ class _Search:
             was_confirmed = was_confirmed and len(self._passed) == 1
         remarks = [] if was_confirmed else ["A faster policy passed once but not when it was run again."]
         remarks += [] if is_complete else [f"It stopped at max_runs={self._max_runs}, with more left to try."]
-        values = {site: self._candidates[site][index] for site, index in selection.items()}
-        findings = Findings(values, self._before, after, measured, self._runs, distance)
+        findings = Findings(self._values(selection), self._before, after, measured, self._runs, distance)
         return Tuning(self._policy(selection), findings, remarks)
 
-    def _lower(self) -> bool:
+    def _lower(self, first_groups: Iterable[list[Op]], least: int) -> bool:
         """Whether it tried all that it meant to. The last run is kept for confirming."""
-        groups, latest = deque(self._groups()), self._before
+        groups, latest = deque(first_groups), self._passed[-1][1] if len(self._passed) > 1 else self._before
         while groups:
             group, current = groups.popleft(), self._passed[-1][0]
-            lowest, highest = 0, max(current[site] for site in group)
+            lowest, highest = least, max(current[site] for site in group)
             while lowest < highest:
                 if self._runs + 1 >= self._max_runs:
                     return False
@@ -156,7 +165,7 @@ class _Search:
                 else:
                     lowest, highest = (lowest, index) if trial and index > lowest else (index + 1, highest)
             # Some of a group may go further than all of it could.
-            rest = [site for site in group if self._passed[-1][0][site]]
+            rest = [site for site in group if self._passed[-1][0][site] > least]
             if len(group) > 1:
                 groups += filter(None, (rest[: len(rest) // 2], rest[len(rest) // 2 :]))
         return True

@@ -96,7 +96,8 @@ def test_the_costliest_go_first_and_the_last_run_confirms(slow_card):
         return ps.matmul(A[:32], B, op="small"), ps.matmul(A, B, op="large")
 
     assert ps.tune(work, tolerance=1e-2, gpu=slow_card).policy == "accurate,large=f16_f16,small=f16_f16"
-    assert policies == [["f32_f32"] * 2] * 2 + [["f32_f32", "f16_f16"]] + [["f16_f16"] * 2] * 2
+    assert policies[:4] == [["f32_f32"] * 2] * 2 + [["f32_f32", "f16_f16"], ["f16_f16"] * 2]
+    assert policies[-1] == ["f16_f16"] * 2 and len(policies) > 5 and all("f8_f32" in one for one in policies[4:-1])
     policies.clear()
     tuning = ps.tune(work, tolerance=1e-9, max_runs=4, gpu=slow_card)
     assert len(policies) == 4 and policies[-1] == ["f32_f32"] * 2 and "stopped at max_runs=4" in str(tuning)
@@ -112,11 +113,11 @@ def test_more_sites_than_runs(slow_card):
 
     tuning = ps.tune(work, tolerance=1e-5, gpu=slow_card)
     found = collections.Counter(precisions_under(tuning.policy, work))
-    assert next(runs) <= 42 and found["f16_f16"] >= 55 and "layers.17=" not in tuning.policy
+    assert next(runs) <= 42 and found["f16_f16"] + found["f8_f32"] >= 55 and "layers.17=" not in tuning.policy
 
 
 def test_a_policy_that_passed_by_luck_is_not_kept(slow_card):
-    verdicts = iter([True, True, False, True])
+    verdicts = iter([True, True, False, False, True])  # the reference, FP16, FP8, FP16 again, the reference
     tuning = ps.tune(lambda: ps.matmul(A, B), accept=lambda *_: next(verdicts), gpu=slow_card)
     assert tuning.policy == "accurate" and "passed once but not" in str(tuning)
 
@@ -136,7 +137,7 @@ def test_floors_calls_and_16_bit_operands_keep_their_say(slow_card):
 
     assert ps.tune(work, tolerance=1e-7, gpu=slow_card).policy == "accurate"
     entries = set(ps.tune(work, tolerance=0.1, gpu=slow_card).policy.split(","))
-    assert entries == {"accurate", "half=f16_f16", "lm_head=bf16_f32"}
+    assert entries == {"accurate", "half=f8_f32", "lm_head=bf16_f32"}
 
 
 HALF = A.astype(np.float16)

@@ -182,7 +182,7 @@ A = normal(3, 4)
         (lambda: ps.einsum("ij", A.astype(int)), TypeError, "dtype of operand 0"),
         (lambda: ps.einsum("ij->i", A, out=A), ValueError, "shape of out"),
         (lambda: ps.einsum("ij->i", A, out=np.broadcast_to(A[0, 0], 3)), ValueError, "writable"),
-        (lambda: ps.einsum("ij->i", A, precision="fp8"), ValueError, "precision must be"),
+        (lambda: ps.einsum("ij->i", A, precision="fp4"), ValueError, "precision must be"),
         (lambda: ps.tensordot(A, A, 1), ValueError, "the same sizes"),
         (lambda: ps.tensordot(A, A[:1], (0, 0)), ValueError, "the same sizes"),
         (lambda: ps.tensordot(A, A, 3), IndexError, "among those of a"),

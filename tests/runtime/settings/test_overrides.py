@@ -31,7 +31,7 @@ from ...support import ROOT, error, limit, normal, on_host_and_devices, run_pyth
         ("require=f32", {}, {}, "f32_f32 requirement"),
         ("require=f32", {"precision": "force:f16"}, {}, "f32_f32 requirement"),
         ("require=f32", {"precision": "auto", "require": "f32_accumulate"}, {}, "f32_f32 requirement"),
-        ("REQUIRE=f32_accumulate,0.1", {}, {}, "bf16_f32 env"),
+        ("REQUIRE=f32_accumulate,0.03", {}, {}, "bf16_f32 env"),
         ("", {"require": "f64"}, {"precision": "fastest", "tolerance": 0.1}, "f64_f64 requirement"),
         ("require=f32", {}, {"precision": "f64"}, "f64_f64 call"),
         ("bf16,*.down_proj=f32", {}, {"op": "mlp.down_proj.gradient"}, "f32_f32 env"),
