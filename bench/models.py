@@ -63,7 +63,7 @@ WORKS = {
     "fp8": Work(
         "Llama 8B in BF16, 8 x 512",
         lambda: works.prompt(llama(torch.bfloat16, works.LLAMA_8B), 8, 512),
-        ("plain", "ours, `fp8`", "ours, `fp8` as an RTX 4090"),
+        ("plain", "ours, `fp8`", "ours, `fp8` as an RTX 4090", "plain, compiled", "ours, `fp8`, compiled"),
     ),
 }
 
@@ -95,7 +95,7 @@ def contestant(way: str, of: Built) -> Callable[[], list[Any]]:
 
 
 def peer_of(way: str, ways: Sequence[str]) -> str:
-    return "autocast, compiled" if way.endswith(", compiled") else "autocast" if "autocast" in ways else "plain"
+    return ("autocast" if "autocast" in ways else "plain") + ", compiled" * way.endswith(", compiled")
 
 
 def measure(work: Work, compiles: bool) -> Iterator[list[Any]]:
