@@ -43,6 +43,8 @@ _installation = Installation({library: functools.partial(_install, library) for 
 
 def hold_hooks(block: ActiveBlock) -> None:
     """Keep the hooks in place until the block ends."""
+    if block.terms.models:
+        require_version("torch")
     _installation.hold(block.held)
     if _is_supported(_COMPILER):
         block.held.callback(_hooks(_COMPILER).join_compiled_call())
@@ -60,7 +62,6 @@ def models_in(model: Any) -> tuple[tuple[str | None, Any], ...]:
         accepted = "a torch.nn.Module or None, or a pipeline that has a module among its components or as its model"
         hint = "; to decorate a function, write @ps.accelerate()" if callable(model) else ""
         raise BadTypeError(must_be("model", accepted, model) + hint)
-    require_version("torch")
     return models
 
 
