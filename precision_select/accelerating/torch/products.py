@@ -12,7 +12,8 @@ from ...torch.gradients import requires_grad
 from ..catching import Caller, Function, Operation
 from ..verdicts import UNSUPPORTED, PassedOn, Taken, Verdict
 from .deciding import Products
-from .native import native_for, negligible_from, note_if_settled
+from .native import native_for
+from .negligible import negligible_from, negligible_layer, note_if_settled
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Operands:
@@ -92,7 +93,13 @@ def _operation(
     """`first` is the place of the left factor among the arguments."""
     verdict = functools.partial(decide, rank=rank, is_in_place=is_in_place)
     is_linear = describe is _linear
-    return Operation(places, describe, verdict, is_negligible=negligible_from(first, is_linear), is_layer=is_linear)
+    return Operation(
+        places,
+        describe,
+        verdict,
+        is_negligible=negligible_layer if is_linear else negligible_from(first),
+        is_layer=is_linear,
+    )
 
 
 OPERATIONS = [

@@ -1,0 +1,111 @@
+"""Quick tests for products that could gain nothing. They ask neither NVML nor CuPy.
+
+Between a model's kernels Python runs cold, and each look at a tensor costs about a microsecond. So they take few.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...arrays.torch_tensors import PLAIN_TENSORS
+from ...caches import KIB, Cache
+from ...dtypes import parse_dtype
+from ...policies.estimates import NOMINAL_SIZE
+from ...policies.problem import Operand, Problem
+from ...policies.request import Baseline
+from ...runtime.requests import chooser_for
+from ...runtime.settings.options import Keywords, resolve
+from ...runtime.settings.snapshots import is_silent
+from ..active_blocks import current_block
+from ..catching import Caller
+
+# For each multiprocessor, so many multiplications take less time than taking them would add.
+_NEGLIGIBLE_WORK = 2**21
+_WITH_GRADIENTS = 3  # times as many, as taking their products adds more
+_COMPLEX_COST = 4
+_FAST_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
+_TENSOR, _FAST = torch.Tensor, Baseline.FAST
+
+# So many are negligible in any type and on any card here. It is known from the first product on a GPU.
+_negligible_anywhere = 0.0
+# By 16-bit type, the most daring baseline under which every card here leaves aligned products to PyTorch.
+_settled = Cache(KIB)
+_recently_settled = _settled.get
+
+
+def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any, ...]], bool]:
+    """The test for a function that has its two factors from this place on."""
+
+    def is_negligible(arguments: tuple[Any, ...]) -> bool:
+        try:
+            a, b = arguments[first], arguments[first + 1]
+            if type(a) not in PLAIN_TENSORS or type(b) not in PLAIN_TENSORS:
+                return not (isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor))
+            of_b, dtype = b.shape, a.dtype
+            limit = _negligible_work(a.get_device(), dtype)
+            if limit is math.inf or type(of_b[-1]) is not int:  # under `torch.jit.trace` sizes are tensors
+                return True
+            if (settled := _recently_settled(dtype)) and b.dtype is dtype:
+                is_kept = settled is _FAST or not ((block := current_block()) and block.fast)
+                if is_kept and not (of_b[-1] % 8 or of_b[-2] % 8):
+                    return True
+            if is_linear:
+                work = a.numel() * of_b[0]
+            elif len(of_b) > 2 and len(of_a := a.shape) > 2:
+                work = max(a.numel() * of_b[-1], b.numel() * of_a[-2])
+            else:
+                work = a.numel() * b.numel() / max(a.shape[-1], 1)
+            return work < limit or (work < _WITH_GRADIENTS * limit and b.requires_grad and torch.is_grad_enabled())
+        except (IndexError, RuntimeError):  # keywords, scalars and nested tensors
+            return False
+
+    return is_negligible
+
+
+_negligible_linear = negligible_from(0, is_linear=True)
+
+
+def negligible_layer(arguments: tuple[Any, ...]) -> bool:
+    """The test for `linear`, which first tries the two commonest answers."""
+    try:
+        x, weight, _ = arguments
+        n, k = weight.shape
+        if (
+            type(x) is _TENSOR
+            and type(n) is int
+            and (x.numel() * n < _negligible_anywhere or (_recently_settled(weight.dtype) is _FAST and not (n | k) % 8))
+        ):
+            return True
+    except (AttributeError, ValueError, RuntimeError):  # it is not called as `nn.Linear` calls it
+        pass
+    return _negligible_linear(arguments)
+
+
+def note_if_settled(caller: Caller, tensor: Any) -> None:
+    """Call it with an operand of each product that is being decided, as by then the cards are known."""
+    if tensor.is_cuda and tensor.dtype.itemsize == 2 and is_silent(caller.settings) and _settled[tensor.dtype] is None:
+        operand = Operand(dtype := parse_dtype(tensor.dtype, "the dtype"))
+        problem = Problem(operand, operand, 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, dtype)
+
+        def is_native(baseline: Baseline) -> bool:
+            options, cards = resolve(caller.settings, Keywords(baseline=baseline)), range(torch.cuda.device_count())
+            choices = (chooser_for(problem, card, options, any_shape=True).choose()[0] for card in cards)
+            return all(choice.precision is problem.native_precision for choice in choices)
+
+        _settled[tensor.dtype] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS)), False)
+
+
+@functools.cache
+def _negligible_work(device: int, dtype: Any) -> float:
+    global _negligible_anywhere
+    if device < 0:
+        return math.inf
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    _negligible_anywhere = min(card.multi_processor_count for card in cards) * _NEGLIGIBLE_WORK / _COMPLEX_COST
+    card = cards[device]
+    if dtype in (torch.float64, torch.complex128) and (card.major, card.minor) in _FAST_FP64:
+        return math.inf
+    return card.multi_processor_count * _NEGLIGIBLE_WORK / (_COMPLEX_COST if dtype.is_complex else 1)
