@@ -22,4 +22,10 @@ def _operation(place: str) -> Operation:
     def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
         return () if recorders else INTEGERS
 
-    return Operation([place], lambda *arguments, **keywords: None, lambda caller, call: verdict, key_of)
+    return Operation(
+        [place],
+        lambda *arguments, **keywords: None,
+        lambda caller, call: verdict,
+        key_of,
+        is_negligible=lambda arguments: True,
+    )
