@@ -22,10 +22,4 @@ def _operation(place: str) -> Operation:
     def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
         return () if recorders else INTEGERS
 
-    return Operation(
-        [place],
-        lambda *arguments, **keywords: None,
-        lambda caller, call: verdict,
-        key_of,
-        is_negligible=lambda arguments: True,
-    )
+    return Operation([place], lambda *arguments, **keywords: None, lambda caller, call: verdict, key_of)

@@ -2,7 +2,7 @@
 
 from ..cuda.conversions import transpose_bytes
 from ..cuda.finishing import finish, line_scales, mirror
-from ..cuda.views import VECTOR_BYTES, View, round_up, runs
+from ..cuda.views import View, round_up, runs
 from ..dtypes import BF16, F16, F32, is_double
 from ..precisions import Method, Precision
 from . import staging
@@ -23,18 +23,19 @@ def fp8_plan(product: Product, method: Method, cublas_fuses: bool) -> Plan:
 
 class _Fp8Planner(GemmPlanner):
     def _add_band(self, band: Product, columns: int) -> None:
-        (m, n), k = band.out.shape[-2:], round_up(band.a.columns, VECTOR_BYTES)
+        granule = self.traits.granule
+        (m, n), k = band.out.shape[-2:], round_up(band.a.columns, granule)
         by_rows = band.out.runs_along_rows or self.is_embedded
         is_gram = band.is_gram and columns >= n and not self.is_embedded
         may_balance = not (band.b_is_encoded or band.is_gram) and columns >= n
         balance = staging.reserve_balance(self.plan, band.a, band.b, self.precision) if may_balance else None
-        rows = m if by_rows else round_up(m, VECTOR_BYTES)
-        a = self._stage(band.a, round_up(m, VECTOR_BYTES) if is_gram else rows, k, "left")
+        rows = m if by_rows else round_up(m, granule)
+        a = self._stage(band.a, round_up(m, granule) if is_gram else rows, k, "left")
         in_use = self.plan.scratch_in_use
         for start, stop in runs(n, columns):
             self.plan.scratch_in_use = in_use
             tile = band.columns(start, stop)
-            width = round_up(tile.b.columns, VECTOR_BYTES if by_rows else 1)
+            width = round_up(tile.b.columns, granule if by_rows else 1)
             if is_gram:
                 b = StagedOperand(a.values, a.exponents)
             elif band.b_is_prepared:
@@ -43,10 +44,7 @@ class _Fp8Planner(GemmPlanner):
                 b = self._stage(tile.b.T, width, k, "right")
             if self._is_centred(band) and columns >= n:
                 a, b = staging.add_centring(self.plan, tile._replace(is_gram=is_gram), a, b, has_tails=False)
-            for staged in (b,) if start else (b, a):
-                staging.add_conversion(self.plan, staged, balance)
-            if balance:
-                staging.add_balancing(self.plan, a, b, balance)
+            staging.add_conversions(self.plan, a, b, (b,) if start else (b, a), balance)
             left = self._as_read(a, band)
             right = left.resized(width, k) if is_gram else self._as_read(b, band)
             self._add_product(tile, a._replace(values=left.resized(rows, left.columns)), b._replace(values=right))

@@ -44,10 +44,7 @@ def scaled_sums_plan(x: View, w: View, precision: Precision, sums: View, of_rows
     balance = staging.reserve_balance(plan, x, w, precision)
     a = staging.stage(plan, x, (), precision, precision.input_dtype, x.rows, k, "left", of_rows)
     b = staging.stage(plan, w, (), precision, precision.input_dtype, w.rows, k, "right", of_columns)
-    for staged in (a, b):
-        staging.add_conversion(plan, staged, balance)
-    if balance:
-        staging.add_balancing(plan, a, b, balance)
+    staging.add_conversions(plan, a, b, (a, b), balance)
     for index, piece in enumerate(runs(k, round_up(ceil_div(k, count), 64))):
         buffer = sums.cut(0, index, index + 1).first_matrix()
         plan.steps += gemm_steps(
@@ -152,10 +149,7 @@ class GemmPlanner:
             if is_centred:
                 a, b = staging.add_centring(self.plan, tile, a, b, has_tails)
             # Measuring the lines has left the end of `b` in the cache.
-            for staged in (b, a) if is_centred else (b,) if start else (a, b):
-                staging.add_conversion(self.plan, staged, balance)
-            if balance:
-                staging.add_balancing(self.plan, a, b, balance)
+            staging.add_conversions(self.plan, a, b, (b, a) if is_centred else (b,) if start else (a, b), balance)
             if self.traits.has_narrow_sums:
                 self._add_narrow_sums(tile, a, b)
             else:

@@ -126,6 +126,16 @@ def add_conversion(plan: PlanBuilder, staged: StagedOperand, balance: Balance | 
         )
 
 
+def add_conversions(
+    plan: PlanBuilder, a: StagedOperand, b: StagedOperand, in_order: Sequence[StagedOperand], balance: Balance | None
+) -> None:
+    """Convert those of the two that are `in_order`, and then balance both."""
+    for staged in in_order:
+        add_conversion(plan, staged, balance)
+    if balance:
+        _add_balancing(plan, a, b, balance)
+
+
 def add_centring(
     plan: PlanBuilder, product: Product, a: StagedOperand, b: StagedOperand, has_tails: bool
 ) -> tuple[StagedOperand, StagedOperand]:
@@ -157,7 +167,7 @@ def reserve_balance(plan: PlanBuilder, a: View, b: View, precision: Precision) -
     return Balance(of_a, of_b, missing, traits.full_exponent, traits.further_shift)
 
 
-def add_balancing(plan: PlanBuilder, a: StagedOperand, b: StagedOperand, balance: Balance) -> None:
+def _add_balancing(plan: PlanBuilder, a: StagedOperand, b: StagedOperand, balance: Balance) -> None:
     """Find out whether scaling lost a column or row of K, and if so convert both operands again."""
     assert a.conversion and b.conversion and a.exponents and b.exponents
     left, right = (

@@ -93,8 +93,9 @@ class Chooser:
 
     def insists_on(self, decision: Decision) -> bool:
         """As `insists`, but not where a rule for FP8 has given way."""
-        has_given_way = self._by_class and not TRAITS[decision.precision].is_coarse
-        return self._by_class.insists if self._by_class and has_given_way else self.insists
+        if self._by_class and not TRAITS[decision.precision].is_coarse:
+            return self._by_class.insists
+        return self.insists
 
     def after_miss(self, missed: Method, error: float, rows: int) -> Decision | None:
         """A more accurate decision than one whose result was measured at this error, if there is one."""

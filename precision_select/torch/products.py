@@ -90,7 +90,7 @@ def _run(route: Route, operands: Operands, addresses: Addresses, keywords: Keywo
     return route.run(operands, addresses, keywords.op)
 
 
-def _multiply(a: Any, b: Any, call: Call) -> Any:
+def multiply_under(a: Any, b: Any, call: Call) -> Any:
     return multiply(call.operands(a, b), call.keywords, call.settings)
 
 
@@ -102,7 +102,7 @@ def _with_gradients(route: Route, operands: Operands, addresses: Addresses, call
         compute = functools.partial(_run_on_copies, route, operands, call, *copies)
     else:
         compute = functools.partial(route.run, operands, addresses, call.keywords.op)
-    return differentiable(a, b, operands.c, operands.bias, Forward(call, compute, _multiply, copies))
+    return differentiable(a, b, operands.c, operands.bias, Forward(call, compute, multiply_under, copies))
 
 
 def _run_on_copies(route: Route, operands: Operands, call: Call, of_a: Any, of_b: Any) -> Any:

@@ -12,7 +12,7 @@ from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH, torch_dtype
 from ...caches import KIB, cached
 from ...dtypes import F32
-from ...policies.op_names import Site
+from ...policies.op_names import Op, Site
 from ...policies.order import Chooser
 from ...policies.overrides import CLASS
 from ...policies.problem import Decision, Operand, Problem
@@ -34,8 +34,8 @@ _DECODING_QUERIES = 8
 _NOMINAL = Problem(Operand(F32), Operand(F32), batch=1, m=1024, n=1024, k=64, out_dtype=F32)
 
 
-def attention_op(caller: Caller) -> str:
-    path = caller.op.path if isinstance(caller.op, Site) else caller.op
+def attention_op(op: Op) -> str:
+    path = op.path if isinstance(op, Site) else op
     return f"{path}.attention" if path else "attention"
 
 
@@ -66,7 +66,7 @@ def _is_decoding(queries: int, keys: int) -> bool:
 
 
 def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verdict:
-    query, op, native = call.query, attention_op(caller), native_for(caller, *call.inputs)
+    query, op, native = call.query, attention_op(caller.op), native_for(caller, *call.inputs)
     if native and native.precision is Precision.TF32_F32:  # fused attention does not read that flag
         native = native._replace(precision=Precision.F32_F32)
     if native and not native.by_autocast and native.dtype is not torch.float32:

@@ -16,6 +16,7 @@ from ...runtime.saved_contexts import counts_as_recorded
 from ...runtime.settings.options import Keywords, resolve
 from ...runtime.settings.snapshots import Snapshot, snapshot
 from ..active_blocks import ActiveBlock, current_block
+from .attention import attention_op
 from .fp32_requests import devices_in_fp32
 from .origins import running_in
 
@@ -50,7 +51,7 @@ def _rules_within(layer: Any, block: ActiveBlock, settings: Snapshot) -> str:
     for path, module in layer.named_modules(remove_duplicate=False):
         if (origin := block.origins.get(id(module))) is None:
             continue
-        attention = f"{origin.op}.attention" if origin.op else "attention"
+        attention = attention_op(origin.op)
         found += path, origin.in_attention, origin.op is None
         for op in (origin.op, gradient_of(origin.op), attention, gradient_of(attention)):
             options = resolve(settings, Keywords(op, component=origin.component))

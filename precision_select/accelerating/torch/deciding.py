@@ -73,7 +73,7 @@ class Products(NamedTuple):
         """Attention that is written out as products has the name and the floor of the fused kind."""
         caller, native, origin = self.caller, self.native, self.caller.origin
         is_attention = origin.in_attention and is_batched
-        op, require = (attention_op(caller), "f32_accumulate") if is_attention else (caller.op, None)
+        op, require = (attention_op(caller.op), "f32_accumulate") if is_attention else (caller.op, None)
         baseline = baseline_for(
             caller, native, like, origin.has_weight or (origin.in_model and (is_linear or is_attention))
         )

@@ -23,7 +23,7 @@ from ...torch import scaled_sums
 from ...torch.bf16_copies import bf16_gradient, reads_bf16, rounded_to_bf16
 from ...torch.calls import Call
 from ...torch.gradients import requires_grad
-from ...torch.products import multiply
+from ...torch.products import multiply_under
 from ...torch.recomputation import notice_checkpoints
 from ..verdicts import UNSUPPORTED
 
@@ -147,7 +147,7 @@ class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]
         (a, b), call, product = ctx.saved_tensors, ctx.call, _mm
         is_traced = internals.is_intercepted()
         if torch.is_grad_enabled() or is_recorded() or (is_traced and not internals.is_only_compiled()):
-            product = functools.partial(_by_us, call.of_gradient().with_result(torch.float32))
+            product = functools.partial(multiply_under, call=call.of_gradient().with_result(torch.float32))
         wide = gradient.reshape(-1, gradient.shape[-1])
         rows = None if a is None and b is None else rounded_to_bf16(wide) if is_traced else wide.bfloat16()
         of_a = of_b = None
@@ -157,7 +157,3 @@ class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]
             a = a.flatten(0, -2)
             of_b = product(rows.t(), a) if call.linear else product(a.t(), rows)  # type: ignore[union-attr]
         return of_a, of_b, wide.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None, None, None, None
-
-
-def _by_us(call: Call, a: Any, b: Any) -> Any:
-    return multiply(call.operands(a, b), call.keywords, call.settings)
