@@ -14,6 +14,7 @@ for name in (
     "sweep",
     "host_time",
     "weights",
+    "fused_shapes",
     "tolerance",
     "float64",
     "checking",

@@ -15,14 +15,24 @@ _DISTINCT_BLOCKS = 100_003
 
 
 @functools.cache
-def random_blocks(format: str, n: int, k: int) -> Any:
-    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
-    random = np.random.default_rng(1)
-    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, size), np.uint8)
+def _distinct_blocks(format: str) -> Any:
+    kind, random = gguf.GGMLQuantizationType[format.upper()], np.random.default_rng(1)
+    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    if format not in _SCALES:  # then those whose scales happen to be moderate
+        with np.errstate(all="ignore"):
+            largest = abs(gguf.dequantize(blocks[:8192], kind)).max(axis=1)
+        return blocks[:8192][(largest > 1e-2) & (largest < 1e3)]
     # With both signs, no format's values have a mean.
     factors = random.uniform(0.5, 1.5, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
     for offset, scale in _SCALES[format].items():
         blocks[:, offset : offset + 2] = (factors * scale).astype(np.float16).view(np.uint8)
+    return blocks
+
+
+@functools.cache
+def random_blocks(format: str, n: int, k: int) -> Any:
+    values, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]]
+    blocks, random = _distinct_blocks(format), np.random.default_rng(1)
     return blocks[random.integers(len(blocks), size=n * k // values)].reshape(n, -1)
 
 

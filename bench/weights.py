@@ -20,6 +20,7 @@ from .harness import error, normal, print_table, race
 
 N, K = 14336, 4096
 FORMATS = ("q4_0", "q4_k", "q6_k", "q8_0")
+SMALLEST_FORMATS = ("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "tq1_0", "tq2_0")
 FEW_TOKENS, MANY_TOKENS = (1, 4, 8, 16, 32, 64, 128), (256, 512, 2048, 4096)
 # Calls take turns among this many copies, so that, as in a model, no weight is found in the 50 MB cache.
 COPIES = 6
@@ -90,6 +91,16 @@ def few_tokens(weights: dict[str, list[Any]], values: Any, dense: list[Any]) -> 
             yield [tokens, label, *times, worst_error(x, weights, precision), of_bare]
 
 
+def smallest_formats() -> Iterator[list[Any]]:
+    for name in SMALLEST_FORMATS:
+        blocks = cupy.asarray(random_blocks(name, N, K))
+        copies = [ps.quantized(blocks.copy(), name, shape=(N, K)) for _ in range(2 * COPIES)]
+        inputs = {str(tokens): torch.from_dlpack(normal(tokens, K)) for tokens in (1, 16, 128)}
+        times = replayed_us({tokens: ours(x, copies) for tokens, x in inputs.items()})
+        errors = (worst_error(x, {name: copies}) for x in inputs.values())
+        yield [name.upper(), f"{copies[0].nbytes / 2**20:.1f}", *map("{} ({})".format, times, errors)]
+
+
 @contextlib.contextmanager
 def tiled_for(capability: tuple[int, int]) -> Iterator[None]:
     """Kernels are still compiled for the card at hand, which may hold more of their blocks at once."""
@@ -134,6 +145,7 @@ def main() -> None:
     dense = [torch.from_dlpack(values).bfloat16() for _ in range(COPIES)]
     header = ["M", "Precision", *formats, "Error", "Bare BF16 GEMM"]
     print_table("Few tokens, replayed from a graph, in µs", header, few_tokens(weights, values, dense))
+    print_table("The smallest formats", ["Format", "MiB", "M = 1", "16", "128"], smallest_formats())
     header = ["Tiled for", "M", "Precision", *formats, "Error"]
     print_table("The same with the tilings of GeForce cards", header, smaller_tiles(weights))
     header = ["M", *formats, "Error", "Bare BF16 GEMM", "PyTorch ops, Q4_0 and Q8_0", "Prepared"]

@@ -10,7 +10,6 @@ class Format:
     name: str
     block_values: int
     block_bytes: int
-    has_decoder: bool = True  # in kernels/formats.cuh; the others are dequantized on the host
 
     def __str__(self) -> str:
         return self.name
@@ -41,15 +40,15 @@ FORMATS = {
         Format("iq4_xs", 256, 136),
         Format("mxfp4", 32, 17),
         Format("nvfp4", 64, 36),
-        Format("iq1_s", 256, 50, has_decoder=False),
-        Format("iq1_m", 256, 56, has_decoder=False),
-        Format("iq2_xxs", 256, 66, has_decoder=False),
-        Format("iq2_xs", 256, 74, has_decoder=False),
-        Format("iq2_s", 256, 82, has_decoder=False),
-        Format("iq3_xxs", 256, 98, has_decoder=False),
-        Format("iq3_s", 256, 110, has_decoder=False),
-        Format("tq1_0", 256, 54, has_decoder=False),
-        Format("tq2_0", 256, 66, has_decoder=False),
+        Format("iq1_s", 256, 50),
+        Format("iq1_m", 256, 56),
+        Format("iq2_xxs", 256, 66),
+        Format("iq2_xs", 256, 74),
+        Format("iq2_s", 256, 82),
+        Format("iq3_xxs", 256, 98),
+        Format("iq3_s", 256, 110),
+        Format("tq1_0", 256, 54),
+        Format("tq2_0", 256, 66),
     )
 }
 

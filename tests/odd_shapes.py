@@ -1,7 +1,6 @@
 """The workload for compute-sanitizer: every kernel on odd shapes and views."""
 
 import re
-import warnings
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from precision_select.solvers.kernels import copying, run_kernel, substitution
 from .cuda.test_head_scaling import check_heads
 from .planning.einsum.test_einsum import FOLDED, check_folded
 from .planning.test_layouts import check_case
-from .support import ROOT, Place, by_method, error, limit, mixed_units, normal, random_weight, wide
+from .support import ROOT, Place, by_method, error, expanded_weight, limit, mixed_units, normal, random_weight, wide
 
 SOURCES = [path.read_text() for path in (ROOT / "precision_select/cuda/kernels").glob("*.cu")]
 ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
@@ -41,17 +40,13 @@ def run_all():
         b[-1, 0] = 0.5
         assert error(ps.matmul(*place.put(a, b), precision=precision), wide(a) @ wide(b)) < limit(precision)
     for name, entry in FORMATS.items():
-        if entry.has_decoder:
-            weight, values = random_weight(place, name, 7, 3 * entry.block_values)
-            cases = (3, "f32_f32"), (9, "f16_f16"), (11, "bf16_f32")
-            for tokens, precision in (*cases, (37, "f16_f32")) if name in ("q6_k", "mxfp4") else cases:
-                x = normal(tokens, weight.shape[1])
-                assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(
-                    precision
-                )
-            assert error(weight[place.put(np.array([6, 0]))], values[[6, 0]]) == 0
-    with warnings.catch_warnings(action="ignore"):
-        weight, values = random_weight(place, "iq2_xs", 7, 256)
+        weight, values = random_weight(place, name, 7, 3 * entry.block_values)
+        cases = (3, "f32_f32"), (9, "f16_f16"), (11, "bf16_f32")
+        for tokens, precision in (*cases, (37, "f16_f32")) if name in ("q6_k", "mxfp4") else cases:
+            x = normal(tokens, weight.shape[1])
+            assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(precision)
+        assert error(weight[place.put(np.array([6, 0]))], values[[6, 0]]) == 0
+    weight, values = expanded_weight(place, "iq2_xs", 7, 256)
     assert error(ps.linear(place.put(x := normal(3, 256)), weight), wide(x) @ values.T) < limit("f32_f32")
     a, b = normal(3, 4099), normal(4099, 67)
     a[1, 0], b[0] = 3.4028e38, 2**-126

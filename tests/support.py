@@ -14,9 +14,9 @@ import precision_select as ps
 from precision_select.dtypes import unit_roundoff
 from precision_select.formats import FORMATS
 from precision_select.planning.plan import Gemm
+from precision_select.weights.encoding import Encoding
 
 ROOT = Path(__file__).parents[1]
-DECODED = [name for name, entry in FORMATS.items() if entry.has_decoder]
 # An op that has no floor and is not centred, for tests that need the error of rounding data with a mean.
 UNCENTRED = "attention"
 HOST, EMULATED, EMULATED_CLASSIC = "host", "emulated-cublaslt", "emulated-cublas"
@@ -226,6 +226,12 @@ def random_weight(place, name, *shape):
     """A quantized weight in this place, and its exact values."""
     blocks = random_blocks(name, *shape)
     return ps.quantized(place.put(blocks), name, shape=shape), wide(gguf_values(blocks, name))
+
+
+def expanded_weight(place, name, *shape):
+    """The same, kept as float32. So is one whose blocks run across rows, and were the smallest formats once."""
+    values = gguf_values(random_blocks(name, *shape), name)
+    return ps.Weight(place.put(values), shape, Encoding(FORMATS[name])), wide(values)
 
 
 def run_python(code, *arguments, **environment):

@@ -5,6 +5,7 @@ import re
 from importlib import resources
 from typing import Any
 
+from ..codebooks import WITH_CODEBOOKS, codebook_words
 from .launches import Kernel
 
 OPTIONS = ("-std=c++17",)
@@ -25,7 +26,7 @@ def source_of(kernel: Kernel) -> str:
         included.add(name)
         return re.sub(r'#include "(.+)"', lambda match: expand(match[1]), read_file(name))
 
-    macros = "".join(f"#define {macro} {value}\n" for macro, value in kernel.macros)
+    macros = "".join(f"#define {macro} {value}\n" for macro, value in (*kernel.macros, *_codebook(kernel)))
     return macros + expand(kernel.file) + _field_checks(kernel)
 
 
@@ -34,6 +35,13 @@ def compile_kernel(kernel: Kernel) -> Any:
     import cupy
 
     return cupy.RawKernel(source_of(kernel), kernel.entry, OPTIONS)
+
+
+def _codebook(kernel: Kernel) -> list[tuple[str, str]]:
+    """The macro that holds the codebook of the format which the kernel reads, if that has one."""
+    values = {value for _, value in kernel.macros}
+    formats = (name for name in WITH_CODEBOOKS if f"Blocks<{name}>" in values)
+    return [("CODEBOOK_WORDS", ",".join(map(hex, codebook_words(name)))) for name in formats]
 
 
 def _field_checks(kernel: Kernel) -> str:

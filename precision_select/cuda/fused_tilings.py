@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..codebooks import WITH_CODEBOOKS
 from ..dtypes import F16
 from ..formats import Format
 from .views import VECTOR_BYTES, View, ceil_div, round_up
@@ -17,12 +18,15 @@ _TOKEN_COUNTS = (16, 32, 48, 64, 96, 128)  # each is a kernel to compile
 _FULL_GRID = 512  # of the smallest blocks, which then hide each other's waiting
 _BUSY_THREADS = 256  # on one multiprocessor, for some to work while others wait
 _SMALL_WEIGHT = 2**24
-_SHORTEST_SLICE, _MOST_SLICES = 1024, 8
+_SHORTEST_SLICE = 1024
+_SLICES_PER_STEP = 16  # the last pass adds about so many slices in the time that a block takes for the shortest one
+_LONGEST_UNSLICED = 4096  # for few tokens; up to here the last pass would cost more than slices save
+_SHORT_ROW = 256
 # For each lane to take whole bytes: the bit of a column that chooses between a byte's two codes.
-_NIBBLE_BITS = {"q4_k": 5, "q5_k": 5, "q8_0": None}
+_NIBBLE_BITS = {"q4_k": 5, "q5_k": 5, "q8_0": None, **dict.fromkeys(WITH_CODEBOOKS)}
 _USUAL_NIBBLE_BIT = 4
 # In these, lanes that sit side by side already have the most in common.
-_SIDE_BY_SIDE = ("q2_k", "q3_k", "q6_k", "nvfp4", _EXPANDED.name)
+_SIDE_BY_SIDE = ("q2_k", "q3_k", "q6_k", "nvfp4", "tq1_0", "tq2_0", _EXPANDED.name)
 
 
 class Tiling(NamedTuple):
@@ -71,6 +75,8 @@ def tiling_for(x: View, weight: View, tensor_cores: bool, capability: tuple[int,
     format, room = weight.format or _EXPANDED, most_shared_bytes(capability)
     is_streaming = not tensor_cores or x.rows <= 16
     choices = _for_few(x, weight, tensor_cores) if is_streaming else _for_many(x, weight)
+    if x.columns <= _SHORT_ROW:
+        choices = itertools.chain([_for_short_rows(x, tensor_cores)], choices)
     whole = (choice._replace(chunk=max(choice.chunk, format.block_values)) for choice in choices)
     sizes = {tiling: tiling.shared_bytes(x, weight) for tiling in whole}
     fitting = (tiling for tiling, size in sizes.items() if size * ceil_div(_BUSY_THREADS, tiling.threads) < room)
@@ -79,12 +85,19 @@ def tiling_for(x: View, weight: View, tensor_cores: bool, capability: tuple[int,
     is_crowded = not tensor_cores and x.rows > 4
     if format.name not in _SIDE_BY_SIDE and not is_crowded:
         tiling = _with_lanes_apart(tiling, _NIBBLE_BITS.get(format.name, _USUAL_NIBBLE_BIT))
-    return tiling if is_streaming else tiling._replace(slices=_slices(tiling, x, weight))
+    is_whole = is_streaming and x.columns <= _LONGEST_UNSLICED
+    return tiling if is_whole else tiling._replace(slices=_slices(tiling, x, weight))
 
 
 def _token_count(rows: int, most: int = _TOKEN_COUNTS[-1]) -> int:
     each = ceil_div(rows, ceil_div(rows, most))
     return next(count for count in _TOKEN_COUNTS if count >= each)
+
+
+def _for_short_rows(x: View, tensor_cores: bool) -> Tiling:
+    """There is too little of K for warps to share, so each takes rows of its own."""
+    tokens = _token_count(x.rows, most=64) if tensor_cores else x.rows
+    return Tiling(tokens, row_warps=4, depth_warps=1, tiles=1, step=64, chunk=64, least_blocks=4)
 
 
 def _for_few(x: View, weight: View, tensor_cores: bool) -> Iterator[Tiling]:
@@ -142,6 +155,7 @@ def _slices(tiling: Tiling, x: View, weight: View) -> int:
     """The number of slices that K is cut into, where the weight has too few rows to fill the card."""
     blocks = ceil_div(weight.columns, tiling.rows) * ceil_div(x.rows, tiling.tokens)
     wanted = _FULL_GRID // (4 if tiling.threads == _BUSY_THREADS else 1 if tiling.tokens == 32 else 2)
-    count = max(1, min(wanted // blocks, x.columns // _SHORTEST_SLICE, _MOST_SLICES))
+    shortest = x.columns // _SHORTEST_SLICE
+    count = max(1, min(wanted // blocks, shortest, math.isqrt(_SLICES_PER_STEP * shortest)))
     chunks = ceil_div(x.columns, tiling.chunk)
     return ceil_div(chunks, ceil_div(chunks, count))  # none may be empty

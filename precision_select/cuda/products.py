@@ -19,11 +19,18 @@ class Epilogue(NamedTuple):
 
 
 def fused_product(
-    x: View, weight: View, outs: Sequence[View], epilogue: Epilogue, tiling: Tiling, tensor_cores: bool
+    x: View,
+    weight: View,
+    outs: Sequence[View],
+    epilogue: Epilogue,
+    tiling: Tiling,
+    tensor_cores: bool,
+    experts: View | None = None,
 ) -> Launch:
     """x @ weight for single matrices, with one of the evenly spaced `outs` for each slice of K.
 
     `x` must allow vectors, and have 16 bits for the tensor cores. A weight without a format is FP32.
+    With `experts`, a column of int64 beside the result, the weight is a whole stack, and `out` as wide as one expert.
     """
     (bias, has_alpha, exponents), out, shared_bytes = epilogue, outs[0], tiling.shared_bytes(x, weight)
     token_blocks, chunks = ceil_div(out.rows, tiling.tokens), ceil_div(x.columns, tiling.chunk)
@@ -34,12 +41,14 @@ def fused_product(
         block=Extent(tiling.threads),
         shared_bytes=shared_bytes,
         shape=out.shape,
-        views={"X": x, "WEIGHT": weight, "OUT": out, "BIAS": bias, "X_EXPONENTS": exponents},
+        views={"X": x, "WEIGHT": weight, "OUT": out, "BIAS": bias, "X_EXPONENTS": exponents, "EXPERTS": experts},
         settings={
             "k": x.columns,
             "token_blocks": token_blocks,
             "slice_chunks": ceil_div(chunks, tiling.slices),
             "slice_stride": outs[1].offset - out.offset if tiling.slices > 1 else 0,
+            "expert_stride": out.columns * weight.strides[-1],
+            "choices": out.rows // x.rows if experts else 1,
         },
         macros={
             "SOURCE": source_name(weight.T)
@@ -51,6 +60,7 @@ def fused_product(
             "HAS_BIAS": int(bias is not None),
             "BIAS_TYPE": type_name(bias.dtype if bias else F32),
             "SCALED": int(exponents is not None),
+            "ROUTED": int(experts is not None),
             "CHUNK_ALIGNMENT": alignment,
             "RAGGED_WEIGHT": int(_is_ragged(weight.T)),
             "RAGGED_X": int(_is_ragged(x)),

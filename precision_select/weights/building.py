@@ -14,7 +14,7 @@ from ..precisions import TRAITS, Guard, Method
 from ..specs import parse_shape
 from .device_views import value_view
 from .encoding import Encoding
-from .storing import Stored, from_host, prepared_on_device, prepared_on_host
+from .storing import prepared_on_device, prepared_on_host
 from .weight import Weight
 
 
@@ -37,11 +37,7 @@ def quantized(blocks: Any, format: Any, shape: Iterable[int]) -> Weight:
             f"blocks must hold {count} {parsed} blocks of {parsed.block_bytes} bytes for shape {sizes}, flat or "
             f"of shape {stored}; got {math.prod(given) / parsed.block_bytes:g} blocks in shape {given}"
         )
-    data = library.contiguous(blocks).reshape(stored)
-    device, weight = library.signature(data).device, Stored(data, sizes, Encoding(parsed, blocks=parsed))
-    if device is not None and not parsed.has_decoder:
-        weight = from_host(weight._replace(data=library.download(data)), library, device, "this weight")
-    return Weight(*weight)
+    return Weight(library.contiguous(blocks).reshape(stored), sizes, Encoding(parsed, blocks=parsed))
 
 
 def values_dtype(source: Signature) -> DType:

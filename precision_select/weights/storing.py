@@ -33,11 +33,8 @@ class Stored(NamedTuple):
     factors: tuple[float, ...] = ()
 
 
-def from_host(stored: Stored, library: Library, device: int | None, name: str) -> Stored:
+def from_host(stored: Stored, library: Library, device: int | None) -> Stored:
     """Move a weight that is not prepared from NumPy to another library or device."""
-    blocks = stored.encoding.blocks
-    if blocks and device is not None and not blocks.has_decoder:
-        stored = expanded(stored, f"{blocks} has no GPU decoder", name, device)
     return stored._replace(data=library.from_numpy(stored.data, device))
 
 

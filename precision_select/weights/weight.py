@@ -112,7 +112,7 @@ class Weight:
         library = own if not is_one_sided else NUMPY if target is None else cupy_library()
         if encoding.prepared is None:
             stored = self._parts()._replace(data=own.download(self._data))
-            return Weight(*from_host(stored, library, target, "this weight"))
+            return Weight(*from_host(stored, library, target))
         values = self._data if self._stored.device is None else self._on_device(own).whole(self._stored.shape)
         stored = prepared_again(own.download(values), library, target, encoding)
         sketch = None if self._sketch is None else library.from_numpy(own.download(self._sketch), target)

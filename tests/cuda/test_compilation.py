@@ -173,12 +173,12 @@ def sample_kernels(capability):
         finish(dense(BF16, 8, 256), [f16] * 3, carry=f32, row_exponents=rows, column_exponents=columns),
         finish(dense(C128, 8, 255), [dense(C64, 8, 255)], alpha=True, c=dense(F64, 1, 1), bias=dense(F16, 255)),
     ]
-    for index, entry in enumerate(entry for entry in FORMATS.values() if entry.has_decoder):
+    for index, entry in enumerate(FORMATS.values()):
         blocks = View(Slot.B, F32, (8, 256), (entry.row_bytes(256), 1), format=entry)
         if index % 3 == 0:
             steps.append(convert_rows(blocks, f16, Guard.NORM, rows))
         elif index % 3 == 1:
-            steps.append(fused(entry.name, 9 * index, (F16, BF16)[index % 2], True, capability))
+            steps.append(fused(entry.name, min(9 * index, 128), (F16, BF16)[index % 2], True, capability))
         else:
             steps.append(fused(entry.name, 1 + index % 8, BF16, False, capability))
     steps += fused("q4_1", 8, F32, False, capability), fused("q4_k", 128, BF16, True, capability)  # the most crowded
@@ -227,7 +227,7 @@ def test_decoding_one_token_keeps_everything_in_registers(name, dtype):
 @pytest.mark.parametrize(("capability", "kibibytes"), [(61, 48), (75, 64), (86, 99), (89, 99), (90, 227), (120, 99)])
 def test_every_fused_kernel_fits_its_cards_shared_memory(capability, kibibytes):
     assert most_shared_bytes(divmod(capability, 10)) == 1024 * kibibytes
-    names = ["expanded", *(name for name, entry in FORMATS.items() if entry.has_decoder)]
+    names = ["expanded", *FORMATS]
     inputs = [(1, F32, False), (8, F64, False), *((tokens, F16, True) for tokens in (16, 32, 48, 64, 96, 128))]
     for name, (tokens, dtype, tensor_cores), n in itertools.product(names, inputs, (100, 14336)):
         assert fused(name, tokens, dtype, tensor_cores, capability, n, 4352).shared_bytes <= 1024 * kibibytes

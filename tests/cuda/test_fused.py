@@ -12,8 +12,9 @@ from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.formats import FORMATS
 
 from ..support import (
-    DECODED,
+    element_error,
     error,
+    expanded_weight,
     gemms_of,
     gguf_values,
     limit,
@@ -31,7 +32,7 @@ VOLTA = ("Tesla V100-SXM2-16GB", 2, (7, 0), "0000:01:00.0")
 
 
 @on_devices
-@pytest.mark.parametrize("name", DECODED)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_decoding_is_fused(place, observed, name, tokens):
     k = 1280 + FORMATS[name].block_values
@@ -51,7 +52,7 @@ def rounded(values, dtype):
 
 @on_devices
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16_f32", BF16), ("f16_f32", F16)])
-@pytest.mark.parametrize(("name", "tokens"), list(zip(DECODED, itertools.cycle([9, 16, 1, 33, 64, 128, 90]))))
+@pytest.mark.parametrize(("name", "tokens"), list(zip(FORMATS, itertools.cycle([9, 16, 1, 33, 64, 128, 90]))))
 @pytest.mark.slow
 def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens, precision, dtype):
     k = (2048 if tokens in (33, 90) else 1280) + FORMATS[name].block_values
@@ -61,6 +62,26 @@ def test_small_batches_are_fused_on_tensor_cores(place, observed, name, tokens, 
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
     assert error(result, rounded(x, dtype) @ rounded(values, dtype).T + bias, -1) < 3e-6
     assert not gemms_of(observed)
+
+
+@on_devices
+@pytest.mark.parametrize(("tokens", "precision"), [(2, "f32_f32"), (16, "bf16_f32"), (16, "f16_f32")])
+def test_an_expanded_weight_is_fused_too(place, observed, tokens, precision):
+    (weight, values), x = expanded_weight(place, "iq2_xs", 64, 512), normal(tokens, 512)
+    assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < limit(precision)
+    assert not gemms_of(observed)
+
+
+@on_devices
+@pytest.mark.parametrize(("tokens", "precision"), [(1, "f32_f32"), (7, "f32_f32"), (9, "f16_f32"), (70, "bf16_f32")])
+@pytest.mark.parametrize(
+    ("name", "n", "k"), [("q4_0", 131, 32), ("q5_1", 70, 160), ("iq2_s", 67, 256), ("q4_0", 3, 20512)]
+)
+def test_very_short_and_very_long_rows(place, observed, name, n, k, tokens, precision):
+    (weight, values), x, bias = random_weight(place, name, n, k), normal(tokens, k) + np.float32(3), normal(n)
+    result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
+    assert element_error(wide(result) - bias, x, values.T.astype(F32)) < limit(precision)
+    assert not gemms_of(observed) and (observed[-1].plan.steps[-2:][0].grid.y > 1) == (k > 4096)
 
 
 def check_layer(place, name, shape, cases):

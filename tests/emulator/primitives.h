@@ -1,6 +1,7 @@
 // Stands in for kernels/primitives.cuh and for CUDA's built-ins.
 #define DEVICE inline
 #define __global__
+#define __device__
 #define __launch_bounds__(...)
 #define __shared__ static
 #define memcpy __builtin_memcpy
@@ -34,6 +35,7 @@ inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline long long __double_as_longlong(double value) { return same_bits<long long>(value); }
 inline double __longlong_as_double(long long bits) { return same_bits<double>(bits); }
 
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __clzll(unsigned long long bits) { return bits ? __builtin_clzll(bits) : 64; }
 inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }

@@ -13,7 +13,6 @@ from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans, unpacking
 
 from ..support import (
-    DECODED,
     EMULATED,
     HOST,
     Place,
@@ -43,7 +42,7 @@ def test_the_table_of_formats_is_ggufs():
 
 
 @on_devices
-@pytest.mark.parametrize("name", DECODED)
+@pytest.mark.parametrize("name", FORMATS)
 def test_decoders_equal_gguf_on_any_bytes(place, name):
     blocks = np.random.default_rng(1).integers(0, 256, (67, FORMATS[name].row_bytes(768)), np.uint8)
     weight = ps.quantized(place.put(blocks), name, shape=(67, 768))
@@ -52,7 +51,7 @@ def test_decoders_equal_gguf_on_any_bytes(place, name):
 
 
 @on_devices
-@pytest.mark.parametrize("name", DECODED)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16_f32", BF16), ("f16_f32", F16), ("f16_f16", F16)])
 def test_inputs_are_ggufs_values_rounded_to_the_target_type(place, name, precision, dtype):
     weight, values = random_weight(place, name, 9, 256)
@@ -143,17 +142,6 @@ def test_a_large_weight_is_dequantized_in_parts(place, observed, monkeypatch, pr
         assert len(weights) > 2 and all(2 * weight.rows * weight.columns <= 2**15 for weight in weights)
 
 
-@on_devices
-@pytest.mark.parametrize("name", [name for name in FORMATS if name not in DECODED])
-def test_other_formats_go_through_the_host_once(place, name):
-    with pytest.warns(UserWarning, match=rf"{name} has no GPU decoder.* 0\.1 MiB of GPU memory"):
-        weight, values = random_weight(place, name, 64, 512)
-    np.testing.assert_array_equal(to_host(weight.dequantize()), values)
-    for tokens, precision, allowed in ((2, None, 1e-6), (16, None, limit("bf16_f32")), (16, "f16_f32", 6e-4)):
-        x = normal(tokens, 512)
-        assert error(ps.linear(place.put(x), weight, precision=precision), wide(x) @ values.T) < allowed
-
-
 @everywhere
 @pytest.mark.parametrize("precision", ps.Precision)
 @pytest.mark.parametrize("order", "CF")
@@ -219,13 +207,12 @@ def test_rows_and_experts(place):
 
 
 @on_devices
-@pytest.mark.filterwarnings("ignore:.*has no GPU decoder")
 @pytest.mark.parametrize("name", ["q6_k", "iq2_xs"])
 def test_moving_a_quantized_weight(place, name):
     weight, values = random_weight(Place(HOST), name, 2, 5, 256)
     moved, x = weight.to("cuda"), normal(2, 256)
     assert weight.to("cpu") is weight and moved.to(0) is moved and "on GPU 0" in repr(moved)
-    assert (moved.nbytes == weight.nbytes) == FORMATS[name].has_decoder
+    assert moved.nbytes == weight.nbytes
     assert error(ps.linear(place.put(x), moved[1]), wide(x) @ values[1].T) < 1e-6
     back = moved.T.to("cpu")
     np.testing.assert_array_equal(back.dequantize(), values.mT)

@@ -1,4 +1,5 @@
 // One decoder for each GGUF format. `decode` gives the eight values that start at index `at` of a block.
+// Those that need a codebook are in codebook_formats.cuh.
 #include "values.cuh"
 
 // An index, as a thread's own part and a constant part that share no bit. Kept apart through arithmetic with
@@ -247,5 +248,31 @@ struct nvfp4 : Layout<64, 36, 128, 4, false, 2, 8> {
         // E4M3 has the layout of a half's top bits, with a bias smaller by 8. Its NaN code reads as zero.
         const f32 scale = bits == 0x7F ? 0.0f : half_to_float(u16((bits & 0x7F) << 7)) * 128.0f;
         return {doubled_fp4(nibbles<4, 8>(block + 4, at)), scale};
+    }
+};
+
+// A byte is a fraction of 256, whose digits in base 3 are the codes. This is the digit in one `place` of four bytes.
+DEVICE u32 ternary_digits(u32 bytes, u32 place) {
+    const u32 power = __byte_perm(0x1B090301u, 0x51, 0x5550 + place);
+    auto two = [=](u32 pair) { return (pair * power & 0x00FF00FFu) * 3; };
+    return __byte_perm(two(bytes & 0x00FF00FFu), two(__byte_perm(bytes, 0, 0x4341)), 0x7351);
+}
+
+// runs of 32 and 16 bytes of five digits and of 4 bytes of four, each a place at a time; half scale
+struct tq1_0 : Layout<256, 54, 1, 1, false, 1, 8> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        const u32 index = at;
+        const bool is_first = index < 160, is_last = index >= 240;
+        const u32 place = is_first ? index / 32 : is_last ? (index - 240) / 4 : (index - 160) / 16;
+        const Bytes bytes = load_bytes<2>(block + At{is_first ? index % 32 : is_last ? 44 : 32 + index % 16, 0});
+        return {{ternary_digits(is_last ? bytes.high : bytes.low, place), ternary_digits(bytes.high, place + is_last)},
+                load_half(block + 52)};
+    }
+};
+
+// 64 bytes of bit pairs, half scale
+struct tq2_0 : Layout<256, 66, 1, 1, false, 4, 32> {
+    template <class Address> static DEVICE Octet decode(Address block, At at) {
+        return {bit_pairs<2>(block, at), load_half(block + 64)};
     }
 };

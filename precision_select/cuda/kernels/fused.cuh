@@ -4,12 +4,15 @@
 // DEPTH_WARPS layers of warps share. A warp takes TILES times 16 rows. As the tensor cores' instruction does, it gives
 // each row to four lanes, and any order of K will do as long as x takes the same.
 // The grid's y cuts K into slices, each with a result of its own.
+//
+// If ROUTED, the weight is a stack of experts, TOKENS is 1, and each row of the result has its expert in EXPERTS.
+// Each row of x then serves `choices` rows of the result.
 #include "arguments.cuh"
 #include "sources.cuh"
 
-enum { X, WEIGHT, OUT, BIAS, X_EXPONENTS };
-struct Settings { i64 k, token_blocks, slice_chunks, slice_stride; };
-typedef Arguments<5, Settings> Args;
+enum { X, WEIGHT, OUT, BIAS, X_EXPONENTS, EXPERTS };
+struct Settings { i64 k, token_blocks, slice_chunks, slice_stride, expert_stride, choices; };
+typedef Arguments<6, Settings> Args;
 
 constexpr u32 THREADS = 32 * ROW_WARPS * DEPTH_WARPS, LANE_ROWS = 2 * TILES, ROWS = 8 * LANE_ROWS * ROW_WARPS;
 constexpr u32 SHARE = STEP / DEPTH_WARPS, LANE_OCTETS = SHARE / 32;

@@ -4,8 +4,8 @@
 // A thread reads in bundles: OCTETS octets, APART values apart, that come from the same bytes, which are then
 // loaded once. An octet's column is the `start` of its bundle plus a constant, `beyond`.
 #include "arguments.cuh"
+#include "codebook_formats.cuh"
 #include "dense.cuh"
-#include "formats.cuh"
 
 template <class Format> struct Blocks {
     typedef Octet Raw;

@@ -128,9 +128,13 @@ template <class Use> DEVICE void stream(const Args& args, const Lane& lane, Use 
     const u32 k = args.settings.k, first = blockIdx.y * args.settings.slice_chunks;
     const i64 pitch = args.column_step(WEIGHT), x_pitch = args.row_step(X);
     const char* first_row = args.start[WEIGHT] + lane.first_row * pitch;
+    i64 x_row = lane.first_token;
+    if (ROUTED) {
+        const i64 expert = *reinterpret_cast<const i64*>(args.start[EXPERTS] + x_row * args.row_step(EXPERTS));
+        first_row += expert * args.settings.expert_stride, x_row = u32(x_row) / u32(args.settings.choices);
+    }
     WeightRing weight(first_row, pitch, args.columns() - lane.first_row, first, SOURCE::bytes_of(k));
-    InputRing x(args.start[X] + lane.first_token * x_pitch, x_pitch, args.rows() - lane.first_token, first * STEPS,
-                k * sizeof(X_TYPE));
+    InputRing x(args.start[X] + x_row * x_pitch, x_pitch, args.rows() - lane.first_token, first * STEPS, k * sizeof(X_TYPE));
     u32 chunks_left = min(u32(args.settings.slice_chunks), (k + CHUNK - 1) / CHUNK - first);
     u32 low_bits = reinterpret_cast<size_t>(first_row) + lane.row * pitch + first * CHUNK_BYTES;
     auto fetch = [&](u32 ahead) {

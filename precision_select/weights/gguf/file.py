@@ -66,7 +66,7 @@ def load_tensor(name: str, entry: TensorEntry, library: Library, device: int | N
     stored, label = Stored(entry.data, entry.shape, Encoding(entry.type, entry.blocks)), f"tensor {name!r}"
     if not entry.has_whole_blocks:
         stored = expanded(stored, f"{entry.type}'s blocks run across rows of {entry.shape[-1]}", label, device)
-    return Weight(*from_host(stored._replace(factors=entry.factors), library, device, label))
+    return Weight(*from_host(stored._replace(factors=entry.factors), library, device))
 
 
 def parse_path(path: object) -> str:

@@ -78,13 +78,6 @@ def test_the_file_is_mapped_and_not_read(model, no_gpu):
     assert peak < weight.nbytes / 10
 
 
-def test_a_format_without_a_decoder_warns_with_the_tensors_name(tmp_path, emulate):
-    emulate()
-    weights = ps.load_gguf(write(tmp_path / "small.gguf", {"w": ("iq2_xs", (4, 256))}, {}), device="cuda:0")
-    with pytest.warns(UserWarning, match="iq2_xs has no GPU decoder, so tensor 'w'"):
-        assert weights["w"].nbytes == 4 * 256 * 4
-
-
 def patched(content, offset, format, value):
     """With one field of UP's entry changed. After its name come a rank, K, N, a type and an offset."""
     changed = bytearray(content)
