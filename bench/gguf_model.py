@@ -1,9 +1,9 @@
-"""Decoding with random weights in the shape of Llama 3 8B: `from_gguf`, beside the same values in BF16."""
+"""`generate` with random weights in the shape of Llama 3 8B: `from_gguf`, beside the same values in BF16."""
 
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,8 @@ CONFIG = transformers.LlamaConfig(
     num_key_value_heads=8,
     vocab_size=128256,
 )
-BATCHES, PROMPT, STEPS, ROUNDS = (1, 16, 64), 64, 16, 3
+PROMPT, NEW_TOKENS, ROUNDS = 64, 192, 3
+WAYS = {"eager": {}, "compiled": {"cache_implementation": "static"}}  # as in examples/generate.py
 GIB = 2**30
 
 
@@ -45,7 +46,7 @@ def quantized_model() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = write_gguf(Path(folder, "8b.gguf"), "llama", model_metadata(CONFIG), tensors)
         start = time.perf_counter()
-        model = from_gguf(path).to("cuda", torch.bfloat16)
+        model = from_gguf(path, device="cuda", dtype=torch.bfloat16)
         print(f"A file of {path.stat().st_size / GIB:.2f} GiB reached the GPU in {time.perf_counter() - start:.1f} s.")
     return model
 
@@ -59,70 +60,29 @@ def dense_model(quantized: Any, dtype: Any) -> Any:
     return model
 
 
-class Decoder:
-    def __init__(self, model: Any, ids: Any) -> None:
-        self._model, self._prompt, self._token = model, ids[:, :PROMPT], ids[:, PROMPT:].clone()
-        self._cache = transformers.StaticCache(config=model.config, max_cache_len=PROMPT + STEPS)
-        self._positions = torch.full_like(self._token[:1], PROMPT)
-
-    def start(self) -> None:
-        self._cache.reset()
-        self._positions.fill_(PROMPT)
-        self._model(self._prompt, past_key_values=self._cache, logits_to_keep=1)
-
-    def step(self) -> Any:
-        logits = self._model(self._token, position_ids=self._positions, past_key_values=self._cache).logits
-        self._positions += 1
-        return logits
-
-    def captured_step(self) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            self.step()
-        return graph.replay
-
-    def tokens_a_second(self, step: Callable[[], object]) -> float:
-        self.start()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(STEPS):
-            step()
-        torch.cuda.synchronize()
-        return STEPS * len(self._token) / (time.perf_counter() - start)
-
-
-def measure(models: dict[str, Any], ids: Any, exact: Any) -> Iterator[list[Any]]:
-    facts, ways = {}, {}
-    for name, model in models.items():
-        torch.cuda.reset_peak_memory_stats()
-        others = torch.cuda.memory_allocated() - model.get_memory_footprint()
-        decoder = Decoder(model, ids)
-        decoder.start()
-        logits = decoder.step()
-        peak = torch.cuda.max_memory_allocated() - others
-        memory = f"{model.get_memory_footprint() / GIB:.2f}", f"{peak / GIB:.2f}"
-        facts[name] = *memory, f"{(logits - exact).norm() / exact.norm():.1e}"
-        ways[name, "eager"], ways[name, "graph"] = (decoder, decoder.step), (decoder, decoder.captured_step())
-    rounds = [{way: decoder.tokens_a_second(step) for way, (decoder, step) in ways.items()} for _ in range(ROUNDS)]
-    for name in models:
-        rates = (statistics.median(found[name, how] for found in rounds) for how in ("eager", "graph"))
-        yield [len(ids), name, *(f"{rate:.0f}" for rate in rates), *facts[name]]
+def seconds_to_generate(model: Any, ids: Any, way: str) -> float:
+    start = time.perf_counter()
+    model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None, **WAYS[way]).tolist()
+    return time.perf_counter() - start
 
 
 @torch.no_grad()
 def rows() -> Iterator[list[Any]]:
     ours = quantized_model()
-    ids = torch.randint(
-        CONFIG.vocab_size, (max(BATCHES), PROMPT + 1), generator=torch.Generator().manual_seed(0)
-    ).cuda()
-    exact = dense_model(ours, torch.float32)(ids, logits_to_keep=1, use_cache=False).logits
+    ids = torch.randint(CONFIG.vocab_size, (1, PROMPT), generator=torch.Generator().manual_seed(0)).cuda()
+    exact = dense_model(ours, torch.float32)(ids).logits
     models = {"`from_gguf`": ours, "BF16": dense_model(ours, torch.bfloat16)}
-    for batch in BATCHES:
-        yield from measure(models, ids[:batch], exact[:batch])
+    first = {name: seconds_to_generate(model, ids, "compiled") for name, model in models.items()}
+    turns = [(name, way) for way in WAYS for name in models]
+    times = [{turn: seconds_to_generate(models[turn[0]], ids, turn[1]) for turn in turns} for _ in range(ROUNDS)]
+    for name, model in models.items():
+        rates = (f"{NEW_TOKENS / statistics.median(found[name, way] for found in times):.0f}" for way in WAYS)
+        error = (model(ids).logits - exact).norm() / exact.norm()
+        yield [name, *rates, f"{first[name]:.0f}", f"{model.get_memory_footprint() / GIB:.2f}", f"{error:.1e}"]
 
 
 def main() -> None:
-    header = ["Batch", "Model", "Eager", "From a graph", "Weights, GiB", "Peak, GiB", "Error against FP32"]
+    header = ["Model", "Eager", "Compiled", "First call, s", "Weights, GiB", "Error against FP32"]
     print_table("Tokens a second", header, list(rows()))
 
 

@@ -21,7 +21,7 @@ from .tables import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = Path(__file__).parents[1] / "examples/sample_text.txt"
-FORMATS, CONTEXT = ("Q8_0", "Q4_K_M"), 256
+FORMATS, CONTEXT = ("Q8_0", "Q4_K_M", "IQ3_S"), 256
 
 
 def run(*command: object) -> str:

@@ -12,6 +12,14 @@ import numpy as np
 # Where each format keeps its FP16 scales, in bytes from the start of a block, and what gives values of about 0.02.
 _SCALES = {"q4_0": {0: 4e-3}, "q4_k": {0: 8e-5, 2: 6e-4}, "q6_k": {208: 1.5e-5}, "q8_0": {0: 3e-4}}
 _DISTINCT_BLOCKS = 100_003
+_OF_SOME_MODELS = {
+    "attention.sliding_window": "sliding_window",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "expert_count": "num_local_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+}
 
 
 @functools.cache
@@ -55,8 +63,16 @@ def finish(writer: Any) -> None:
     writer.close()
 
 
+def architecture_of(config: Any) -> str:
+    return {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}.get(
+        config.model_type, config.model_type
+    )
+
+
 def model_metadata(config: Any) -> dict[str, Any]:
-    head_size = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+    """The keys that llama.cpp's converter writes, but for scaled positions."""
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     own = {
         "context_length": config.max_position_embeddings,
         "block_count": config.num_hidden_layers,
@@ -68,10 +84,11 @@ def model_metadata(config: Any) -> dict[str, Any]:
         "attention.key_length": head_size,
         "attention.value_length": head_size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.dimension_count": head_size,
-        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+        "rope.dimension_count": int(head_size * rope.get("partial_rotary_factor", 1)),
+        "rope.freq_base": float(rope["rope_theta"]),
+        **{key: getattr(config, field, None) for key, field in _OF_SOME_MODELS.items()},
     }
-    return {f"{config.model_type}.{key}": value for key, value in own.items()}
+    return {f"{architecture_of(config)}.{key}": value for key, value in own.items() if value is not None}
 
 
 def vocabulary_metadata(tokenizer: Any, splitting: str) -> dict[str, Any]:
@@ -89,12 +106,13 @@ def vocabulary_metadata(tokenizer: Any, splitting: str) -> dict[str, Any]:
         "eos_token_id": tokenizer.eos_token_id,
         "add_bos_token": False,
     }
-    return {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    of_chats = {"tokenizer.chat_template": tokenizer.chat_template} if tokenizer.chat_template else {}
+    return {**{f"tokenizer.ggml.{key}": value for key, value in own.items()}, **of_chats}
 
 
 def tensor_names(model: Any) -> dict[str, str]:
     """llama.cpp's name for each parameter."""
-    architecture = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == model.config.model_type)
+    architecture = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(model.config))
     names = gguf.get_tensor_name_map(architecture, model.config.num_hidden_layers)
     return {path: names.get_name(path, (".weight", ".bias")) for path, _ in model.named_parameters()}
 
@@ -104,7 +122,15 @@ def model_tensors(model: Any, stored: Callable[[str, Any], Any] | None = None) -
     config, names = model.config, tensor_names(model)
     for path, parameter in model.named_parameters():
         name, values = names[path], parameter.detach().float().numpy()
-        if config.model_type == "llama" and ("q_proj" in path or "k_proj" in path):
-            halves = np.arange(len(values)).reshape(-1, 2, config.head_dim // 2)
-            values = values[np.stack([halves[:, 0], halves[:, 1]], axis=-1).ravel()]
-        yield name, stored(name, values) if stored and values.ndim == 2 else values
+        parts = {name: values}
+        if architecture_of(config) == "llama" and ("q_proj" in path or "k_proj" in path):
+            halves = np.arange(len(values)).reshape(-1, 2, model.model.layers[0].self_attn.head_dim // 2)
+            parts = {name: values[np.stack([halves[:, 0], halves[:, 1]], axis=-1).ravel()]}
+        elif "gemma" in config.model_type and values.ndim == 1:
+            parts = {name: values + 1}
+        elif values.ndim == 3:
+            kinds = path.rpartition(".")[2].split("_")[:-1]
+            names_of_parts = (f"blk.{path.split('.')[2]}.ffn_{kind}_exps.weight" for kind in kinds)
+            parts = dict(zip(names_of_parts, map(np.copy, np.split(values, len(kinds), axis=1)), strict=True))
+        for name, values in parts.items():
+            yield name, stored(name, values) if stored and values.ndim > 1 and "gate_inp" not in name else values

@@ -263,6 +263,11 @@ def _children_of(module: Any) -> dict[str, Any]:
     return table if isinstance(table := module._modules, dict) else dict(table.items())
 
 
+def children_of(module: Any) -> dict[str, Any]:
+    """A module's own table of its submodules, which follows any change and does not refer back to the module."""
+    return module._modules
+
+
 class MovableModule(torch.nn.Module):  # type: ignore[misc]
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> "MovableModule":
         """`to`, `cuda`, `half` and the like give the subclass's `move` what they would do to each tensor."""

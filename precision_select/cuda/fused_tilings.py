@@ -19,7 +19,7 @@ _FULL_GRID = 512  # of the smallest blocks, which then hide each other's waiting
 _BUSY_THREADS = 256  # on one multiprocessor, for some to work while others wait
 _SMALL_WEIGHT = 2**24
 _SHORTEST_SLICE = 1024
-_SLICES_PER_STEP = 16  # the last pass adds about so many slices in the time that a block takes for the shortest one
+SLICE_GROUP = 16  # a thread adds slices one after another, so over two such groups are added in two passes
 _LONGEST_UNSLICED = 4096  # for few tokens; up to here the last pass would cost more than slices save
 _SHORT_ROW = 256
 # For each lane to take whole bytes: the bit of a column that chooses between a byte's two codes.
@@ -155,7 +155,7 @@ def _slices(tiling: Tiling, x: View, weight: View) -> int:
     """The number of slices that K is cut into, where the weight has too few rows to fill the card."""
     blocks = ceil_div(weight.columns, tiling.rows) * ceil_div(x.rows, tiling.tokens)
     wanted = _FULL_GRID // (4 if tiling.threads == _BUSY_THREADS else 1 if tiling.tokens == 32 else 2)
-    shortest = x.columns // _SHORTEST_SLICE
-    count = max(1, min(wanted // blocks, shortest, math.isqrt(_SLICES_PER_STEP * shortest)))
+    count = max(1, min(wanted // blocks, x.columns // _SHORTEST_SLICE))
     chunks = ceil_div(x.columns, tiling.chunk)
-    return ceil_div(chunks, ceil_div(chunks, count))  # none may be empty
+    needed = ceil_div(chunks, ceil_div(chunks, count))
+    return needed if needed <= 2 * SLICE_GROUP else round_up(needed, SLICE_GROUP)

@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from ..cuda.fused_tilings import tiling_for
+from ..cuda.finishing import finish
+from ..cuda.fused_tilings import SLICE_GROUP, tiling_for
 from ..cuda.products import Epilogue, fused_product, tiny_products
 from ..cuda.views import EXPONENT, View, round_up
 from ..dtypes import F32, is_complex, is_double, working_dtype
@@ -56,7 +57,7 @@ def _add_fused(plan: PlanBuilder, product: Product, precision: Precision, capabi
     tiling = tiling_for(x.first_matrix(), _matrix_at(product.b, batch[0]), tensor_cores, capability)
     results = [view.dtype for view in (product.out, product.bias) if view]
     direct = tiling.slices == 1 and not (product.c or late_exponents) and working_dtype(*results) == F32
-    sums = [product.out] if direct else [plan.reserve(F32, product.out.shape) for _ in range(tiling.slices)]
+    sums = [product.out] if direct else _members(slices := plan.reserve(F32, (tiling.slices, *product.out.shape)))
     for index in batch:
         tokens, weight, *outs = (_matrix_at(view, index) for view in (x, product.b, *sums))
         epilogue = Epilogue(
@@ -65,6 +66,11 @@ def _add_fused(plan: PlanBuilder, product: Product, precision: Precision, capabi
             exponents=_matrix_at(exponents, index) if exponents and not late_exponents else None,
         )
         plan.steps.append(fused_product(tokens, weight, outs, epilogue, tiling, tensor_cores))
+    if tiling.slices > 2 * SLICE_GROUP:
+        count = tiling.slices // SLICE_GROUP
+        groups = plan.reserve(F32, (count, *product.out.shape))
+        plan.steps.append(finish(groups, [slices.cut(0, i * count, (i + 1) * count) for i in range(SLICE_GROUP)]))
+        sums = _members(groups)
     if not direct:
         add_finish(plan, product, *sums, scales=(StagedOperand(x, late_exponents), StagedOperand(product.b.T)))
 
@@ -102,3 +108,8 @@ def _add_tiny(plan: PlanBuilder, product: Product) -> None:
 def _matrix_at(view: View, index: tuple[int, ...]) -> View:
     offset = view.offset + sum(i * stride for i, stride in zip(index, view.strides, strict=False))
     return view._replace(shape=view.shape[-2:], strides=view.strides[-2:], offset=offset)
+
+
+def _members(stack: View) -> list[View]:
+    first = stack._replace(shape=stack.shape[1:], strides=stack.strides[1:])
+    return [first._replace(offset=stack.offset + i * stack.strides[0]) for i in range(stack.shape[0])]

@@ -1,4 +1,4 @@
-"""The plans that fill a prepared weight, and that turn a weight or some of its rows back into values."""
+"""The plans that fill a prepared weight, turn a weight or some of its rows back into values, and apply experts."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..cuda.finishing import finish
+from ..cuda.fused_tilings import tiling_for
 from ..cuda.gathering import RowSelection, take_rows
+from ..cuda.products import Epilogue, fused_product
 from ..cuda.views import EXPONENT, Packing, Slot, View, dense_view, round_up
 from ..dtypes import DType, working_dtype
 from ..precisions import TRAITS, Guard, Precision
@@ -86,3 +88,14 @@ def rows_plan(weight: View, selection: RowSelection, count: int) -> Plan:
         values = values._replace(packing=packing._replace(exponents=Slot.SCRATCH, first_row_at=taken.offset))
     plan.steps += dequantize_plan(values).steps
     return plan.build()
+
+
+def routed_plan(stack: View, dtype: DType, tokens: int, choices: int, capability: tuple[int, int]) -> Plan:
+    """Each row of slot A times each of its `choices` experts, whose indices are in slot C, summed in FP32."""
+    (experts, n, k), pairs = stack.shape, tokens * choices
+    x, out = dense_view(Slot.A, dtype, (tokens, k)), dense_view(Slot.OUT, dtype, (pairs, n))
+    tall = stack._replace(shape=(experts * n, k), strides=stack.strides[-2:]).T
+    # The grid is that of one token against all the chosen experts' rows.
+    tiling = tiling_for(x.resized(1, k), tall.resized(k, pairs * n), False, capability)._replace(slices=1)
+    indices = dense_view(Slot.C, np.dtype(np.int64), (pairs, 1))
+    return Plan((fused_product(x, tall, [out], Epilogue(), tiling, False, indices),))

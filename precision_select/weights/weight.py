@@ -5,7 +5,7 @@ import math
 import uuid
 import weakref
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -90,6 +90,11 @@ class Weight:
     def nbytes(self) -> int:
         """The memory that it takes as stored."""
         return self._data.nbytes + (0 if self._exponents is None else self._exponents.nbytes)
+
+    @property
+    def data(self) -> NoReturn:
+        """Tools that change a layer's weight in place ask for this, as PEFT does to merge an adapter."""
+        raise AttributeError("a Weight cannot be changed or merged into; dequantize() gives a copy of its values")
 
     @property
     def T(self) -> "Weight":

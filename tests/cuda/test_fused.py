@@ -75,13 +75,13 @@ def test_an_expanded_weight_is_fused_too(place, observed, tokens, precision):
 @on_devices
 @pytest.mark.parametrize(("tokens", "precision"), [(1, "f32_f32"), (7, "f32_f32"), (9, "f16_f32"), (70, "bf16_f32")])
 @pytest.mark.parametrize(
-    ("name", "n", "k"), [("q4_0", 131, 32), ("q5_1", 70, 160), ("iq2_s", 67, 256), ("q4_0", 3, 20512)]
+    ("name", "n", "k"), [("q4_0", 131, 32), ("q5_1", 70, 160), ("iq2_s", 67, 256), ("q4_0", 3, 71712)]
 )
 def test_very_short_and_very_long_rows(place, observed, name, n, k, tokens, precision):
     (weight, values), x, bias = random_weight(place, name, n, k), normal(tokens, k) + np.float32(3), normal(n)
     result = ps.linear(place.put(x), weight, place.put(bias), precision=precision)
     assert element_error(wide(result) - bias, x, values.T.astype(F32)) < limit(precision)
-    assert not gemms_of(observed) and (observed[-1].plan.steps[-2:][0].grid.y > 1) == (k > 4096)
+    assert not gemms_of(observed) and any(step.grid.y > 32 for step in observed[-1].plan.steps) == (k > 4096)
 
 
 def check_layer(place, name, shape, cases):

@@ -135,7 +135,7 @@ template <class Use> DEVICE void stream(const Args& args, const Lane& lane, Use 
     }
     WeightRing weight(first_row, pitch, args.columns() - lane.first_row, first, SOURCE::bytes_of(k));
     InputRing x(args.start[X] + x_row * x_pitch, x_pitch, args.rows() - lane.first_token, first * STEPS, k * sizeof(X_TYPE));
-    u32 chunks_left = min(u32(args.settings.slice_chunks), (k + CHUNK - 1) / CHUNK - first);
+    u32 chunks_left = max(0, min(int(args.settings.slice_chunks), int((k + CHUNK - 1) / CHUNK - first)));
     u32 low_bits = reinterpret_cast<size_t>(first_row) + lane.row * pitch + first * CHUNK_BYTES;
     auto fetch = [&](u32 ahead) {
         if (ahead / STEPS < chunks_left) {

@@ -1,4 +1,4 @@
 """`from_gguf`: transformers' model of a GGUF file.
 
-Start with `models.py`; `layers.py` holds its quantized weights.
+Start with `models.py`. `architectures.py` has what differs among models, and `layers.py` holds quantized weights.
 """

@@ -1,83 +1,49 @@
 """From llama.cpp's metadata to transformers' configuration."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from ...errors import BadValueError, must_be, one_of
+from ...weights.gguf.header import Header
+from .architectures import Architecture, Fields, head_size
+from .metadata import Metadata
 
-ARCHITECTURES = {"llama": "llama (which Mistral and SmolLM2 are too)", "qwen2": "qwen2", "qwen3": "qwen3"}
-
-_REQUIRED = {
-    "context_length": "max_position_embeddings",
-    "block_count": "num_hidden_layers",
-    "embedding_length": "hidden_size",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-}
-_OPTIONAL = ("attention.head_count_kv", "attention.key_length", "rope.freq_base")
-_DEFAULT_ROPE_BASE = 10000.0
-_YARN = {
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-}
-_ENDING_TOKENS = ("eos", "eot", "eom")
+_REQUIRED = (
+    *("context_length", "block_count", "embedding_length", "feed_forward_length"),
+    *("attention.head_count", "attention.layer_norm_rms_epsilon"),
+)
+# Many files name one ending, and leave the end of a turn to be known by its text.
+_ENDINGS = frozenset(
+    (
+        *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|end_of_turn|>"),
+        *("<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
+    )
+)
 
 
-def architecture_of(metadata: Mapping[str, Any]) -> str:
-    architecture = metadata.get("general.architecture")
-    if not (isinstance(architecture, str) and architecture in ARCHITECTURES):
-        raise BadValueError(must_be("its architecture", one_of(ARCHITECTURES.values()), architecture))
-    return architecture
-
-
-def configuration_fields(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """All but what the tensors tell. A setting that transformers' model would not follow is an error."""
-    prefix = f"{architecture_of(metadata)}."
-    own = {key.removeprefix(prefix): metadata[key] for key in metadata if key.startswith(prefix)}
-    for key in (*_REQUIRED, *filter(own.__contains__, _OPTIONAL)):
-        if type(own.get(key)) not in (int, float) or not own[key] > 0:
-            raise BadValueError(must_be(f"its metadata {prefix}{key}", "one positive number", own.get(key)))
-    fields = {field: own[key] for key, field in _REQUIRED.items()}
-    heads = fields["num_attention_heads"]
-    head_size = own.get("attention.key_length", fields["hidden_size"] // heads)
-    only = {"attention.value_length": head_size, "rope.dimension_count": head_size, "attention.causal": True}
-    for key, value in {**only, "expert_count": 0}.items():
-        if own.get(key, value) != value:
-            raise BadValueError(must_be(f"its metadata {prefix}{key}", f"{value} for transformers' model", own[key]))
+def configuration_fields(transformers: Any, architecture: Architecture, own: Metadata) -> Fields:
+    """All that the model's own keys tell, but for positions. One that the model would not follow is an error."""
+    table = transformers.integrations.GGUF_CONFIG_MAPPING[architecture.table]
+    fields = {table[key]: own.number(key) for key in _REQUIRED}
+    own.allow_only("attention.value_length", head_size(own))
+    own.allow_only("attention.causal", True)
     return {
         **fields,
-        "head_dim": head_size,
-        "num_key_value_heads": own.get("attention.head_count_kv", heads),
-        "rope_theta": own.get("rope.freq_base", _DEFAULT_ROPE_BASE),
-        **_rope_scaling(own, prefix),
-        **_special_tokens(metadata),
+        "head_dim": head_size(own),
+        "num_key_value_heads": own.number("attention.head_count_kv", fields["num_attention_heads"]),
+        **architecture.further_fields(own),
     }
 
 
-def _rope_scaling(own: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    group = "rope.scaling."
-    given = {key.removeprefix(group): value for key, value in own.items() if key.startswith(group)}
-    kind, factor = given.pop("type", "linear"), given.pop("factor", own.get("rope.scale_linear"))
-    if kind not in ("none", "linear", "yarn"):
-        raise BadValueError(must_be(f"its metadata {prefix}{group}type", "none, linear or yarn", kind))
-    if given.get("attn_factor") == 1:
-        del given["attn_factor"]
-    if unknown := given.keys() - {*_YARN, "finetuned"}:
-        raise BadValueError(f"its metadata {prefix}{group}{min(unknown)} has no counterpart in transformers' model")
-    if kind == "none" or not factor:
-        return {}
-    given.setdefault("original_context_length", own["context_length"])
-    of_yarn = {field: given[key] for key, field in _YARN.items() if key in given and kind == "yarn"}
-    return {"rope_scaling": {"rope_type": kind, "factor": factor, **of_yarn}}
+def special_tokens(header: Header, vocabulary: int) -> Fields:
+    """An id outside the vocabulary stands for none."""
 
+    def named(name: str) -> int | None:
+        found = header.get(f"tokenizer.ggml.{name}_token_id")
+        return found if type(found) is int and 0 <= found < vocabulary else None
 
-def _special_tokens(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    ids = {name: metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("bos", "padding", *_ENDING_TOKENS)}
-    endings = list(dict.fromkeys(ids[name] for name in _ENDING_TOKENS if ids[name] is not None))
+    found = *map(named, ("eos", "eot", "eom")), *header.places_in("tokenizer.ggml.tokens", _ENDINGS)
+    endings = [token for token in dict.fromkeys(found) if token is not None and token < vocabulary]
     return {
-        "bos_token_id": ids["bos"],
-        "pad_token_id": ids["padding"],
+        "bos_token_id": named("bos"),
+        "pad_token_id": named("padding"),
         "eos_token_id": endings if len(endings) > 1 else next(iter(endings), None),
     }

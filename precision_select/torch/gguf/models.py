@@ -1,139 +1,159 @@
 """transformers' model of a GGUF file, with its weights as the file has them."""
 
+import functools
+import math
 import os
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from ...arrays.torch_tensors import TORCH
-from ...errors import BadValueError, UnavailableError, optional_import
-from ...specs import Shape
+from ...arrays.torch_internals import children_of
+from ...arrays.torch_tensors import torch_dtype
+from ...dtypes import is_complex, parse_dtype
+from ...errors import BadTypeError, BadValueError, UnavailableError, must_be, optional_import
 from ...text import printable
-from ...weights.gguf.file import load_tensor, parse_path
-from ...weights.gguf.header import Unreadable, readable
+from ...weights.gguf.file import parse_path
+from ...weights.gguf.header import Header
 from ...weights.gguf.scales import with_scales_applied
 from ...weights.gguf.shards import Entries, read_model
-from ...weights.gguf.tensors import TensorEntry
-from .configs import architecture_of, configuration_fields
+from ...weights.places import parse_device
+from .architectures import Architecture, architecture_of, head_size
+from .configs import configuration_fields, special_tokens
+from .experts import ExpertLinear, Mixture
 from .layers import HeldWeight, WeightEmbedding, WeightLinear
+from .rotary import rotary_embedding
+from .tensor_table import TensorTable
 
-# llama.cpp's names for transformers' modules.
-_OUTER_NAMES = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
-_EMBEDDING, _HEAD, _ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
-_FOR_QUANTIZED_ACTIVATIONS = ".input_scale"
+_EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
-def from_gguf(path: str | os.PathLike[str]) -> Any:
-    """The causal language model in a GGUF file, or in the shards that it is one of: Llama, Qwen2 or Qwen3.
+def from_gguf(path: str | os.PathLike[str], device: Any = "cpu", dtype: Any = torch.float32) -> Any:
+    """transformers' causal language model in a GGUF file, or in the shards that it is one of.
 
-    It is on the host, mapped from the file, with float32 activations, until `.to()` says otherwise.
-    Its weights stay quantized, and each linear layer's path is its `op`.
+    It runs Llama (with Mistral and Mixtral), Qwen2, Qwen3 and its mixtures, Gemma 2 and 3, and Phi-3. The weights stay
+    quantized, and each linear layer's path is its `op`. `dtype` is that of the activations, norms and biases.
     """
-    name = parse_path(path)
+    name, index = parse_path(path), parse_device("cpu" if device is None else device)
+    if is_complex(parsed := parse_dtype(torch.float32 if dtype is None else dtype, "dtype")):
+        raise BadTypeError(must_be("dtype", "a real type", dtype))
     header, entries = read_model(name, writable=True)  # PyTorch has no read-only tensors
     try:
-        architecture, fields = architecture_of(header), configuration_fields(header)
-        tensors = _TensorTable(
-            with_scales_applied(entries, name), fields["head_dim"] if architecture == "llama" else None
-        )
-        return _filled(_empty_model(architecture, fields, tensors), tensors)
+        model = _model(header, with_scales_applied(entries, name))
     except BadValueError as error:
         prefix = printable(f"{name}: ")
         raise BadValueError(prefix + printable(error).removeprefix(prefix)) from None
+    model.config.dtype = torch_dtype(parsed)
+    return model.to("cpu" if index is None else index, torch_dtype(parsed)).eval()
 
 
-class _TensorTable:
-    """It hands each tensor out once, so that any which the model has no place for are noticed."""
-
-    def __init__(self, entries: Entries, paired_head_size: int | None) -> None:
-        self.left, self._paired_head_size = dict(entries), paired_head_size
-
-    def entry(self, name: str) -> TensorEntry:
-        return readable(self.left.get(name, Unreadable(f"it has no tensor {name!r}")))
-
-    def take(self, name: str, shape: Shape) -> Any:
-        entry = self.entry(name)
-        if entry.shape != tuple(shape) or not entry.has_whole_blocks:
-            raise BadValueError(f"tensor {name!r} has the shape {entry.shape}, but its metadata say {tuple(shape)}")
-        if self._paired_head_size and name.split(".")[-2] in ("attn_q", "attn_k"):
-            entry = replace(entry, data=_in_halves(entry.data, self._paired_head_size))
-        del self.left[name]
-        return load_tensor(name, entry, TORCH, None)
-
-    def parameter(self, name: str, shape: Shape) -> Any:
-        return torch.nn.Parameter(self.take(name, shape).to(torch.float32, copy=True), requires_grad=False)
-
-
-def _in_halves(rows: Any, head_size: int) -> Any:
-    """For Llama, llama.cpp rotates neighbouring rows of a head together, and transformers rows half a head apart."""
-    return rows.reshape(-1, head_size // 2, 2, *rows.shape[1:]).swapaxes(1, 2).reshape(rows.shape)
-
-
-def _empty_model(architecture: str, fields: dict[str, Any], tensors: _TensorTable) -> Any:
+def _model(header: Header, entries: Entries) -> Any:
+    architecture, own = architecture_of(header)
     transformers = optional_import("transformers", "from_gguf", "transformers")
-    tensors.entry(f"blk.{fields['num_hidden_layers'] - 1}.attn_norm.weight")  # before so many layers are built
-    vocabulary, is_tied = tensors.entry(_EMBEDDING).shape[0], _HEAD not in tensors.left
-    config = transformers.AutoConfig.for_model(
-        architecture, vocab_size=vocabulary, tie_word_embeddings=is_tied, **fields
-    )
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tensors = TensorTable(entries, head_size(own) if architecture.pairs_rows else None)
+    tensors.entry(f"blk.{own.number('block_count') - 1}.attn_norm.weight")  # before so many layers are built
+    vocabulary, fields = tensors.entry(_EMBEDDING).shape[0], configuration_fields(transformers, architecture, own)
+    fields.update(special_tokens(header, vocabulary), vocab_size=vocabulary, tie_word_embeddings=_HEAD not in tensors)
+    rotary, rope_parameters = rotary_embedding(architecture, own, tensors)
+    try:
+        config = transformers.AutoConfig.for_model(architecture.model_type, **fields)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    except Exception as error:  # its checks have no common type
+        raise BadValueError(f"transformers cannot build a model of its metadata: {error}") from error
+    model.model.rotary_emb, model.config.rope_parameters = rotary, rope_parameters
+    _fill(model, architecture, tensors, _tensor_names(header["general.architecture"], config.num_hidden_layers))
+    if unused := tensors.unused():
+        raise BadValueError(f"transformers' {type(model).__name__} has no place for its tensor {unused[0]!r}")
+    # Programs read a model's type off its first parameter, so the norm has to come before any quantized bytes.
+    for name in ("embed_tokens", "layers"):
+        children_of(model.model)[name] = children_of(model.model).pop(name)
+    model.tie_weights, model.save_pretrained = _stay_tied, _refuse_saving
+    # A reference to the model itself would keep its memory until the next collection of cycles.
+    model.num_parameters = functools.partial(_count_parameters, children_of(model))
+    return model
 
 
-def _filled(model: Any, tensors: _TensorTable) -> Any:
-    layers = range(model.config.num_hidden_layers)
-    names = {f"model.layers.{i}.{ours}": f"blk.{i}.{theirs}" for i in layers for ours, theirs in _LAYER_NAMES.items()}
-    names.update(_OUTER_NAMES)
+def _tensor_names(architecture: str, layers: int) -> Callable[[str], str]:
+    """From a module's path to llama.cpp's name, by the table that transformers and llama.cpp's converter both use."""
+    gguf = optional_import("gguf", "from_gguf", "gguf")
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    table = gguf.get_tensor_name_map(kind, layers)
+    return lambda path: "output" if path == "lm_head" else table.get_name(path) or path  # Gemma 2's has no head
+
+
+def _fill(model: Any, architecture: Architecture, tensors: TensorTable, name_of: Callable[[str], str]) -> None:
+    for index, layer in enumerate(model.model.layers):
+        if hasattr(layer.self_attn, "q_proj"):
+            _split_attention(layer.self_attn, f"blk.{index}", tensors)
+        if hasattr(layer.mlp, "experts"):
+            layer.mlp = _mixture(model.config, index, tensors)
     for path, module in list(model.named_modules()):
-        if path not in names:
+        empty = dict(module.named_parameters(recurse=False)).get("weight")
+        if empty is None:
             continue
-        name, shape = f"{names[path]}.weight", module.weight.shape
+        name = f"{name_of(path)}.weight"
         if isinstance(module, torch.nn.Embedding):
-            model.set_submodule(path, WeightEmbedding(HeldWeight(tensors.take(name, shape))))
+            scale = math.sqrt(module.embedding_dim) if hasattr(module, "embed_scale") else None  # Gemma's
+            model.set_submodule(path, WeightEmbedding(HeldWeight(tensors.take(name, empty.shape)), scale))
         elif isinstance(module, torch.nn.Linear):
             is_tied = name == _HEAD and model.config.tie_word_embeddings
-            held = model.get_input_embeddings().held if is_tied else HeldWeight(tensors.take(name, shape))
-            of_bias = f"{names[path]}.bias"
-            bias = tensors.parameter(of_bias, shape[:1]) if of_bias in tensors.left else None
+            held = model.get_input_embeddings().held if is_tied else HeldWeight(tensors.take(name, empty.shape))
+            of_bias = f"{name_of(path)}.bias"
+            bias = _frozen(tensors.values(of_bias, empty.shape[:1])) if of_bias in tensors else None
             model.set_submodule(path, WeightLinear(held, bias, path))
         else:
-            module.weight = tensors.parameter(name, shape)
-    model.model.rotary_emb = _rotary_embedding(type(model.model.rotary_emb)(model.config), tensors)
-    if unused := [name for name in tensors.left if not name.endswith(_FOR_QUANTIZED_ACTIVATIONS)]:
-        raise BadValueError(f"transformers' {type(model).__name__} has no place for its tensor {unused[0]!r}")
-    model.tie_weights, model.save_pretrained = _stay_tied, _refuse_saving
-    return model.eval()
+            module.weight = _frozen(tensors.values(name, empty.shape) - architecture.norm_offset)
 
 
-def _rotary_embedding(module: Any, tensors: _TensorTable) -> Any:
-    if _ROPE_DIVISORS in tensors.left:  # how Llama 3.1's longer context is stored
-        module.inv_freq = module.inv_freq / tensors.take(_ROPE_DIVISORS, module.inv_freq.shape).float()
-    # `.to(torch.bfloat16)` rounds every float buffer, which would turn late positions by the wrong angles.
-    module.register_buffer("inv_freq_bits", module.inv_freq.clone().view(torch.int32), persistent=False)
-    module.register_forward_pre_hook(_restore_frequencies)
-    return module
+def _frozen(values: Any) -> Any:
+    return torch.nn.Parameter(values, requires_grad=False)
+
+
+def _split_attention(attention: Any, block: str, tensors: TensorTable) -> None:
+    for kind in ("weight", "bias"):
+        if (fused := f"{block}.attn_qkv.{kind}") in tensors:
+            tensors.split(
+                fused, {f"{block}.attn_{x}.{kind}": getattr(attention, f"{x}_proj").out_features for x in "qkv"}
+            )
+
+
+def _mixture(config: Any, index: int, tensors: TensorTable) -> Mixture:
+    count, hidden, path = config.num_local_experts, config.hidden_size, f"model.layers.{index}.mlp"
+    width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    router = HeldWeight(tensors.take(f"blk.{index}.ffn_gate_inp.weight", (count, hidden)))
+    experts = {
+        f"{name}_proj": ExpertLinear(
+            tensors.take(f"blk.{index}.ffn_{name}_exps.weight", (count, *shape)), f"{path}.experts.{name}_proj"
+        )
+        for name, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width)))
+    }
+    return Mixture(WeightLinear(router, None, f"{path}.gate"), experts, config.num_experts_per_tok)
+
+
+# Saved models name the functions from here on.
+
+
+def _count_parameters(children: dict[str, Any], only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
+    """As transformers' `num_parameters`, with a quantized weight's values in place of its bytes."""
+    modules = list(torch.nn.ModuleDict(children).modules())
+    sizes = {
+        id(x): x.numel() for module in modules for x in module.parameters(False) if x.requires_grad >= only_trainable
+    }
+    for module in modules:
+        if isinstance(module, HeldWeight) and not only_trainable:
+            sizes[id(module.data)] = math.prod(module.shape)
+    embeddings = {id(module.held.data) for module in modules if isinstance(module, WeightEmbedding)}
+    return sum(size for key, size in sizes.items() if not (exclude_embeddings and key in embeddings))
 
 
 def _restore_frequencies(module: Any, _: object) -> None:
+    """The hook of an earlier release's rotary embedding."""
     module.inv_freq = module.inv_freq_bits.view(torch.float32).clone()  # torch.save refuses views of another type
 
 
 def _stay_tied(*_: object, **__: object) -> None:
-    """transformers ties parameters. These layers have none, and share their weight from the start."""
+    """transformers ties dense weights. These layers have none, and share theirs from the start."""
 
 
 def _refuse_saving(*_: object, **__: object) -> NoReturn:

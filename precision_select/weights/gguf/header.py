@@ -1,7 +1,7 @@
 """The header of one GGUF file. Opening it steps over the values; each is decoded only when it is asked for."""
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from mmap import mmap
 from typing import Any, NamedTuple
 
@@ -182,6 +182,12 @@ class Header(PartlyReadableMapping):
         kind, position = self._items[key]
         (value,), _ = _Cursor(self.content, position).values(kind, 1, lambda _: f"{self.path}: metadata {key!r}")
         return value
+
+    def places_in(self, key: str, wanted: Container[str]) -> list[int]:
+        """Where a list of strings has any of these. Strings that are not UTF-8 are passed over."""
+        value = self.item(key) if key in self else []
+        items = value._items if isinstance(value, _PartlyReadableList) else value if isinstance(value, list) else []
+        return [place for place, item in enumerate(items) if isinstance(item, str) and item in wanted]
 
 
 def _check_version(version: int) -> None:

@@ -1,6 +1,8 @@
 import copy
-import functools
 import io
+import json
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -10,56 +12,13 @@ import precision_select as ps
 from ...support import ROOT
 
 torch, gguf, transformers = (pytest.importorskip(name) for name in ("torch", "gguf", "transformers"))
-from bench.gguf_writing import model_metadata, model_tensors, write_gguf  # noqa: E402
+from bench.gguf_architectures import SAMPLES, byte_vocabulary, text_ids, write_sample  # noqa: E402
+from bench.gguf_quality import perplexity  # noqa: E402
+from bench.gguf_writing import model_tensors, write_gguf  # noqa: E402
 from precision_select.torch import from_gguf  # noqa: E402
 
 from ...torch_support import both_devices, miss, needs_torch, precisions  # noqa: E402
-
-SIZES = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 70,
-    "max_position_embeddings": 512,
-}
-IDS = torch.tensor(np.random.default_rng(0).integers(70, size=(2, 40)))
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
-
-
-def original(architecture="llama", **settings):
-    """Its matrices are what Q8_0 holds exactly, and large enough for attention to depend on positions."""
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(architecture, **SIZES, **settings)
-    )
-    for parameter in model.requires_grad_(False).parameters():
-        values = parameter.normal_(0, 0.3 if parameter.ndim == 2 else 1).numpy()
-        if parameter.ndim == 2:
-            values[...] = gguf.dequantize(gguf.quantize(values, Q8_0), Q8_0)
-    return model.eval()
-
-
-def in_q8_0(name, values):
-    return gguf.quantize(values, Q8_0), "q8_0"
-
-
-def save(path, model, metadata=(), tensors=(), stored=in_q8_0):
-    """None removes a key or a tensor."""
-    metadata = {**model_metadata(model.config), **dict(metadata)}
-    tensors = {**dict(model_tensors(model, stored)), **dict(tensors)}
-    metadata, tensors = ({key: x for key, x in given.items() if x is not None} for given in (metadata, tensors))
-    return write_gguf(path, model.config.model_type, metadata, tensors.items())
-
-
-@pytest.fixture
-def saved(tmp_path):
-    return functools.partial(save, tmp_path / "model.gguf")
-
-
-def logits_miss(ours, theirs):
-    with ps.override("f32"):
-        return miss(ours(IDS.to(ours.device)).logits.cpu(), copy.deepcopy(theirs).double()(IDS).logits, -1)
+from .models import IDS, in_q8_0, logits_miss, original  # noqa: E402
 
 
 @both_devices
@@ -70,11 +29,21 @@ def logits_miss(ours, theirs):
         ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "rope_theta": 500.0}),
         ("qwen2", {"tie_word_embeddings": True}),
         ("qwen3", {"head_dim": 32, "rms_norm_eps": 0.1}),
+        ("gemma2", {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "attn_logit_softcapping": 3.0}),
+        ("gemma3_text", {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 6}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("mixtral", {"num_local_experts": 4}),
+        (
+            "qwen3_moe",
+            {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True},
+        ),
     ],
 )
 def test_it_is_the_model_that_was_saved(saved, device, architecture, settings):
     theirs = original(architecture, **settings)
-    ours = from_gguf(saved(theirs)).to(device)
+    ours = from_gguf(saved(theirs), device=device)
+    assert ours.num_parameters() == theirs.num_parameters() and ours.num_parameters(only_trainable=True) == 0
+    assert ours.num_parameters(exclude_embeddings=True) == theirs.num_parameters(exclude_embeddings=True)
     assert type(ours) is type(theirs) and not ours.training and logits_miss(ours, theirs) < 1e-4
     assert (ours.lm_head.weight is ours.model.embed_tokens.weight) == theirs.config.tie_word_embeddings
     assert ours.get_memory_footprint() < 0.3 * theirs.get_memory_footprint()
@@ -97,6 +66,8 @@ def test_shards_that_llama_cpp_wrote_agree_with_transformers_own_load(tmp_path, 
     assert miss(ours(ids.to(device)).logits.cpu(), theirs(ids).logits) < (1e-5 if device == "cpu" else 2e-2)
 
 
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+YARN_KEYS = {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 128}
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -105,10 +76,18 @@ LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "orig
     [
         ({"rope_type": "linear", "factor": 4.0}, {"scaling.type": "linear", "scaling.factor": 4.0}),
         ({"rope_type": "linear", "factor": 4.0}, {"scale_linear": 4.0}),
+        (YARN, YARN_KEYS),
         (
-            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
-            {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 128},
+            {**YARN, "attention_factor": 1.5},
+            {**YARN_KEYS, "scaling.yarn_attn_factor": 1.5, "scaling.yarn_ext_factor": -1.0},
         ),
+        ({**YARN, "attention_factor": 1.5}, {**YARN_KEYS, "scaling.yarn_attn_factor": 3.0, "scaling.attn_factor": 0.5}),
+        ({**YARN, "mscale": 1.0, "mscale_all_dim": 0.7}, {**YARN_KEYS, "scaling.yarn_log_multiplier": 0.7}),
+        (
+            {**YARN, "beta_fast": 8.0, "beta_slow": 4.0},
+            {**YARN_KEYS, "scaling.yarn_beta_fast": 8.0, "scaling.yarn_beta_slow": 4.0},
+        ),
+        ({"rope_type": "linear", "factor": 4.0}, {**YARN_KEYS, "scaling.yarn_ext_factor": 0.0}),
         ({"rope_type": "llama3", **LLAMA_3}, {}),
     ],
 )
@@ -118,6 +97,68 @@ def test_longer_contexts(saved, scaling, metadata):
     assert logits_miss(from_gguf(saved(theirs)), theirs) > 1e-2
     metadata = {f"llama.rope.{key}": value for key, value in metadata.items()}
     assert logits_miss(from_gguf(saved(theirs, metadata, divisors)), theirs) < 1e-4
+
+
+def test_half_of_yarn_lies_between_it_and_linear_scaling(saved):
+    keys = {f"llama.rope.{key}": value for key, value in {**YARN_KEYS, "scaling.yarn_ext_factor": 0.5}.items()}
+    whole, none = (
+        original(rope_scaling={**YARN, "rope_type": kind}).model.rotary_emb.inv_freq for kind in ("yarn", "linear")
+    )
+    assert torch.allclose(from_gguf(saved(original(), keys)).model.rotary_emb.inv_freq, (whole + none) / 2)
+
+
+@both_devices
+def test_phi3_turns_by_other_angles_beyond_its_original_context(saved, device):
+    factors = {"short_factor": [1.5] * 8, "long_factor": list(map(float, range(1, 9)))}
+    scaling = {"rope_type": "longrope", "attention_factor": 1.2, **factors}
+    theirs = original("phi3", original_max_position_embeddings=16, rope_scaling=scaling)
+    keys = {"phi3.rope.scaling.original_context_length": 16, "phi3.rope.scaling.attn_factor": 1.2}
+    tensors = {f"rope_factors_{name[:-7]}.weight": np.float32(values) for name, values in factors.items()}
+    ours = from_gguf(saved(theirs, keys, tensors), device=device)
+    with ps.override("f32"):
+        for length in (16, 17):
+            assert miss(ours(IDS[:, :length].to(device)).logits.cpu(), theirs(IDS[:, :length]).logits) < 1e-4
+        ids = IDS[:1, :14].to(device)
+        cached, afresh = (ours.generate(ids, max_new_tokens=8, use_cache=use).tolist() for use in (True, False))
+    assert cached == afresh
+
+
+@pytest.mark.parametrize(("architecture", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
+def test_only_the_gemma_of_27b_scales_attention_by_its_width(saved, architecture, layers):
+    for count, scalar in ((layers, 16), (2, 32)):
+        model = from_gguf(saved(original(architecture, head_dim=32, num_hidden_layers=count)))
+        assert model.model.layers[0].self_attn.scaling == scalar**-0.5
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * ("27B" in name)) for name in SAMPLES])
+def test_the_perplexity_is_llama_cpps(tmp_path, name):
+    theirs = json.loads((ROOT / "tests/data/llama.cpp/perplexities.json").read_text())[name]
+    ours = perplexity(from_gguf(write_sample(tmp_path / "model.gguf", SAMPLES[name])), text_ids())
+    assert ours == pytest.approx(theirs, rel=2e-3 if "27B" in name else 1e-4)
+
+
+def test_a_fused_qkv_stays_quantized(saved):
+    theirs = original(attention_bias=True)
+    parts, changes = dict(model_tensors(theirs, in_q8_0)), {}
+    for kind in ("weight", "bias"):
+        names = [f"blk.1.attn_{x}.{kind}" for x in "qkv"]
+        fused = np.concatenate([parts[name][0] if kind == "weight" else parts[name] for name in names])
+        changes.update(
+            {**dict.fromkeys(names), f"blk.1.attn_qkv.{kind}": (fused, "q8_0") if kind == "weight" else fused}
+        )
+    ours = from_gguf(saved(theirs, tensors=changes))
+    assert logits_miss(ours, theirs) < 1e-4 and "q8_0" in repr(ours.model.layers[1].self_attn.k_proj.weight)
+
+
+@both_devices
+def test_the_device_and_the_type_can_be_named(saved, device):
+    path = saved(original(), stored=lambda name, values: values.astype(np.float16))
+    ours = from_gguf(path, device=torch.device(device), dtype=torch.bfloat16)
+    assert ours.device.type == device and ours.dtype is next(ours.parameters()).dtype is torch.bfloat16
+    assert ours(IDS.to(device)).logits.dtype is torch.bfloat16
+    for keywords in ({"device": "tpu"}, {"dtype": torch.int8}, {"dtype": torch.complex64}):
+        with pytest.raises((TypeError, ValueError), match=f"{next(iter(keywords))} must be"):
+            from_gguf(path, **keywords)
 
 
 def test_scales_are_applied(saved):
@@ -196,17 +237,51 @@ def test_generation_ends_at_any_of_the_files_endings(saved):
     assert ours.generation_config.eos_token_id == [3, 9]
 
 
+def test_an_end_of_turn_is_known_by_its_text(saved):
+    following = from_gguf(saved(original())).generate(IDS[:1, :3], max_new_tokens=1)[0, -1].item()
+    tokens = [b"\xff", *(b"<|im_end|>" if i == following else b"%d" % i for i in range(1, 70))]
+    ours = from_gguf(saved(original(), {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.eos_token_id": 0}))
+    assert ours.generation_config.eos_token_id == [0, following]
+
+
+@pytest.mark.parametrize("token", [70, 2**32 - 1])
+def test_a_token_outside_the_vocabulary_is_ignored(saved, token):
+    keys = {f"tokenizer.ggml.{name}_token_id": token for name in ("padding", "bos", "eos")}
+    ours = from_gguf(saved(original(), keys))
+    assert ours.config.pad_token_id is None and ours.generate(IDS, max_new_tokens=2).shape == (2, 42)
+
+
+@both_devices
+def test_the_example_chats(saved, device, monkeypatch, capsys):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+    keys = {**byte_vocabulary(), "tokenizer.chat_template": template, "tokenizer.ggml.token_type": [1] * 257}
+    path, said = saved(original("qwen2", vocab_size=257), keys), {}
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    for way in ((), ("--eager",)):
+        monkeypatch.setattr(sys, "argv", ["generate.py", str(path), "--tokens", "6", *way])
+        monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n\nAnd then?\n"))
+        with ps.override("f32"):
+            runpy.run_path(str(ROOT / "examples/generate.py"), run_name="__main__")
+        said[way] = capsys.readouterr().out
+    assert said[()] == said["--eager",] and len(said[()].strip()) > 6
+
+
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture must be llama .*, qwen2 or qwen3; got 'gemma3'"),
+        ({"general.architecture": "mamba"}, {}, "architecture must be llama .*, gemma3 or phi3; got 'mamba'"),
         ({"llama.block_count": None}, {}, "llama.block_count must be one positive number; got None"),
         ({"llama.block_count": 10**9}, {}, "no tensor 'blk.999999999.attn_norm.weight'"),
         ({"llama.attention.head_count_kv": [2, 4]}, {}, "head_count_kv must be one positive number"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count must be 0"),
+        ({"llama.expert_count": 8}, {}, "llama.expert_used_count must be one positive number"),
+        ({"llama.expert_count": 2, "llama.expert_used_count": 3}, {}, "must be at most the number of experts"),
+        ({"llama.expert_count": 2, "llama.expert_used_count": 1}, {}, "no tensor 'blk.0.ffn_gate_inp.weight'"),
+        ({"llama.attention.head_count": 3}, {}, "attention.*heads|head_count"),
+        ({}, {"blk.0.attn_qkv.weight": np.ones((128, 64), "f")}, "both 'blk.0.attn_qkv.weight' and"),
         ({"llama.rope.dimension_count": 8}, {}, "rope.dimension_count must be 16"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "must be none, linear or yarn"),
-        ({"llama.rope.scaling.attn_factor": 2.0}, {}, "attn_factor has no counterpart"),
+        ({"llama.rope.scaling.alpha": 2.0}, {}, "scaling.alpha must be absent"),
         ({"llama.feed_forward_length": 32}, {}, r"'blk.0.ffn_gate.weight' has the shape \(96, 64\), but .*\(32, 64\)"),
         ({}, {"blk.1.ffn_up.weight": None}, "no tensor 'blk.1.ffn_up.weight'"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(16, "f")}, "no place for its tensor 'blk.0.attn_q_norm.weight'"),
