@@ -46,7 +46,7 @@ def test_python_examples(users_files, code):
     if "import torch" in code:
         pytest.importorskip("torch")
     if "from_gguf" in code:
-        from .torch.gguf.test_from_gguf import original, save
+        from .torch.gguf.models import original, save
 
         save("llama.gguf", original())
     names = {}

@@ -58,6 +58,8 @@ def test_an_exported_program():
 @pytest.mark.parametrize("name", ["gguf_model.pt", "gguf_state.pt"])
 def test_a_saved_gguf_model(name):
     torch, _, _ = map(pytest.importorskip, ("torch", "transformers", "gguf"))
+    if name == "gguf_model.pt":
+        pytest.importorskip("kernels", reason="the version of transformers that pickled its classes needs it")
     model = saved = torch.load(SECOND / name, weights_only=name == "gguf_state.pt")
     if name == "gguf_state.pt":
         from precision_select.torch import from_gguf

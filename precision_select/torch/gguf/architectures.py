@@ -66,7 +66,7 @@ def _experts(own: Metadata) -> Fields:
     own.allow_only("expert_weights_scale", 1, 0)
     if (used := own.number("expert_used_count")) > own.number("expert_count"):
         raise own.refusal("expert_used_count", "at most the number of experts")
-    return {"num_local_experts": own.number("expert_count"), "num_experts_per_tok": used}
+    return {"num_experts": own.number("expert_count"), "num_experts_per_tok": used}
 
 
 def _qwen3_moe(own: Metadata) -> Fields:

@@ -71,6 +71,8 @@ def _model(header: Header, entries: Entries) -> Any:
     model.tie_weights, model.save_pretrained = _stay_tied, _refuse_saving
     # A reference to the model itself would keep its memory until the next collection of cycles.
     model.num_parameters = functools.partial(_count_parameters, children_of(model))
+    if getattr(rotary, "long_from", None):
+        model.prepare_inputs_for_generation = functools.partial(_inputs_across_the_switch, model)
     return model
 
 
@@ -119,7 +121,7 @@ def _split_attention(attention: Any, block: str, tensors: TensorTable) -> None:
 
 
 def _mixture(config: Any, index: int, tensors: TensorTable) -> Mixture:
-    count, hidden, path = config.num_local_experts, config.hidden_size, f"model.layers.{index}.mlp"
+    count, hidden, path = config.num_experts, config.hidden_size, f"model.layers.{index}.mlp"
     width = getattr(config, "moe_intermediate_size", config.intermediate_size)
     router = HeldWeight(tensors.take(f"blk.{index}.ffn_gate_inp.weight", (count, hidden)))
     experts = {
@@ -145,6 +147,15 @@ def _count_parameters(children: dict[str, Any], only_trainable: bool = False, ex
             sizes[id(module.data)] = math.prod(module.shape)
     embeddings = {id(module.held.data) for module in modules if isinstance(module, WeightEmbedding)}
     return sum(size for key, size in sizes.items() if not (exclude_embeddings and key in embeddings))
+
+
+def _inputs_across_the_switch(model: Any, input_ids: Any, inputs_embeds: Any = None, **keywords: Any) -> Any:
+    """Phi-3 drops its cache where its angles change. Some versions of transformers then give it only one token."""
+    if input_ids.shape[1] == model.config.original_max_position_embeddings + 1:
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
+        of_all = {"next_sequence_length": None, "cache_position": positions}
+        keywords.update({name: value for name, value in of_all.items() if name in keywords})
+    return type(model).prepare_inputs_for_generation(model, input_ids, inputs_embeds=inputs_embeds, **keywords)
 
 
 def _restore_frequencies(module: Any, _: object) -> None:

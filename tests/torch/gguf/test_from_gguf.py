@@ -120,7 +120,8 @@ def test_phi3_turns_by_other_angles_beyond_its_original_context(saved, device):
             assert miss(ours(IDS[:, :length].to(device)).logits.cpu(), theirs(IDS[:, :length]).logits) < 1e-4
         ids = IDS[:1, :14].to(device)
         cached, afresh = (ours.generate(ids, max_new_tokens=8, use_cache=use).tolist() for use in (True, False))
-    assert cached == afresh
+        static = ours.generate(ids, max_new_tokens=8, cache_implementation="static", disable_compile=True).tolist()
+    assert cached == static == afresh
 
 
 @pytest.mark.parametrize(("architecture", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
@@ -255,6 +256,7 @@ def test_a_token_outside_the_vocabulary_is_ignored(saved, token):
 def test_the_example_chats(saved, device, monkeypatch, capsys):
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
     keys = {**byte_vocabulary(), "tokenizer.chat_template": template, "tokenizer.ggml.token_type": [1] * 257}
+    keys["tokenizer.ggml.merges"] *= 2  # transformers would read a list of one as a string
     path, said = saved(original("qwen2", vocab_size=257), keys), {}
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
@@ -277,7 +279,7 @@ def test_the_example_chats(saved, device, monkeypatch, capsys):
         ({"llama.expert_count": 8}, {}, "llama.expert_used_count must be one positive number"),
         ({"llama.expert_count": 2, "llama.expert_used_count": 3}, {}, "must be at most the number of experts"),
         ({"llama.expert_count": 2, "llama.expert_used_count": 1}, {}, "no tensor 'blk.0.ffn_gate_inp.weight'"),
-        ({"llama.attention.head_count": 3}, {}, "attention.*heads|head_count"),
+        ({"llama.attention.head_count": 3}, {}, "(cannot build a model|has the shape)"),
         ({}, {"blk.0.attn_qkv.weight": np.ones((128, 64), "f")}, "both 'blk.0.attn_qkv.weight' and"),
         ({"llama.rope.dimension_count": 8}, {}, "rope.dimension_count must be 16"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "must be none, linear or yarn"),
