@@ -11,6 +11,7 @@ demo: $(VENV)/installed
 	$(BIN)/precision-select report
 	$(BIN)/precision-select compare
 	$(BIN)/python examples/tuning.py
+	$(BIN)/precision-select trial examples/contraction.py
 
 test: $(VENV)/installed-for-tests
 	$(BIN)/python -m pytest -n auto --maxprocesses 8

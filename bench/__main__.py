@@ -1,9 +1,13 @@
-"""Every benchmark that needs no file, each in a process of its own so that none warms another's caches."""
+"""Every benchmark that needs no file, each in a process of its own so that none warms another's caches.
+
+Name some to run only those.
+"""
 
 import subprocess
 import sys
+import time
 
-for name in (
+NAMES = (
     "ecosystem",
     "programs",
     "accurate",
@@ -13,6 +17,7 @@ for name in (
     "dense",
     "sweep",
     "host_time",
+    "first_call",
     "weights",
     "fused_shapes",
     "tolerance",
@@ -27,5 +32,9 @@ for name in (
     "gguf_opening",
     "accuracy",
     "split_parts",
-):
+)
+
+for name in sys.argv[1:] or NAMES:
+    start = time.perf_counter()
     subprocess.run([sys.executable, "-m", f"bench.{name}"], check=True)
+    print(f"\nbench.{name} took {time.perf_counter() - start:.0f} s.", flush=True)

@@ -1,10 +1,5 @@
 """The three plain CuPy programs of examples/: as they are, with CUPY_TF32=1, and through us."""
 
-import os
-import re
-import subprocess
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -81,34 +76,21 @@ def products_ms(work: Callable[[], Any], policy: str | None) -> float:
     return sum(row["time_us"] for row in recording.rows) / 5000
 
 
-def as_a_process(module: ModuleType, prefix: list[str], **variables: str) -> list[str]:
-    """The milliseconds that it prints, and its seconds from start to exit. The first run fills the kernel cache."""
-    found = []
-    for _ in range(2):
-        start = time.perf_counter()
-        command = [sys.executable, *prefix, str(module.__file__)]
-        text = subprocess.run(command, env={**os.environ, **variables}, check=True, stdout=subprocess.PIPE).stdout
-        found.append((time.perf_counter() - start, re.findall(r"in (\S+) ms", text.decode())[0]))
-    seconds, printed = min(found)
-    return [printed, f"{seconds:.1f}"]
-
-
 def rows_of(program: Program) -> Iterator[list[Any]]:
     data = program.module.make_data()
     work, policy = partial(program.work, *data), None
     if program.accept:
         print(tuning := ps.tune(work, accept=partial(program.accept, data)), end="\n\n")
         policy = tuning.policy
-    run = ["-m", "precision_select", "run"]
     ways = {
-        "CuPy": (nullcontext, "f32", [], {}),
-        "`CUPY_TF32=1`": (in_tf32, "f32", [], {"CUPY_TF32": "1"}),
-        "ours": (partial(through_us, None), None, run, {}),
-        "ours, `--fast`": (partial(through_us, None, fast=True), None, [*run, "--fast"], {}),
-        **({"ours, tuned": (partial(through_us, policy), policy, run, {"PRECISION_SELECT": policy})} if policy else {}),
+        "CuPy": (nullcontext, "f32"),
+        "`CUPY_TF32=1`": (in_tf32, "f32"),
+        "ours": (partial(through_us, None), None),
+        "ours, `--fast`": (partial(through_us, None, fast=True), None),
+        **({"ours, tuned": (partial(through_us, policy), policy)} if policy else {}),
     }
     reference, times = work(), race({name: partial(within, way[0], work) for name, way in ways.items()}, rounds=5)
-    for name, (block, rules, prefix, variables) in ways.items():
+    for name, (block, rules) in ways.items():
         result = within(block, work)
         verdict = "" if not program.accept else ": passes" if program.accept(data, result, reference) else ": fails"
         products = within(block, partial(products_ms, work, rules))
@@ -117,14 +99,13 @@ def rows_of(program: Program) -> Iterator[list[Any]]:
             name,
             f"{products:.2f}",
             f"{times[name] / 1000:.2f}",
-            *as_a_process(program.module, prefix, **variables),
             program.score(data, result, reference) + verdict,
         ]
 
 
 def main() -> None:
     rows = [row for program in PROGRAMS for row in rows_of(program)]
-    header = ["Program", "Run as", "Products, ms", "Work, ms", "As it prints, ms", "Process, s", "Result"]
+    header = ["Program", "Run as", "Products, ms", "Work, ms", "Result"]
     print_table("Whole programs", header, rows)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products in the fastest precision that is safe on this GPU, with the reason.
+"""Faster matrix products on an NVIDIA GPU, at the accuracy that you choose.
 
 Start with `api.py`. docs/architecture.md has the layers, a glossary, and one call followed from file to file.
 """

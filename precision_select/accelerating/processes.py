@@ -37,11 +37,16 @@ def accelerate_process(gpu: Gpu | None = None, fast: bool = False, is_run: bool 
         return stack.pop_all()
 
 
-def say_if_no_gpu() -> None:
-    """It asks only NVML, as a program may still want to set CUDA's variables."""
+def lack_of_gpu() -> str | None:
+    """Why there is none. It asks only NVML, as a program may still want to set CUDA's variables."""
     nvml, is_hidden = read_nvml(), os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if is_hidden or not nvml.cards:
-        cause = "CUDA_VISIBLE_DEVICES hides all" if nvml.cards else nvml.failure or "NVML lists none"
+    if nvml.cards:
+        return "CUDA_VISIBLE_DEVICES hides all" if is_hidden else None
+    return nvml.failure or "NVML lists none"
+
+
+def say_if_no_gpu() -> None:
+    if cause := lack_of_gpu():
         tell(f"no GPU is available ({cause}), so nothing will be faster")
 
 

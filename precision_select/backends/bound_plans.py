@@ -3,6 +3,7 @@
 from ..arrays.base import Library
 from ..caches import KIB, charge
 from ..cuda.enqueue import Enqueue, bind_launch
+from ..cuda.launches import Launch
 from ..cuda.views import Addresses, round_up
 from ..dtypes import I8
 from ..planning.gemm_tuning import tuning_for
@@ -37,21 +38,18 @@ class BoundPlan:
                 workspace = max(workspace, gemm.workspace_bytes)
             return gemm.bind(step, offset)
 
-        self._steps: list[Enqueue] = []
-        for step in plan.steps:
-            if isinstance(step, Gemm) and step.shape.input_dtype == I8:
-                # Its parts may be bound later, and must then find their workspace.
-                workspace = max(workspace, tuning_for(step.shape, device.capability).workspace_bytes)
-                self._steps.append(divisible(step, bind_gemm))
-            elif isinstance(step, Gemm):
-                self._steps.append(bind_gemm(step))
-            elif isinstance(step, Gate):
-                self._steps.append(bind_gate(step, device))
-            else:
-                function = device.function(step.kernel)
-                if step.shared_bytes:
-                    device.allow_shared_bytes(function, step.shared_bytes)
-                self._steps.append(bind_launch(step, function, device.cuda.driver.launchKernel))
+        def bind_product(step: Gemm) -> Enqueue:
+            nonlocal workspace
+            if step.shape.input_dtype != I8:
+                return bind_gemm(step)
+            # Its parts may be bound later, and must then find their workspace.
+            workspace = max(workspace, tuning_for(step.shape, device.capability).workspace_bytes)
+            return divisible(step, bind_gemm)
+
+        # cuBLAS loads and chooses while the kernels compile.
+        with device.compiling(step.kernel for step in plan.steps if isinstance(step, Launch)):
+            products = iter([bind_product(step) for step in plan.steps if isinstance(step, Gemm)])
+        self._steps = [next(products) if isinstance(step, Gemm) else _bound(step, device) for step in plan.steps]
         # The workspace is part of each call's scratch memory, so no two streams ever share one.
         size = plan.scratch_bytes + workspace
         self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
@@ -75,3 +73,12 @@ class BoundPlan:
         finally:
             if release:
                 release()
+
+
+def _bound(step: Gate | Launch, device: DeviceResources) -> Enqueue:
+    if isinstance(step, Gate):
+        return bind_gate(step, device)
+    function = device.function(step.kernel)
+    if step.shared_bytes:
+        device.allow_shared_bytes(function, step.shared_bytes)
+    return bind_launch(step, function, device.cuda.driver.launchKernel)

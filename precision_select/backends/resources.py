@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 from ..arrays.base import Library
-from ..cuda.compiler import compile_kernel
+from ..cuda.compiler import compile_kernel, load_compiler
 from ..cuda.launches import Kernel
 from ..hardware.devices import inventory
 from .blas import BlasApi, BlasSession
+from .waiting import side_by_side
 
 _PINNED_BYTES = 512
 _ALREADY = contextlib.nullcontext()
@@ -61,6 +63,19 @@ class DeviceResources:
             memory = self.cuda.alloc_pinned_memory(_PINNED_BYTES)
             self._thread.pinned_buffer = memory.ptr, memoryview(memory)
         return self._thread.pinned_buffer
+
+    def compiling(self, kernels: Iterable[Kernel]) -> contextlib.AbstractContextManager[None]:
+        """Those that are not loaded yet are compiled side by side during the block, whose end waits for them."""
+        missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
+        if not missing:
+            return _ALREADY
+        load_compiler()
+        return side_by_side([functools.partial(self._load_in_thread, kernel) for kernel in missing])
+
+    def _load_in_thread(self, kernel: Kernel) -> None:
+        self.cuda.runtime.setDevice(self.index)
+        with contextlib.suppress(Exception):  # `function` then raises it again, in the thread that wants the kernel
+            self.function(kernel)
 
     def function(self, kernel: Kernel) -> int:
         """Its CUfunction."""

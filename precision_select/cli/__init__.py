@@ -1,4 +1,4 @@
-"""The command `precision-select`. Start with `commands.py`; `running.py` is `run`, and `rendering.py` has the text."""
+"""The command `precision-select`. Start with `commands.py`; `running.py` is `run`, and `rendering.py` has text."""
 
 from .commands import main
 

@@ -27,7 +27,9 @@ from ..text import printable, tell
 from ..version import __version__
 from . import plot, rendering
 from .npy_files import load_npy
+from .rendering import show
 from .running import prepare_run, split_off_program
+from .trial.command import DEFAULT_TOLERANCE, trial
 
 Output: TypeAlias = tuple[dict[str, Any], Callable[[dict[str, Any]], Iterable[str]]]
 
@@ -35,10 +37,12 @@ _DEFAULT_TOKENS = 512
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Exit status 0; 1 if the self-test fails; 2 for bad input. With `run`, it is the program's."""
+    """Exit status 0; 1 if the self-test or a plain run fails; 2 for bad input. With `run`, it is the program's."""
     try:
         ours, program = split_off_program(list(sys.argv[1:] if arguments is None else arguments))
         options = _parse(ours)
+        if options.run is trial:
+            return trial(options, program)
         if options.run is not None:
             return _show(options)
         run = prepare_run(options, program, is_whole_process=arguments is None)
@@ -59,11 +63,7 @@ def _show(options: argparse.Namespace) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
         data, render = options.run(options)
-    lines = [json.dumps(data, indent=2)] if options.json else map(printable, render(data))
-    if sys.stdout is None or sys.stdout.closed:
-        raise BadValueError("standard output is closed, so there is nowhere to print")
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    show([json.dumps(data, indent=2)] if options.json else map(printable, render(data)))
     return 1 if data.get("verdict") == "failed" else 0
 
 
@@ -86,7 +86,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     choosing.add_argument("--tolerance", type=float, help="the relative error to stay within")
     choosing.add_argument("--out-dtype", metavar="TYPE", help="the result's type")
 
-    about = "Show which precision a matrix product gets on this GPU, and why."
+    about = "Speed up a program's matrix products, and show which precision they get on this GPU. Start with trial."
     parser = _Parser(prog="precision-select", description=about, parents=[common, fleet], allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND")
@@ -116,6 +116,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     running.add_argument("--measure", action="store_true", help="also measure each product's error, which is slower")
     running.add_argument("--json", metavar="FILE", dest="json_file", help="write what ran to this file")
     running.set_defaults(run=None)
+    about = "run a Python program with and without us, and compare the times and the numbers that it prints"
+    usage = "%(prog)s [--tolerance T] [--gpu CARD] [--json FILE] (script.py | -m module) [arguments]"
+    trying = commands.add_parser(
+        "trial", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False
+    )
+    about = f"the relative difference that a number may have (default: {DEFAULT_TOLERANCE})"
+    trying.add_argument("--tolerance", metavar="T", type=float, default=DEFAULT_TOLERANCE, help=about)
+    trying.add_argument("--json", metavar="FILE", dest="json_file", help="also write the outcome to this file")
+    trying.set_defaults(run=trial)
     return parser.parse_args(arguments, argparse.Namespace(run=_report, json=False, gpu=None, scheduler=None))
 
 

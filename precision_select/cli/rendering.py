@@ -1,8 +1,10 @@
 """Diagnostics as lines of plain text."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+from ..errors import BadValueError
 from ..text import table
 
 Data: TypeAlias = dict[str, Any]
@@ -131,3 +133,10 @@ def _operations(operations: list[Data]) -> Iterator[str]:
 
 def _why(decision: Data) -> str:
     return f"{decision['source']}: {decision['reason'].removeprefix(decision['precision'] + ' because ')}"
+
+
+def show(lines: Iterable[str]) -> None:
+    if sys.stdout is None or sys.stdout.closed:
+        raise BadValueError("standard output is closed, so there is nowhere to print")
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)

@@ -15,11 +15,13 @@ from ..diagnostics.record import Recording
 from ..errors import BadValueError, must_be
 from ..files import write_atomically
 from ..hardware.catalogue import parse_gpu
+from ..hardware.gpu import Gpu
 from ..runtime.settings.snapshots import parse_settings, snapshot, variables_in
 from ..text import tell
+from .sampling import sample_if_asked
 from .scripts import as_main
 
-_WITH_VALUES = ("--json", "--gpu", "--scheduler")
+_WITH_VALUES = ("--json", "--gpu", "--scheduler", "--tolerance")
 
 
 def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
@@ -32,19 +34,14 @@ def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
             return arguments[:place], arguments[place:]
         if word in _WITH_VALUES and (is_run or word != "--json"):
             next(words, None)
-        elif not word.startswith("-") and not (is_run := word == "run"):
+        elif not word.startswith("-") and not (is_run := word in ("run", "trial")):
             break
     return arguments, []
 
 
 def prepare_run(options: argparse.Namespace, program: list[str], is_whole_process: bool) -> Callable[[], None]:
     """All that can be wrong with the command is raised here, before the program starts."""
-    target, is_module, arguments = _target(program)
-    if options.json is True:
-        raise BadValueError("--json goes after run, with the name of a file")
-    gpu = None if options.gpu is None else parse_gpu(options.gpu, "--gpu")
-    file = None if options.json_file is None else _writable(options.json_file)
-    parse_settings(snapshot())
+    (target, is_module, arguments), gpu, file = checked_command(options, program, "run")
     prints = options.report or (options.measure and not file)
 
     def run() -> None:
@@ -58,6 +55,7 @@ def prepare_run(options: argparse.Namespace, program: list[str], is_whole_proces
                 recording = Recording(options.measure)
                 stack.callback(_hand_over, recording, prints, file, os.getpid())
                 stack.enter_context(recording)
+            sample_if_asked(stack)
             if is_whole_process:  # the program's threads and exit handlers are still to run
                 atexit.register(stack.pop_all().close)
             start()
@@ -65,11 +63,24 @@ def prepare_run(options: argparse.Namespace, program: list[str], is_whole_proces
     return run
 
 
-def _target(program: list[str]) -> tuple[str, bool, list[str]]:
+def checked_command(
+    options: argparse.Namespace, program: list[str], command: str
+) -> tuple[tuple[str, bool, list[str]], Gpu | None, Path | None]:
+    """What `run` and `trial` share: the program, the card, and the file for JSON."""
+    target = _target(program, command)
+    if options.json is True:
+        raise BadValueError(f"--json goes after {command}, with the name of a file")
+    gpu = None if options.gpu is None else parse_gpu(options.gpu, "--gpu")
+    file = None if options.json_file is None else _writable(options.json_file)
+    parse_settings(snapshot())
+    return target, gpu, file
+
+
+def _target(program: list[str], command: str) -> tuple[str, bool, list[str]]:
     is_module = bool(program) and program[0].startswith("-m")
     words = [*filter(None, [program[0].removeprefix("-m")]), *program[1:]] if is_module else program
     if not words:
-        raise BadValueError("run needs a script, or -m and a module (see precision-select run --help)")
+        raise BadValueError(f"{command} needs a script, or -m and a module (see precision-select {command} --help)")
     if not is_module:
         os.stat(words[0])
     return words[0], is_module, words[1:]
@@ -97,8 +108,13 @@ def _hand_over(recording: Recording, prints: bool, file: Path | None, process: i
             sys.stdout.flush()
         print(recording, file=sys.stderr, flush=True)
     if file:
-        content = json.dumps(recording._data(), indent=2).encode() + b"\n"
-        try:
-            file.write_bytes(content) if file.exists() and not file.is_file() else write_atomically(file, content)
-        except OSError as error:
-            tell(f"{file} was not written: {error.strerror}")
+        write_json(file, recording._data())
+
+
+def write_json(file: Path, data: object) -> None:
+    """A failure is told and not raised, as the program has run by now."""
+    content = json.dumps(data, indent=2).encode() + b"\n"
+    try:
+        file.write_bytes(content) if file.exists() and not file.is_file() else write_atomically(file, content)
+    except OSError as error:
+        tell(f"{file} was not written: {error.strerror}")

@@ -91,6 +91,7 @@ def find_centres(
             macros={
                 **{f"{name}_SOURCE": source_name(x if x.runs_along_rows else x.T) for name, x in (("A", a), ("B", b))},
                 **{f"{name}_ALONG_K": int(x.runs_along_rows) for name, x in (("A", a), ("B", b))},
+                "RAGGED": _is_ragged(a) + 2 * _is_ragged(b),
                 "EXACT_BITS": traits.input_bits,
                 "KEEPS_ELEMENTS": int(traits.bounds_elements),
                 "HAS_TAILS": int(tails is not None),
@@ -102,6 +103,12 @@ def find_centres(
     ]
     sampled = (x._replace(shape=(*own, *x.shape[-2:])) for x in (a, b, sketches, directions, headings))
     return [*_sampling(sides, counters, *sampled), *measures], found[0], found[-1]
+
+
+def _is_ragged(x: View) -> bool:
+    """Whether some of the octets that lie side by side in memory cannot be loaded whole."""
+    rows = x if x.runs_along_rows else x.T
+    return not rows.allows_vectors() or rows.columns % 8 != 0
 
 
 class _Cuts(NamedTuple):

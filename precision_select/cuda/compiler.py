@@ -30,6 +30,13 @@ def source_of(kernel: Kernel) -> str:
     return macros + expand(kernel.file) + _field_checks(kernel)
 
 
+def load_compiler() -> None:
+    """CuPy loads NVRTC at its first use, and does not guard that against other threads."""
+    from cupy_backends.cuda.libs import nvrtc
+
+    nvrtc.getVersion()
+
+
 def compile_kernel(kernel: Kernel) -> Any:
     """CuPy's kernel, for the current device."""
     import cupy

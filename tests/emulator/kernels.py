@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,7 +32,7 @@ def build(source, libraries, mode=ctypes.RTLD_LOCAL):
     library = CACHE / f"{hashlib.sha256(repr((FLAGS, libraries, source)).encode()).hexdigest()[:24]}.so"
     if not library.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
+        partial = library.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         subprocess.run(["g++", *FLAGS, "-x", "c++", "-", *libraries, "-o", partial], input=source.encode(), check=True)
         partial.replace(library)
     return ctypes.CDLL(str(library), mode)

@@ -66,7 +66,9 @@ def cupy_modules(cards=(H100,)):
     cupy.linalg, cupy.dot = SimpleNamespace(matmul=cupy.matmul), lambda a, b, out=None: a.dot(b, out=out)
     return {
         "cupy": cupy,
-        "cupy_backends.cuda.libs": SimpleNamespace(cublas=blas.classic),
+        "cupy_backends.cuda.libs": SimpleNamespace(
+            cublas=blas.classic, nvrtc=SimpleNamespace(getVersion=kernels.scheduler)
+        ),
         "nvmath.bindings": SimpleNamespace(cublasLt=blas.lt),
     }
 

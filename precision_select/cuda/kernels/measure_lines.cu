@@ -45,6 +45,7 @@ struct alignas(16) Measures {
     }
 
     DEVICE void merge_lanes(u32 nearest, u32 end) {
+#pragma unroll 1
         for (u32 distance = nearest; distance < end; distance *= 2) {
             auto of = [&](auto value) { return __shfl_xor_sync(~0u, value, distance); };
             merge({of(xu), of(xv), of(xx), of(uu), of(uv), {of(ratios[0]), of(ratios[1])}, of(bits)});
@@ -88,7 +89,7 @@ DEVICE void store_tail(char* to, i64 step, Terms terms, bool is_left) {
     for (int i = 0; i < 12; ++i) values[i] = (i < 6) == is_left ? factor[i % 6 / 3] : dot[i % 3];
     if (step == sizeof(bf16)) return store_vector<bf16>(to, values);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) *reinterpret_cast<bf16*>(to + i * step) = cast<bf16>(values[i]);
+    for (int i = 0; i < 16; ++i, to += step) *reinterpret_cast<bf16*>(to) = cast<bf16>(values[i]);
 }
 
 // Eight lanes lie side by side in memory: along K, or across 64 lines.
@@ -106,6 +107,24 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
         return *reinterpret_cast<Heading*>(args.at(HEADINGS, matrix) + side * args.row_step(HEADINGS));
     }
 
+    // It is rare, so it reads the values of one round of `walk` again. Unrolled there, it would be slow to compile.
+    DEVICE void clear_at_huge_values(i64 line, i64 first, i64 end, f32 huge) const {
+        heading(0).has_huge_values = 1;
+#pragma unroll 1
+        for (int i = 0; i < 8 * DEPTH; ++i) {
+            const i64 k = first + i / 8 * TURN + (ALONG_K ? i % 8 : 0), own = min(line + (ALONG_K ? 0 : i % 8), lines - 1);
+            const auto from = args.source<A + SIDE>(matrix) + own * args.row_step(A + SIDE);
+            if (k < end && fabsf(Source::template element<f32>(from, k, args.column_step(A + SIDE))) > huge)
+                direction(1 - SIDE)[k] = 0;
+        }
+    }
+
+    // Without RAGGED rows, an octet is there whole or not at all, which takes far less code.
+    template <class Address> static DEVICE typename Source::Raw fetch(Address row, i64 column, i64 columns, i64 step) {
+        if constexpr (RAGGED >> SIDE & 1) return Source::fetch(row, column, columns, step);
+        else return column < columns ? Source::fetch_present(row, column, 0) : typename Source::Raw{};
+    }
+
     DEVICE void walk(i64 start, i64 end, Measures (&found)[OWN]) const {
         const f32 size = heading(SIDE).size, other_size = heading(1 - SIDE).size;
         const f32 unit = size > 0 ? 1 / size : 0, huge = HUGE / fmaxf(other_size, 1);
@@ -116,17 +135,18 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
         int eighths[OWN] = {};
         for (i64 first = start + (ALONG_K ? threadIdx.x % 8 * 8 : threadIdx.x / 8); first < end; first += DEPTH * TURN) {
             typename Source::Raw raw[DEPTH];
+            f32 largest = 0;
 #pragma unroll
             for (int d = 0; d < DEPTH; ++d) {
                 const i64 k = first + d * TURN;
-                if (ALONG_K) raw[d] = Source::fetch(from + min(line, lines - 1) * row_step, k, end, k_step);
-                else raw[d] = Source::fetch(from + min(k, end - 1) * k_step, line, k < end ? lines : 0, row_step);
+                if (ALONG_K) raw[d] = fetch(from + min(line, lines - 1) * row_step, k, end, k_step);
+                else raw[d] = fetch(from + min(k, end - 1) * k_step, line, k < end ? lines : 0, row_step);
             }
 #pragma unroll
             for (int d = 0; d < DEPTH; ++d) {
                 const i64 k = first + d * TURN;
                 if (k >= end) break;
-                f32 x[8], u[8], v[8], largest = 0;
+                f32 x[8], u[8], v[8];
                 Source::unpack(raw[d], x);
                 if (ALONG_K) {
                     load_vector(reinterpret_cast<const char*>(direction(SIDE) + k), u);
@@ -139,13 +159,8 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
                     if (at == i) uu += u[i] * u[i], uv += u[i] * v[i], count += u[i] != 0;
                     largest = fmaxf(largest, fabsf(x[i]));
                 }
-                if (!AGAIN && largest > huge && other_size > 0) {
-                    heading(0).has_huge_values = 1;
-#pragma unroll
-                    for (int i = 0; i < 8; ++i)
-                        if (fabsf(x[i]) > huge) direction(1 - SIDE)[k + (ALONG_K ? i : 0)] = 0;
-                }
             }
+            if (!AGAIN && largest > huge && other_size > 0) clear_at_huge_values(line, first, end, huge);
             carry_over(whole_uv, uv);
 #pragma unroll
             for (int i = 0; i < OWN; ++i) carry_over(whole_xv[i], found[i].xv);
@@ -173,7 +188,7 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
 
     static DEVICE Measures merged(const Measures* all, int count) {
         Measures sum;
-#pragma unroll 8
+#pragma unroll 4
         for (int i = 0; i < (threadIdx.x < LINES ? count : 0); ++i) sum.merge(all[i * LINES + threadIdx.x]);
         return sum;
     }

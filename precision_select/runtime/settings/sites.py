@@ -44,19 +44,19 @@ def site_among(lines: Iterable[tuple[str, str]]) -> Site:
     """The same for lines that a compiler is tracing, innermost first: each one's name and file."""
     named = list(lines)
     own = [(name, file) for name, file in named if not name.startswith(BETWEEN)] or named[-1:]
-    caller = next((name for name, file in own if not _is_installed(file)), None)
+    caller = next((name for name, file in own if not is_installed(file)), None)
     return Site(own[0][0], None if caller == own[0][0] else caller)
 
 
 def _new_place(frame: FrameType) -> _Place:
     code, is_between = frame.f_code, frame.f_globals.get("__name__", "").startswith(BETWEEN)
-    place = _Place(None if is_between else _site_of(frame), _is_installed(code.co_filename), code)
+    place = _Place(None if is_between else _site_of(frame), is_installed(code.co_filename), code)
     _places[id(code), frame.f_lasti] = place
     return place
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     path, own = PurePath(file), (sysconfig.get_path(name) for name in ("stdlib", "scripts"))
     is_in_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return is_in_package or file.startswith("<frozen ") or any(map(path.is_relative_to, own))

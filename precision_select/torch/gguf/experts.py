@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ... import api
+from ...arrays.torch_internals import never_compiled
 from ...arrays.torch_tensors import TORCH
 from ...backends.resources import resources_of
 from ...cuda.views import VECTOR_BYTES
@@ -99,7 +100,7 @@ def _members_of(stack: Weight) -> list[Weight]:
     return _members[stack]
 
 
-@torch.compiler.disable
+@never_compiled
 def _expert_by_expert(stack: Weight, x: Any, chosen: Any, op: str) -> Any:
     """The host has to know each expert's number of tokens, and so waits for the GPU."""
     order, counts = chosen.ravel().argsort(), chosen.ravel().bincount(minlength=stack.shape[0]).tolist()

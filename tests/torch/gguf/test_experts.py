@@ -55,8 +55,8 @@ def test_it_compiles_whole_and_passes_gradients_on(saved, device):
         compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")(IDS.to(device), use_cache=False).logits
         assert miss(compiled.cpu(), theirs(IDS).logits) < 1e-4
         inputs = [torch.ones(1, 3, 64).cumsum(2).sin().to(model.device).requires_grad_() for model in (ours, theirs)]
-        for model, x in zip((ours, theirs), inputs, strict=True):
-            model(inputs_embeds=x).logits.square().sum().backward()
+        for model, x in zip((torch.compile(ours, backend="aot_eager"), theirs), inputs, strict=True):
+            model(inputs_embeds=x, use_cache=False).logits.square().sum().backward()
     assert miss(inputs[0].grad.cpu(), inputs[1].grad) < 1e-4
 
 

@@ -1,0 +1,43 @@
+"""Waiting for kernels to compile, and saying so to a terminal and to `precision-select trial`."""
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from ..text import tell
+
+# It names a file that gets the start and the end of each wait, by the clock that all processes share.
+WAITS_VARIABLE = "_PRECISION_SELECT_WAITS"
+_LOADING_SECONDS = 0.05  # kernels from CuPy's cache take less than this, and compiling any takes more
+_PATIENCE_SECONDS = 0.25
+
+
+@contextlib.contextmanager
+def side_by_side(jobs: Sequence[Callable[[], None]]) -> Iterator[None]:
+    """Each job runs in a thread of its own during the block, and the block's end waits for them all."""
+    threads, began = [], time.time()
+    with contextlib.suppress(RuntimeError):  # Python is ending or has no more threads, so the caller does the rest
+        for job in jobs:
+            (thread := threading.Thread(target=job, name="precision_select compiler")).start()
+            threads.append(thread)
+    yield
+    idle_from = time.time()
+    for thread in threads:
+        thread.join(max(0, began + _PATIENCE_SECONDS - time.time()))
+        if thread.is_alive():
+            _tell_a_terminal_once()
+            thread.join()
+    if time.time() - idle_from > _LOADING_SECONDS and (path := os.environ.get(WAITS_VARIABLE)):
+        with contextlib.suppress(OSError), open(path, "a", encoding="ascii") as file:
+            print(idle_from, time.time(), file=file)
+
+
+@functools.cache
+def _tell_a_terminal_once() -> None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # a program may have closed or replaced the stream
+        if sys.stderr.isatty():
+            tell("compiling kernels for this GPU; they are kept for later runs")
