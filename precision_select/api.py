@@ -37,7 +37,18 @@ def matmul(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Any:
-    """a @ b under numpy.matmul's rules for shapes, in the fastest precision that is safe where they are."""
+    """`a @ b`, by NumPy's rules for shapes. By default float32 runs in the card's 16 bits, at an error of about 2e-3.
+
+    - `precision`: a name, a `Precision` or an earlier `Decision`. `"accurate"` keeps the operands' own accuracy,
+      `"fastest"` lets the tolerance alone decide, and `"auto"` is the same as none.
+    - `tolerance`: a relative error to stay within, which is measured. With `check=False` an estimate is trusted, and
+      the call never waits for the GPU.
+    - `require`: the least precision, `"f32_accumulate"`, `"f32"` or `"f64"`.
+    - `op`: a name, which patterns and built-in floors match.
+    - `gpu`: decide as if on this card.
+    - `out_dtype`: by default NumPy's promotion, where float16 with bfloat16 is float32.
+    - `out`: the array to write, in any layout. It may overlap an input.
+    """
     return multiply(Operands(a, b, None, None, out), Keywords(op, require, tolerance, precision, gpu, out_dtype, check))
 
 
@@ -57,7 +68,7 @@ def gemm(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Any:
-    """alpha * a @ b + beta * c. `c` is broadcast, not read if beta is 0, and written only as `out=c`."""
+    """`alpha * a @ b + beta * c`. `c` is broadcast, not read if beta is 0, and written only as `out=c`."""
     alpha, beta = parse_factor(alpha, "alpha"), parse_factor(beta, "beta")
     return multiply(
         Operands(a, b, c, None, out, alpha, beta), Keywords(op, require, tolerance, precision, gpu, out_dtype, check)
@@ -78,7 +89,7 @@ def linear(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Any:
-    """x @ w.T + bias, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
+    """`x @ w.T + bias`, for x of shape (..., k), an array or `Weight` w of shape (n, k) and a bias of shape (n,)."""
     operands = Operands(x, w, None, bias, out, 1.0, 1.0, True)
     return multiply(operands, Keywords(op, require, tolerance, precision, gpu, out_dtype, check))
 

@@ -30,7 +30,7 @@ def matmul(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Any:
-    """A lazy a @ b, under the keywords of `ps.matmul` and the overrides that are in force now.
+    """A lazy `a @ b`, under the keywords of `ps.matmul` and the overrides that are in force now.
 
     CuPy blocks are multiplied on their worker's GPU and NumPy blocks on its host.
     """

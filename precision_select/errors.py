@@ -6,7 +6,7 @@ from types import ModuleType
 
 
 class PrecisionSelectError(Exception):
-    """Base of every error that this library raises."""
+    """Base of every error that this library raises. Each also derives from the built-in that fits."""
 
 
 class BadTypeError(PrecisionSelectError, TypeError):

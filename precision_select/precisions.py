@@ -65,6 +65,7 @@ class Precision(StrEnum):
 
     @property
     def accumulate_dtype(self) -> DType:
+        """The type of the sums."""
         return TRAITS[self].accumulate_dtype
 
     @property

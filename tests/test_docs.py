@@ -7,6 +7,7 @@ import shlex
 import numpy as np
 import pytest
 
+import precision_select as ps
 from precision_select.cli import main
 from precision_select.formats import FORMATS
 from precision_select.hardware.catalogue import CATALOGUE
@@ -16,7 +17,7 @@ from precision_select.runtime.settings.snapshots import VARIABLES
 
 from .support import ROOT, normal
 
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 EXAMPLES = [
     pytest.param(code, id=f"{path.name}-{index}", marks=[pytest.mark.gpu] * ("cupy" in code))
     for path, text in PAGES.items()
@@ -26,7 +27,7 @@ EXAMPLES = [
 COMMANDS = [
     pytest.param(line, marks=[pytest.mark.gpu] * ("calibrate" in line or "examples/" in line))
     for line in re.findall(r"^precision-select(.*)$", "".join(PAGES.values()), re.MULTILINE)
-    if "--scheduler" not in line and "[" not in line
+    if not re.search(r"--scheduler|\[|^:|\b(your_)?(program|train)\.py", line)
 ]
 
 
@@ -78,6 +79,12 @@ def test_the_lists_are_complete():
     for op, requirement in BUILT_IN.items():
         assert re.search(rf"\| `{requirement}` \| [^|]*`{re.escape(op.lstrip('^'))}`", choosing)
     assert [name for name in FORMATS if not re.search(rf"\b{name.upper()}\b", page("weights.md"))] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    pytest.importorskip("torch")
+    assert runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]() == page("reference.md")
+    assert [name for name in ps.__all__ if f"`ps.{name}" not in page("reference.md")] == []
 
 
 def test_links_lead_somewhere():

@@ -35,7 +35,7 @@ def compare(
     gpu: Gpu | str | None = None,
     out_dtype: Any = None,
 ) -> dict[str, Any]:
-    """Run a @ b in each precision that can run it, and return errors, times and the automatic choice.
+    """Run `a @ b` in each precision that can run it, and return errors, times and the automatic choice.
 
     GPU arrays are timed. On NumPy arrays the rounding is imitated, so there are no times. With no arrays,
     normally distributed ones are made, on the current GPU if there is one.

@@ -77,7 +77,10 @@ class Recording:
 
 
 def record(measure: bool = False) -> Recording:
-    """A block in which products are counted and timed. With `measure` their errors are too, which waits for the GPU."""
+    """A block in which products are counted and timed. With `measure` their errors are too, which waits for the GPU.
+
+    Print it for a table, or read its `rows`, and in `unmatched` the patterns that matched nothing.
+    """
     if not isinstance(measure, bool | np.bool_):
         raise BadTypeError(must_be("measure", "True or False", measure))
     return Recording(bool(measure))

@@ -116,7 +116,10 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Decision:
-    """The precision of one product, and why."""
+    """The precision of one product, and why.
+
+    `gpu` is None on the host. `needs_guard` says that the product could overflow if you ran it without our scaling.
+    """
 
     precision: Precision
     out_dtype: DType

@@ -33,7 +33,10 @@ _handles = map(f"{uuid.uuid4().hex}-{{}}".format, itertools.count())
 
 
 class Weight:
-    """Made by `prepare`, `quantized` or `load_gguf`, and taken by `linear`, `matmul`, `gemm` and `select`."""
+    """Made by `prepare`, `quantized` or `load_gguf`, and taken by `linear`, `matmul`, `gemm` and `select`.
+
+    `w[rows]` gives the values of some rows, and `stack[expert]` one expert's `Weight`.
+    """
 
     # NumPy and PyTorch should refuse a weight, not read it row by row as a sequence.
     __array_ufunc__ = None
@@ -84,6 +87,7 @@ class Weight:
 
     @property
     def shape(self) -> Shape:
+        """(n, k), or (experts, n, k)."""
         return self._signature.shape
 
     @property
@@ -93,7 +97,7 @@ class Weight:
 
     @property
     def data(self) -> NoReturn:
-        """Tools that change a layer's weight in place ask for this, as PEFT does to merge an adapter."""
+        # Tools that change a layer's weight in place ask for this, as PEFT does to merge an adapter.
         raise AttributeError("a Weight cannot be changed or merged into; dequantize() gives a copy of its values")
 
     @property

@@ -44,7 +44,7 @@ def tune(
 
     A result passes if its arrays are within `tolerance` of the reference's, or if `accept(result, reference)` is
     true; given both, it must do both, and given neither the tolerance is 1e-3. In the reference every product is
-    `accurate`. `gpu` tunes for that card, by imitation.
+    `accurate`. `gpu` tunes for that card, by imitation. The result prints a table, and its `policy` is an override.
     """
     from tqdm import tqdm
 

@@ -31,8 +31,8 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 def from_gguf(path: str | os.PathLike[str], device: Any = "cpu", dtype: Any = torch.float32) -> Any:
     """transformers' causal language model in a GGUF file, or in the shards that it is one of.
 
-    It runs Llama (with Mistral and Mixtral), Qwen2, Qwen3 and its mixtures, Gemma 2 and 3, and Phi-3. The weights stay
-    quantized, and each linear layer's path is its `op`. `dtype` is that of the activations, norms and biases.
+    The weights stay quantized, and each linear layer's path is its `op`. `dtype` is that of the activations, norms and
+    biases.
     """
     name, index = parse_path(path), parse_device("cpu" if device is None else device)
     if is_complex(parsed := parse_dtype(torch.float32 if dtype is None else dtype, "dtype")):
