@@ -18,7 +18,14 @@ class Counts:
     compared: int = 0
     varying: int = 0
     timings: int = 0
-    under_floor: int = 0  # of those that were compared
+    # Of those that were compared:
+    under_floor: int = 0
+    whole: int = 0
+
+    @property
+    def has_only_counters(self) -> bool:
+        """Where results vary and only whole numbers repeat, those are likely steps and sizes, and no answers."""
+        return self.varying > 0 and self.whole == self.compared
 
 
 class Difference(NamedTuple):
@@ -85,6 +92,7 @@ def _count(counts: Counts, line: Line, steady: list[bool]) -> None:
     counts.compared += len(compared)
     counts.varying += len(line.numbers) - len(compared)
     counts.timings += line.timings
+    counts.whole += sum(number.text.lstrip("+-").isdigit() for number in compared)
     counts.under_floor += sum(0 < abs(_value(number.text)) < FLOOR for number in compared)
 
 

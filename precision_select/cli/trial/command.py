@@ -43,10 +43,9 @@ def trial(options: argparse.Namespace, program: list[str]) -> int:
     if not 0 <= options.tolerance < math.inf:
         raise BadValueError(must_be("--tolerance", "a relative difference such as 1e-3", options.tolerance))
     no_gpu, card = lack_of_gpu(), ["--gpu", options.gpu] * bool(gpu)
-    is_imitated, program = (
-        bool(gpu and no_gpu),
-        ["--"] * (program[0].startswith("-") and program[0][:2] != "-m") + program,
-    )
+    is_imitated = bool(gpu and no_gpu)
+    if program[0].startswith("-") and not program[0].startswith("-m"):  # a script whose name looks like an option
+        program = ["--", *program]
     try:
         with contextlib.ExitStack() as stack:
             _end_as_on_ctrl_c(stack)
@@ -63,7 +62,7 @@ def trial(options: argparse.Namespace, program: list[str]) -> int:
         _way(name, run, found, None if is_imitated else plain.seconds, is_compared)
         for name, run, found in zip(("plain", *_WAYS), (plain, *runs[2:]), (None, *answers), strict=True)
     ]
-    best = None if no_gpu else _best(ways)
+    best = None if no_gpu else _best(ways[:2] if counts.has_only_counters else ways)
     data = {
         "version": FORMAT,
         "program": program,
@@ -139,8 +138,9 @@ def _way(
 
 def _best(ways: list[dict[str, Any]]) -> str | None:
     """`fast` has to have passed. The default keeps the program's accuracy, and so has only not to have failed."""
-    best, default, fast = ways
-    for way, is_sound in ((default, default["within"] is not False), (fast, fast["within"])):
+    best = ways[0]
+    for way in ways[1:]:
+        is_sound = way["within"] or (way["within"] is None and way["way"] == "default")
         if is_sound and best["seconds"] >= max(_LEAST_GAIN * way["seconds"], way["seconds"] + _LEAST_SAVED_SECONDS):
             best = way
     return None if best is ways[0] else best["way"]

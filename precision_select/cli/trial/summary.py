@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...text import table
-from .answers import SMALL
+from .answers import SMALL, Counts
 
 _LABELS = {"plain": "plain", "default": "default", "fast": "--fast"}
 
@@ -47,6 +47,8 @@ def _what_was_compared(data: dict[str, Any]) -> Iterator[str]:
     if compared > tiny:
         yield f"Numbers compared: {compared}{f' ({tiny} of them under {floor})' * bool(tiny)}; {left_out}."
         yield f"A number may also differ by its last printed decimal, and one under {SMALL:g} by {floor}."
+        if Counts(**numbers).has_only_counters:
+            yield "Only whole numbers repeat, so the answers may NOT have been compared. Seed the program."
     else:
         kind = f"only numbers under the floor, {floor}" if tiny else "no numbers that repeat"
         yield f"The answers were NOT compared: the program prints {kind} ({left_out})."

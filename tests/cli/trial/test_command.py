@@ -34,12 +34,17 @@ def trial(tmp_path, monkeypatch, capfd):
     return run
 
 
-def test_it_runs_four_times_and_names_the_fastest_way_that_passes(trial, tmp_path):
+@pytest.fixture
+def any_time_will_do(monkeypatch):
+    monkeypatch.setattr(command, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(command, "_LEAST_SAVED_SECONDS", -600)
+
+
+def test_it_runs_four_times_and_names_a_way_that_passes(trial, tmp_path, any_time_will_do):
     (tmp_path / "secrets.py").write_text("answers = dict(plain=2.5, default=2.5001, fast=2.6)")
     code = """
 from secrets import answers
 print(way, sys.argv[1:], file=open("runs", "a"))
-time.sleep(3 * (way == "plain"))
 print(f"first 1\\nnorm {answers[way]:.4f} in {time.time() % 1:.6f} s, process {os.getpid()}")
 """
     data = trial(code, arguments=["--json", "a b"])
@@ -47,7 +52,13 @@ print(f"first 1\\nnorm {answers[way]:.4f} in {time.time() % 1:.6f} s, process {o
         f"{way} ['--json', 'a b']" for way in ("plain", "plain", "default", "fast")
     ]
     assert "four times" in trial.err.splitlines()[0] and "run 4 of 4" in trial.err
-    assert data["version"] == 1 and data["numbers"] == {"compared": 2, "varying": 1, "timings": 1, "under_floor": 0}
+    assert data["version"] == 1 and data["numbers"] == {
+        "compared": 2,
+        "varying": 1,
+        "timings": 1,
+        "under_floor": 0,
+        "whole": 1,
+    }
     assert [way["within"] for way in data["ways"]] == [None, True, False]
     assert data["ways"][2]["difference"] == pytest.approx(0.1 / 2.6) and "--fast: line 2: norm 2.6000" in trial.out
     assert trial.out.splitlines()[-1] == "Use: precision-select run script.py --json 'a b'"
@@ -69,7 +80,13 @@ def test_which_way_is_recommended(seconds, within, best):
     assert command._best([{"way": way, "seconds": time, "within": passes} for way, time, passes in rows]) == best
 
 
-def test_without_a_gain_it_says_where_the_time_went(trial):
+def test_counters_alone_do_not_vouch_for_fast(trial, any_time_will_do):
+    data = trial("import random\nprint('epoch 1 loss', random.random())")
+    assert data["command"] == "precision-select run script.py" and "may NOT have been compared" in trial.out
+
+
+def test_without_a_gain_it_says_where_the_time_went(trial, monkeypatch):
+    monkeypatch.setattr(command, "_LEAST_GAIN", 100)
     data = trial("import threading\nthreading.Event().wait(1)\nprint(threading.active_count() * 1e-9)")
     assert "no gain" in trial.out and "NOT compared" in trial.out and data["command"] is None
     assert "script.py:6, in threading's wait" in [place["place"] for place in data["places"]]
@@ -85,7 +102,6 @@ def test_a_crash_is_a_row_and_output_is_shown_as_text(trial):
 
 def test_a_run_that_never_ends_is_stopped(trial, monkeypatch):
     monkeypatch.setattr(command, "_SPARE_SECONDS", 1)
-    monkeypatch.setattr(command, "_MOST_TIMES_PLAIN", 1)
     assert trial('time.sleep(600 * (way == "fast"))')["ways"][2]["failure"].startswith("stopped after")
 
 

@@ -6,20 +6,11 @@ import torch
 import transformers
 
 import precision_select as ps
+from bench.gguf_architectures import SIZES
 from bench.gguf_writing import architecture_of, model_metadata, model_tensors, write_gguf
 
 from ...torch_support import miss
 
-SIZES = {
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 70,
-    "max_position_embeddings": 512,
-    "pad_token_id": None,
-}
 IDS = torch.tensor(np.random.default_rng(0).integers(70, size=(2, 40)))
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
@@ -27,7 +18,8 @@ Q8_0 = gguf.GGMLQuantizationType.Q8_0
 def original(architecture="llama", **settings):
     """Its matrices are what Q8_0 holds exactly, and large enough for attention to depend on positions."""
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(architecture, **{**SIZES, **settings}), attn_implementation="eager"
+        transformers.AutoConfig.for_model(architecture, **{**SIZES, "vocab_size": 70, **settings}),
+        attn_implementation="eager",
     )
     for parameter in model.requires_grad_(False).parameters():
         values = parameter.normal_(0, 0.3 if parameter.ndim > 1 else 1).numpy()
