@@ -22,6 +22,7 @@ NAMES = (
     "fused_shapes",
     "tolerance",
     "float64",
+    "estimates",
     "checking",
     "cliffs",
     "calibration",

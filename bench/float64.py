@@ -12,10 +12,6 @@ import cupy
 import numpy as np
 
 import precision_select as ps
-from precision_select.policies.problem import Operand, Problem
-from precision_select.runtime.requests import NO_DEVICE, chooser_for
-from precision_select.runtime.settings.options import Keywords, checked_options
-from precision_select.runtime.settings.snapshots import snapshot
 
 from .harness import print_table, race
 
@@ -100,23 +96,9 @@ def rows() -> Iterator[list[Any]]:
         ]
 
 
-def estimates() -> Iterator[list[Any]]:
-    """Nothing runs here."""
-    f64 = np.dtype("float64")
-    problem = Problem(Operand(f64), Operand(f64), 1, 8192, 8192, 8192, f64)
-    for card in ("RTX 3090", "RTX 4090", "RTX 5080", "RTX 5090"):
-        choosers = (
-            chooser_for(problem, NO_DEVICE, checked_options(snapshot(), Keywords(precision=name, gpu=card)))
-            for name in ("accurate", "f64")
-        )
-        ours, native = (x.estimates.time_us(x.decide()[0]._method, 8192) for x in choosers)
-        yield [card, f"{2e-6 * 8192**3 / ours:.0f}", f"{native / ours:.0f}"]
-
-
 def main() -> None:
     header = ["Product", "Request", "Ran in", "Ours", "CuPy", "Gain: `a @ b`, `a @ b.T`", "cuBLAS's emulation"]
     print_table("Float64 and complex, µs", header, rows())
-    print_table("Estimates for `accurate`, 8192³", ["Card", "TFLOP/s", "Gain over native FP64"], estimates())
 
 
 if __name__ == "__main__":
