@@ -250,7 +250,7 @@ def outline_of_modules(model: Any) -> tuple[Any, ...]:
     """Equal only while the same modules lie at the same paths. It is many times faster than `named_modules`."""
     modules, outline, seen = [model], list[Any](), set[int]()
     while modules:
-        ids, tables = tuple(map(id, modules)), list(map(_children_of, modules))
+        ids, tables = tuple(map(id, modules)), list(map(children_of, modules))
         children = list(chain.from_iterable(map(dict.values, tables)))
         outline += ids, tuple(map(id, map(type, modules))), tuple(map(tuple, tables)), tuple(map(id, children))
         seen.update(ids)
@@ -258,14 +258,9 @@ def outline_of_modules(model: Any) -> tuple[Any, ...]:
     return tuple(outline)
 
 
-def _children_of(module: Any) -> dict[str, Any]:
-    """A scripted module has only a wrapper around its table."""
-    return table if isinstance(table := module._modules, dict) else dict(table.items())
-
-
 def children_of(module: Any) -> dict[str, Any]:
-    """A module's own table of its submodules, which follows any change and does not refer back to the module."""
-    return module._modules
+    """A module's own table of submodules. A scripted module has only a wrapper around it, and gives a copy."""
+    return table if isinstance(table := module._modules, dict) else dict(table.items())
 
 
 class MovableModule(torch.nn.Module):  # type: ignore[misc]

@@ -29,11 +29,11 @@ from . import plot, rendering
 from .npy_files import load_npy
 from .rendering import show
 from .running import prepare_run, split_off_program
-from .trial.command import DEFAULT_TOLERANCE, trial
 
 Output: TypeAlias = tuple[dict[str, Any], Callable[[dict[str, Any]], Iterable[str]]]
 
 _DEFAULT_TOKENS = 512
+_DEFAULT_TOLERANCE = 1e-3
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -41,8 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         ours, program = split_off_program(list(sys.argv[1:] if arguments is None else arguments))
         options = _parse(ours)
-        if options.run is trial:
-            return trial(options, program)
+        if options.run is _trial:
+            return _trial(options, program)
         if options.run is not None:
             return _show(options)
         run = prepare_run(options, program, is_whole_process=arguments is None)
@@ -121,11 +121,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     trying = commands.add_parser(
         "trial", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False
     )
-    about = f"the relative difference that a number may have (default: {DEFAULT_TOLERANCE})"
-    trying.add_argument("--tolerance", metavar="T", type=float, default=DEFAULT_TOLERANCE, help=about)
+    about = f"the relative difference that a number may have (default: {_DEFAULT_TOLERANCE})"
+    trying.add_argument("--tolerance", metavar="T", type=float, default=_DEFAULT_TOLERANCE, help=about)
     trying.add_argument("--json", metavar="FILE", dest="json_file", help="also write the outcome to this file")
-    trying.set_defaults(run=trial)
+    trying.set_defaults(run=_trial)
     return parser.parse_args(arguments, argparse.Namespace(run=_report, json=False, gpu=None, scheduler=None))
+
+
+def _trial(options: argparse.Namespace, program: list[str]) -> int:
+    from .trial.command import trial  # here, so that `run` does not wait for its patterns to compile
+
+    return trial(options, program)
 
 
 def _report(options: argparse.Namespace) -> Output:

@@ -11,11 +11,11 @@ from pathlib import Path
 from types import FrameType
 
 from ..runtime.settings.sites import is_installed
+from .scripts import OURS
 
 PLACES_VARIABLE = "_PRECISION_SELECT_PLACES"  # it names the file that gets the seconds of each place
 STARTING = "starting, importing and ending"
 _PERIOD_SECONDS = 0.02
-_OURS = (__package__ or "").partition(".")[0] + "."
 
 
 def sample_if_asked(held: contextlib.ExitStack) -> None:
@@ -49,7 +49,7 @@ def _place_of(frame: FrameType | None) -> str:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_filename.startswith("<frozen importlib") and (called or not line):
             return STARTING
-        if not (line or module.startswith(_OURS) or module == "runpy"):
+        if not (line or module.startswith(OURS) or module == "runpy"):
             if is_installed(code.co_filename):
                 called = f"{module.partition('.')[0]}'s {code.co_name}"
                 innermost = innermost or f"in {called}"

@@ -13,8 +13,8 @@ from types import ModuleType, TracebackType
 
 from ..errors import PrecisionSelectError
 
-_OURS = (__package__ or "").partition(".")[0] + "."
-_PASSING_ON = f"{_OURS}accelerating.", f"{_OURS}runtime.recording.recorders", f"{_OURS}arrays.torch_internals"
+OURS = (__package__ or "").partition(".")[0] + "."
+_PASSING_ON = f"{OURS}accelerating.", f"{OURS}runtime.recording.recorders", f"{OURS}arrays.torch_internals"
 
 
 def as_main(target: str, is_module: bool, arguments: list[str], held: contextlib.ExitStack) -> Callable[[], None]:
@@ -63,7 +63,7 @@ def _forget_modules_hidden_by(folder: str) -> None:
     """The program's own `secrets.py` must be found, though we have imported the standard library's."""
     for _, name, _ in pkgutil.iter_modules([folder]):
         spec = getattr(sys.modules.get(name), "__spec__", None)
-        if spec and spec.has_location and f"{name}." != _OURS and not Path(spec.origin).is_relative_to(folder):
+        if spec and spec.has_location and f"{name}." != OURS and not Path(spec.origin).is_relative_to(folder):
             for loaded in [other for other in sys.modules if other.partition(".")[0] == name]:
                 del sys.modules[loaded]
 

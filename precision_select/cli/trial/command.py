@@ -24,7 +24,6 @@ from .runs import Run, place_in_input, run_once
 from .summary import summary
 
 FORMAT = 1  # of the file that --json writes
-DEFAULT_TOLERANCE = 1e-3
 _WAYS = {"default": [], "fast": ["--fast"]}
 # Processes that do the same work differ by about this much.
 _LEAST_GAIN, _LEAST_SAVED_SECONDS = 1.1, 0.1
