@@ -47,7 +47,7 @@ class BoundPlan:
             return divisible(step, bind_gemm)
 
         # cuBLAS loads and chooses while the kernels compile.
-        with device.compiling(step.kernel for step in plan.steps if isinstance(step, Launch)):
+        with device.compiling(plan.kernels):
             products = iter([bind_product(step) for step in plan.steps if isinstance(step, Gemm)])
         self._steps = [next(products) if isinstance(step, Gemm) else _bound(step, device) for step in plan.steps]
         # The workspace is part of each call's scratch memory, so no two streams ever share one.

@@ -3,7 +3,7 @@
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
-from ..cuda.launches import Launch
+from ..cuda.launches import Kernel, Launch
 from ..cuda.views import Address, Slot, View, round_up
 from ..dtypes import DType
 from ..precisions import ComputeType
@@ -70,6 +70,10 @@ class Plan(NamedTuple):
 
     steps: tuple[Step, ...]
     scratch_bytes: int = 0
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Launch)]
 
 
 class PlanBuilder:

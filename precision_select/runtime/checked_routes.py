@@ -92,6 +92,9 @@ class CheckedRoute(Route):
         if least and not chooser.fixed:
             decision = chooser.after_earlier_miss(decision, least, self.rows)
         route = Route(self.executor, self.rows, decision, ignores_out=not is_capturing)
+        if not is_capturing:
+            with self.executor.compiling_check(self.rows):
+                _ = route.execute  # this compiles the product's own kernels
         self._first_attempts[is_capturing, least] = route
         return route
 

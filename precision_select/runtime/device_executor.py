@@ -100,6 +100,11 @@ class DeviceExecutor(Executor):
         plan.enqueue(library, addresses, alpha, operands.beta)
         return out
 
+    def compiling_check(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        if self._symbolic_plans:  # it has run with another M, and planning again would cost more than it could save
+            return contextlib.nullcontext()
+        return self._resources.compiling(self._check_plan(rows, False, 0).kernels)
+
     def probe(
         self, rows: int, operands: Operands, addresses: Addresses, result: Any, careful: bool, round: int
     ) -> ProbeTotals:

@@ -1,5 +1,6 @@
 """What runs a validated call, for any decision: on the host, or on a GPU."""
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -36,6 +37,10 @@ class Executor(ABC):
     def plan(self, method: Method, rows: int, ignores_out: bool) -> Plan | None:
         """The steps of that function, if it has any to show."""
         return None
+
+    def compiling_check(self, rows: int) -> contextlib.AbstractContextManager[None]:
+        """A block during which the first check's kernels are compiled, if it has any."""
+        return contextlib.nullcontext()
 
     @abstractmethod
     def probe(

@@ -10,18 +10,18 @@ from precision_select.backends import resources, waiting
 from ..support import error, normal, wide
 
 
-def test_a_plans_kernels_are_compiled_at_the_same_time(emulate, monkeypatch):
-    place, compile_kernel, two_at_once = emulate(), resources.compile_kernel, threading.Barrier(2)
+def test_the_kernels_of_a_product_and_its_check_are_compiled_at_the_same_time(emulate, monkeypatch):
+    place, compile_kernel, together = emulate(), resources.compile_kernel, threading.Barrier(3)
 
     def compile_in_company(kernel):
-        if kernel.entry == "measure_lines":
-            two_at_once.wait(60)
+        if kernel.entry in ("measure_lines", "compare_probes"):
+            together.wait(60)
         return compile_kernel(kernel)
 
     monkeypatch.setattr(resources, "compile_kernel", compile_in_company)
     a, b = normal(32, 64), normal(64, 32)
-    assert error(ps.matmul(*place.put(a, b), precision="bf16"), wide(a) @ wide(b)) < 1e-2
-    assert sum(kernel.entry == "measure_lines" for kernel in resources.resources_of(0)._functions) == 2
+    assert error(ps.matmul(*place.put(a, b), precision="bf16", tolerance=1e-2), wide(a) @ wide(b)) < 1e-2
+    assert not together.broken and "compare_probes" in {kernel.entry for kernel in resources.resources_of(0)._functions}
 
 
 def test_a_failure_to_compile_reaches_the_caller(emulate, monkeypatch):
