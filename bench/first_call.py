@@ -1,9 +1,11 @@
 """A process's first product, with nothing compiled yet and with CuPy's cache on disk filled."""
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import timeit
 from pathlib import Path
 
 from .tables import print_table
@@ -36,10 +38,18 @@ def cold_and_warm(call: str) -> list[str]:
         return [f"{float(subprocess.check_output(command, env={**os.environ, **caches})):.2f}" for _ in range(2)]
 
 
+def start_seconds(*launcher: str) -> float:
+    """Of a program that does nothing."""
+    with tempfile.NamedTemporaryFile(suffix=".py") as empty:
+        command = sys.executable, *launcher, empty.name
+        return statistics.median(timeit.repeat(lambda: subprocess.check_call(command), number=1, repeat=5))
+
+
 def main() -> None:
     cold_and_warm(next(iter(CALLS.values())))  # so that the libraries' files are in memory
     rows = ([name, *cold_and_warm(call)] for name, call in CALLS.items())
     print_table("The first call, in seconds", ["Call", "Cold", "Warm"], rows)
+    print(f"`run` starts a program {start_seconds('-m', 'precision_select', 'run') - start_seconds():.2f} s later.")
 
 
 if __name__ == "__main__":
