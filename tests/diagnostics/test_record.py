@@ -6,12 +6,13 @@ import json
 import re
 import sys
 import threading
-import time
+import types
 
 import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.diagnostics import record
 from precision_select.runtime.recording import recorders, timers
 
 from ..support import contract_error, error, normal, on_devices, on_gpu, on_host_and_devices, random_weight, wide
@@ -203,30 +204,49 @@ def test_the_time_is_the_gpus_and_a_graph_can_be_captured(place):
     assert rows["large"] > 450 and rows["captured"] is None and error(result, wide(small) @ wide(small)) < 1e-6
 
 
-def test_it_ends_with_the_share_of_products_and_what_to_try(slow_h100):
+@pytest.fixture
+def clock(monkeypatch):
+    """A second passes at each reading, so every call takes as long as any other, however busy the machine is."""
+
+    def read():
+        clock.now += 1
+        return clock.now
+
+    clock = types.SimpleNamespace(now=0.0, perf_counter=read)
+    for module in (record, recorders):
+        monkeypatch.setattr(module, "time", clock)
+    return clock
+
+
+def test_it_ends_with_the_share_of_products_and_what_to_try(slow_h100, clock):
     def ending(dtype, pause=0, **keywords):
         a = normal(512, 512, dtype=dtype)
         with ps.record() as recording:
             ps.matmul(a, a, **keywords)
-            time.sleep(pause)
+            clock.now += pause
         return str(recording).splitlines()[-2:]
 
     share, advice = ending("f", gpu=slow_h100, precision="accurate")
-    assert re.fullmatch(r"Products took \d+% of the run's .*s\.", share) and "fast=True" in advice
+    assert re.fullmatch(r"Products took 33% of the run's 3\.0+ s\.", share) and "fast=True" in advice
     assert "tolerance" in ending("d", gpu=slow_h100)[1] and "ps.tune" in ending("f", gpu=slow_h100)[1]
-    assert "on the host" in ending("d")[1] and "gain little" in ending("f", pause=0.5)[1]
+    assert "on the host" in ending("d")[1] and "gain little" in ending("f", pause=10)[1]
 
 
-def test_convolutions_and_solvers_are_listed():
+@pytest.mark.parametrize(("convolutions", "costliest"), [(1, "linalg.eigh"), (3, "conv2d")])
+def test_convolutions_and_solvers_are_listed(clock, convolutions, costliest):
     torch = pytest.importorskip("torch")
     x, layer = torch.randn(400, 400), torch.nn.Conv2d(1, 1, 3)
     with ps.accelerate(), ps.record() as recording:
-        values = torch.linalg.eigh(x[:, :2] @ x[:, :2].T).eigenvalues
-        layer(x[None, :9])
+        gram = x[:, :2] @ x[:, :2].T
+        for _ in range(2):
+            values = torch.linalg.eigh(gram).eigenvalues
+        for _ in range(convolutions):
+            layer(x[None, :9])
     assert torch.equal(values, torch.linalg.eigh(x[:, :2] @ x[:, :2].T).eigenvalues)
     causes = {row["passed_on"]: row["time_us"] for row in recording.rows}
-    assert causes["linalg.eigh is the library's own"] > 0 and causes["conv2d is the library's own"] > 0
-    assert str(recording).startswith("1 product on") and "The most is in linalg.eigh" in str(recording)
+    assert causes["linalg.eigh is the library's own"] == 2e6
+    assert causes["conv2d is the library's own"] == convolutions * 1e6
+    assert str(recording).startswith("1 product on") and f"The most is in {costliest}," in str(recording)
 
 
 @pytest.fixture
