@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import sys
+import warnings
 
 import opt_einsum
 import pytest
@@ -9,6 +10,8 @@ import precision_select as ps
 from precision_select import arrays, caches
 from precision_select.accelerating.patches import owner_of
 from precision_select.arrays.folded import Folded
+from precision_select.backends import trust
+from precision_select.backends.bound_plans import BoundPlan
 from precision_select.backends.resources import resources_of
 from precision_select.hardware import calibration, catalogue, cuda_libraries, devices
 from precision_select.runtime import lookup
@@ -117,6 +120,14 @@ def observed():
     found = []
     with observers.observing(found.append):
         yield found
+
+
+@pytest.fixture
+def plans_do_not_run(monkeypatch):
+    """For tests of planning alone. INT8 is taken on trust, as its check could not run either."""
+    monkeypatch.setattr(BoundPlan, "enqueue", lambda *_: None)
+    monkeypatch.setattr(trust, "_is_exact", lambda *_: True)
+    warnings.filterwarnings("error", ".* runs in place of")  # or another precision would pass for the one tested
 
 
 @pytest.fixture

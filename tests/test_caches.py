@@ -6,7 +6,6 @@ import pytest
 
 import precision_select as ps
 from precision_select import caches
-from precision_select.backends.bound_plans import BoundPlan
 
 from .emulator import memory
 
@@ -73,12 +72,11 @@ NEW_SHAPES = {
 
 
 @pytest.mark.parametrize("kind", NEW_SHAPES)
-def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, monkeypatch, kind):
+def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, plans_do_not_run, monkeypatch, kind):
     if kind == "passed on":
         pytest.importorskip("torch")
     else:
         emulate()
-    monkeypatch.setattr(BoundPlan, "enqueue", lambda *_: None)
     monkeypatch.setattr("precision_select.arrays.cupy_arrays.CupyLibrary.allocator", lambda *_: lambda: unallocated(1))
     monkeypatch.setattr("precision_select.backends.resources.DeviceResources.function", lambda *_: 1)
     NEW_SHAPES[kind](99)

@@ -94,9 +94,8 @@ def calls_with_rows(place, kind, rows):
 @pytest.mark.parametrize("kind", ["dense", "tolerance", "batch", "c as out", "quantized", "prepared"])
 @pytest.mark.parametrize("rules", ["auto", *ps.Precision])
 @pytest.mark.slow
-def test_a_reused_plan_is_the_one_that_would_be_made(place, observed, monkeypatch, kind, rules):
+def test_a_reused_plan_is_the_one_that_would_be_made(place, observed, plans_do_not_run, monkeypatch, kind, rules):
     monkeypatch.setattr(gemm_plans, "PADDING_WORK", 100 * 41 * 256)
-    monkeypatch.setattr(BoundPlan, "enqueue", lambda *_: None)
     with ps.override(rules, gpu="geforce"):
         calls = [calls_with_rows(place, kind, rows) for rows in (70, 65, 99, 101, 256, 1001, 20000, 71)]
         observed.clear()
