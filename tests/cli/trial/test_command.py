@@ -119,7 +119,7 @@ if way == "default":
         pass
 """
     plain, default, fast = trial(code)["ways"]
-    assert default["compiling_seconds"] > 0 and plain["compiling_seconds"] == fast["compiling_seconds"] == 0
+    assert default["compiling_seconds"] > 0.9 and plain["compiling_seconds"] == fast["compiling_seconds"] == 0
     assert "compiling our kernels took" in trial.out
 
 
