@@ -9,6 +9,8 @@ import numpy as np
 
 from ..cuda.enqueue import Enqueue
 from ..dtypes import BF16, C64, C128, F8, F16, F32, F64, I8, I32, SHORT_NAMES, DType, complex_of, is_complex
+from ..errors import UnavailableError
+from ..hardware.devices import Device
 from ..planning.plan import Factor, Gemm, GemmShape
 from ..precisions import ComputeType
 
@@ -41,6 +43,10 @@ class RefusedError(Exception):
     """An API cannot run a GEMM; the next one may."""
 
 
+class FaultError(UnavailableError):
+    """This cuBLAS cannot be trusted with a GEMM's input type, through either API."""
+
+
 class PreparedGemm(Protocol):
     """An API's state for one GEMM shape."""
 
@@ -62,21 +68,21 @@ class BlasApi:
     reads_fp8: bool
     oldest_version: int
     version: Callable[[], int]
-    start: Callable[[tuple[int, int]], BlasSession]  # takes the capability
+    start: Callable[[Device], BlasSession]
 
     @property
     def supports(self) -> str:
         types = (f"{SHORT_NAMES.get(i, i)}->{SHORT_NAMES.get(o, o)} in {c.name}" for i, o, c in COMBINATIONS)
         return f"cuBLAS {version_text(self.oldest_version)} or later, with {', '.join(types)}"
 
-    def open(self, capability: tuple[int, int]) -> BlasSession:
+    def open(self, card: Device) -> BlasSession:
         try:
             version = self.version()
         except Exception as error:  # the bindings raise their own types for a missing library
             raise RefusedError(f"it cannot be loaded ({error})") from error
         if version < self.oldest_version:
             raise RefusedError(f"cuBLAS is version {version_text(version)}")
-        return self.start(capability)
+        return self.start(card)
 
 
 def check_types(shape: GemmShape) -> None:

@@ -8,7 +8,7 @@ from ..cuda.views import Addresses, round_up
 from ..dtypes import I8
 from ..planning.gemm_tuning import tuning_for
 from ..planning.plan import Gate, Gemm, GemmShape, Plan
-from .blas import BlasApi, PreparedGemm, check_types
+from .blas import BlasApi, FaultError, PreparedGemm, check_types
 from .gates import bind_gate
 from .int8 import divisible
 from .resources import DeviceResources
@@ -34,6 +34,8 @@ class BoundPlan:
             assert api is not None
             if (gemm := gemms.get(step.shape)) is None:
                 check_types(step.shape)
+                if fault := device.cublas_fault(step.shape.input_dtype):
+                    raise FaultError(fault)
                 gemm = gemms[step.shape] = device.session(api).prepare(step.shape)
                 workspace = max(workspace, gemm.workspace_bytes)
             return gemm.bind(step, offset)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..dtypes import F8
 from ..errors import UnavailableError
 from ..planning.direct_plans import direct_plan
 from ..planning.families import cublas_plan
@@ -23,7 +24,8 @@ class Backend(NamedTuple):
 
     def plan(self, product: Product, method: Method, device: DeviceResources) -> Plan | None:
         if self.api:
-            return cublas_plan(product._replace(cublas_reads_fp8=self.api.reads_fp8), method, self.fuses)
+            reads_fp8 = self.api.reads_fp8 and not device.cublas_fault(F8)
+            return cublas_plan(product._replace(cublas_reads_fp8=reads_fp8), method, self.fuses)
         return direct_plan(product, method, device.capability, device.multiprocessors)
 
 

@@ -3,13 +3,17 @@
 import functools
 import threading
 import weakref
+from typing import Any
 
 from ..arrays.cupy_arrays import cupy_stream
 from ..cuda.enqueue import Enqueue
-from ..cuda.views import Addresses
+from ..cuda.views import Address, Addresses
 from ..errors import UnavailableError
+from ..hardware.cublas_faults import has_split_k_fault, sound_length
 from ..hardware.cuda_libraries import cublas_version, cupy_cublas
-from ..planning.plan import Gemm, GemmShape
+from ..hardware.devices import Device
+from ..planning.plan import Factor, Gemm, GemmShape
+from ..precisions import ComputeType
 from .blas import CUDA_TYPES, BlasApi, factor_addresses
 
 _DEFAULT_ALGORITHM = -1
@@ -30,6 +34,9 @@ class _ClassicSession(threading.local):
 
     workspace_bytes = 0
 
+    def __init__(self, card: Device) -> None:
+        self._card = card
+
     @functools.cached_property
     def _handle(self) -> _Handle:
         return _Handle()
@@ -38,6 +45,23 @@ class _ClassicSession(threading.local):
         return self
 
     def bind(self, step: Gemm, workspace_offset: int) -> Enqueue:
+        """This API hides its algorithm, so a K that it might split wrongly is cut in two."""
+        shape, card = step.shape, self._card
+        if not (_uses_tensor_cores(shape) and has_split_k_fault(card.gpu, cublas_version())):
+            return self._bind_whole(step)
+        if (length := sound_length(shape.k, shape.input_dtype, card.multiprocessors or 1)) == shape.k:
+            return self._bind_whole(step)
+        # The short rest comes first, so that a 16-bit result is rounded at its full size only once.
+        rest = self.bind(_terms(step, length, shape.k), workspace_offset)
+        most = self._bind_whole(_terms(step, 0, length)._replace(beta=Factor.ONE))
+
+        def multiply(*arguments: Any) -> None:
+            rest(*arguments)
+            most(*arguments)
+
+        return multiply
+
+    def _bind_whole(self, step: Gemm) -> Enqueue:
         import cupy
 
         cublas, shape = cupy_cublas(), step.shape
@@ -67,11 +91,23 @@ class _ClassicSession(threading.local):
         return multiply
 
 
+def _uses_tensor_cores(shape: GemmShape) -> bool:
+    return shape.input_dtype.itemsize <= 2 or shape.compute_type is ComputeType.CUBLAS_COMPUTE_32F_FAST_TF32
+
+
+def _terms(step: Gemm, start: int, stop: int) -> Gemm:
+    """The step for a part of K. This API reads K from the shape, and not from its matrices."""
+    shape, size = step.shape, step.shape.input_dtype.itemsize
+    in_a, in_b = 1 if shape.a.transposed else shape.a.ld, shape.b.ld if shape.b.transposed else 1
+    a, b = (Address(at.slot, at.offset + start * stride * size) for at, stride in ((step.a, in_a), (step.b, in_b)))
+    return step._replace(shape=shape._replace(k=stop - start), a=a, b=b)
+
+
 API = BlasApi(
     name="cublas",
     fuses=False,
     reads_fp8=False,
     oldest_version=110000,
     version=cublas_version,
-    start=lambda _: _ClassicSession(),
+    start=_ClassicSession,
 )

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import re
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,15 +13,19 @@ from ..caches import KIB, cached
 from ..cuda.enqueue import Enqueue, plain
 from ..cuda.views import VECTOR_BYTES, Address, Addresses
 from ..dtypes import DType
+from ..hardware.cublas_faults import FIRST_WITH_SOUND_BIAS, SPLIT_K_ALGORITHM, has_split_k_fault, is_wrong_split
 from ..hardware.cuda_libraries import cupy_cublas
-from ..planning.gemm_tuning import SHARED_ROWS, nominal_shape, tuning_for
+from ..hardware.devices import Device
+from ..hardware.gpu import Gpu
+from ..planning.gemm_tuning import SHARED_ROWS, GemmTuning, nominal_shape, tuning_for
 from ..planning.plan import Gemm, GemmShape, Matrix
 from .blas import CUDA_TYPES, BlasApi, RefusedError, factor_addresses, scale_dtype
 
 _BIAS_EPILOGUE = 4
 _OUTER_VECTOR_SCALES, _FIRST_WITH_THEM = 3, 120900
 # Split-K may otherwise add its partial sums in a 16-bit output type.
-_REDUCE_IN_COMPUTE_TYPE = 2
+_REDUCE_IN_COMPUTE_TYPE, _NO_SPLIT_K = 2, 0
+_MOST_CHOICES = 8
 
 
 def _binding() -> Any:
@@ -58,7 +63,7 @@ def _layout(lt: Any, matrix: Matrix, dtype: DType, batch: int) -> _Descriptor:
 class _Algorithm:
     """The heuristic's choice for a shape, and the descriptors that it was made with."""
 
-    def __init__(self, lt: Any, handle: int, capability: tuple[int, int], shape: GemmShape) -> None:
+    def __init__(self, lt: Any, handle: int, gpu: Gpu, shape: GemmShape) -> None:
         self.lt, self.handle, self.shape = lt, handle, shape
         # The pointers to a bias and to scales live in the descriptor, and the binding releases the GIL.
         self.pointer_lock, names = threading.Lock(), lt.MatmulDescAttribute
@@ -67,7 +72,7 @@ class _Algorithm:
         self.operation = self._describe_operation()
         self.a, self.b = (_layout(lt, matrix, shape.input_dtype, shape.batch) for matrix in (shape.a, shape.b))
         self.d = _layout(lt, shape.d, shape.output_dtype, shape.batch)
-        self._choice = self._choose(capability)
+        self._choice = self._choose(gpu)
         self.address, self.workspace_bytes = self._choice.ctypes.data, int(self._choice["workspace_size"][0])
 
     @functools.cached_property
@@ -97,37 +102,53 @@ class _Algorithm:
             _set(lt.matmul_desc_set_attribute, created, attribute, ctypes.c_int32(value))
         return operation
 
-    def _choose(self, capability: tuple[int, int]) -> Any:
+    def _choose(self, gpu: Gpu) -> Any:
+        tuning = tuning_for(self.shape, gpu.compute_capability)
+        offered = self._offered(tuning, _MOST_CHOICES if tuning.favoured_tile else 1, _REDUCE_IN_COMPUTE_TYPE)
+        if has_split_k_fault(gpu, self.lt.get_version()) and any(map(self._splits_wrongly, offered)):
+            searches = (self._offered(tuning, _MOST_CHOICES, x) for x in (_REDUCE_IN_COMPUTE_TYPE, _NO_SPLIT_K))
+            sound = ([x for x in found if not self._splits_wrongly(x)] for found in searches)
+            offered = next(filter(None, sound), [])
+        if not offered:
+            raise RefusedError("it has no kernel for this layout")
+        if tuning.favoured_tile is None:
+            return offered[0]
+        favoured = self.lt.MatmulTile[tuning.favoured_tile]
+        return next((x for x in offered if self._setting(x, "TILE_ID") == favoured), offered[0])
+
+    def _offered(self, tuning: GemmTuning, wanted: int, reductions: int) -> list[Any]:
+        """The heuristic's choices, best first."""
         lt, shape, names = self.lt, self.shape, self.lt.MatmulPreferenceAttribute
         preference = _Descriptor(lt.matmul_preference_create(), lt.matmul_preference_destroy)
-        tuning = tuning_for(shape, capability)
         for attribute, value in (
             (names.MAX_WORKSPACE_BYTES, ctypes.c_uint64(tuning.workspace_bytes)),
-            (names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(_REDUCE_IN_COMPUTE_TYPE)),
+            (names.REDUCTION_SCHEME_MASK, ctypes.c_uint32(reductions)),
             (names.MIN_ALIGNMENT_A_BYTES, ctypes.c_uint32(shape.a.alignment)),
             (names.MIN_ALIGNMENT_B_BYTES, ctypes.c_uint32(shape.b.alignment)),
             (names.MIN_ALIGNMENT_C_BYTES, ctypes.c_uint32(shape.d.alignment)),
             (names.MIN_ALIGNMENT_D_BYTES, ctypes.c_uint32(shape.d.alignment)),
         ):
             _set(lt.matmul_preference_set_attribute, preference.address, attribute, value)
-        wanted = 8 if tuning.favoured_tile else 1
         choices, found = np.zeros(wanted, lt.matmul_heuristic_result_dtype), ctypes.c_int32()
         described = (x.address for x in (self.operation, self.a, self.b, self.d, self.d, preference))
         lt.matmul_algo_get_heuristic(self.handle, *described, wanted, choices.ctypes.data, ctypes.addressof(found))
-        if not found.value:
-            raise RefusedError("it has no kernel for this layout")
-        offered = [choices[index : index + 1] for index in range(found.value)]
-        if tuning.favoured_tile is None:
-            return offered[0]
-        return next((x for x in offered if self._tile_of(x) == lt.MatmulTile[tuning.favoured_tile]), offered[0])
+        return [choices[index : index + 1] for index in range(found.value)]
 
-    def _tile_of(self, choice: Any) -> int:
-        tile, written = ctypes.c_uint32(), ctypes.c_size_t()
-        attribute = self.lt.MatmulAlgoConfigAttribute.TILE_ID
+    def _splits_wrongly(self, choice: Any) -> bool:
+        if self._setting(choice, "ID") != SPLIT_K_ALGORITHM:
+            return False
+        # A name such as STAGES_64xAUTO has the size. For one that the binding lacks, the smallest size stands in.
+        names = {stages.value: stages.name for stages in self.lt.MatmulStages}
+        size = re.search(r"\d+", names.get(self._setting(choice, "STAGES_ID"), ""))
+        return is_wrong_split(self.shape.k, self._setting(choice, "SPLITK_NUM"), int(size[0]) if size else 8)
+
+    def _setting(self, choice: Any, name: str) -> int:
+        value, written = ctypes.c_int32(), ctypes.c_size_t()
+        attribute = getattr(self.lt.MatmulAlgoConfigAttribute, name)
         self.lt.matmul_algo_config_get_attribute(
-            choice.ctypes.data, attribute, ctypes.addressof(tile), ctypes.sizeof(tile), ctypes.addressof(written)
+            choice.ctypes.data, attribute, ctypes.addressof(value), ctypes.sizeof(value), ctypes.addressof(written)
         )
-        return tile.value
+        return value.value
 
 
 class _LtGemm:
@@ -182,17 +203,19 @@ def _with_pointers(
 
 
 class _LtSession:
-    def __init__(self, capability: tuple[int, int]) -> None:
-        self._lt, self._capability = _binding(), capability
+    def __init__(self, card: Device) -> None:
+        self._lt, self._gpu = _binding(), card.gpu
         self._handle = self._lt.create()
 
     @cached(4 * KIB)
     def _algorithm_for(self, shape: GemmShape) -> _Algorithm:
-        return _Algorithm(self._lt, self._handle, self._capability, shape)
+        return _Algorithm(self._lt, self._handle, self._gpu, shape)
 
     def prepare(self, shape: GemmShape) -> _LtGemm:
         if shape.has_scales and self._lt.get_version() < _FIRST_WITH_THEM:
             raise RefusedError("it has no scale for each line")
+        if shape.has_bias and 1 in (shape.d.rows, shape.d.columns) and self._lt.get_version() < FIRST_WITH_SOUND_BIAS:
+            raise RefusedError("it may add a bias to a vector wrongly")
         for chosen_for in (nominal_shape(shape), shape):
             try:
                 return _LtGemm(self._algorithm_for(chosen_for), shape)

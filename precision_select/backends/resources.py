@@ -9,6 +9,9 @@ from typing import Any
 from ..arrays.base import Library
 from ..cuda.compiler import compile_kernel, load_compiler
 from ..cuda.launches import Kernel
+from ..dtypes import DType
+from ..hardware.calibration import card_key
+from ..hardware.cublas_faults import stray_accesses
 from ..hardware.devices import inventory
 from .blas import BlasApi, BlasSession
 from .waiting import side_by_side
@@ -29,7 +32,7 @@ class DeviceResources:
     def __init__(self, index: int) -> None:
         import cupy
 
-        card = inventory().devices[index]
+        card = self._card = inventory().devices[index]
         self.index, self.gpu, self.capability = index, card.gpu, card.gpu.compute_capability
         self.multiprocessors = card.multiprocessors or 1
         self.cuda = cupy.cuda
@@ -90,10 +93,15 @@ class DeviceResources:
             if driver.funcGetAttribute(attribute, function) < size:
                 driver.funcSetAttribute(function, attribute, size)
 
+    def cublas_fault(self, input_dtype: DType) -> str | None:
+        """Why cuBLAS must not get inputs of this type here, if it must not."""
+        card = card_key(self.index)
+        return stray_accesses(self.gpu, card.cublas_version, input_dtype) if card else None
+
     def session(self, api: BlasApi) -> BlasSession:
         with self._lock:
             if api not in self._sessions:
-                self._sessions[api] = api.open(self.capability)
+                self._sessions[api] = api.open(self._card)
             return self._sessions[api]
 
 

@@ -11,8 +11,13 @@ from typing import Any
 
 from ..backends.blas import version_text
 from ..backends.choice import BLAS_APIS
-from ..hardware.cuda_libraries import cupy_cuda_major
+from ..dtypes import DType
+from ..hardware.cublas_faults import stray_accesses
+from ..hardware.cuda_libraries import cublas_version, cupy_cublas, cupy_cuda_major
 from ..hardware.devices import Inventory
+from ..hardware.gpu import Gpu
+from ..policies.defaults import lack
+from ..precisions import TRAITS, Precision
 
 _PACKAGES = ("precision-select", "numpy", "cupy-cuda12x", "cupy-cuda13x", "cupy", "nvmath-python", "nvidia-ml-py")
 _OLDEST_CAPABILITY_OF_CUDA_13 = (7, 5)
@@ -35,6 +40,23 @@ def backends() -> dict[str, str | None]:
         except Exception as error:  # the bindings raise their own types for a missing library
             failures[name] = " ".join(str(error).split())
     return failures
+
+
+def cupy_libraries() -> dict[str, str]:
+    """Why each library that CuPy's linear algebra and random numbers need cannot be loaded, if it cannot."""
+    failures = {}
+    for name in ("cuSOLVER", "cuSPARSE", "cuRAND"):
+        try:
+            _load_binding(name.lower())
+        except Exception as error:  # the bindings raise their own types for a missing library
+            failures[name] = " ".join(str(error).split())
+    return failures
+
+
+def _load_binding(name: str) -> None:
+    """CuPy finds the library when its binding is asked for. cuSOLVER and cuSPARSE bring in nvJitLink."""
+    cupy_cublas()
+    getattr(importlib.import_module("cupy").cuda, name)
 
 
 def loaded_cublas() -> list[dict[str, Any]]:
@@ -116,6 +138,13 @@ def problems(
         for name, failure in backend_failures.items()
         if failure
     ]
+    if found.can_run and not backend_failures["cublas"]:
+        listed += [
+            f"{name} cannot be loaded ({failure}), so CuPy's functions that need it fail. To get it: {install}."
+            for name, failure in cupy_libraries().items()
+        ]
+        faults = (stray_accesses(x.gpu, cublas_version(), dtype) for x in found.devices for dtype in _types_of(x.gpu))
+        listed += [f"{fault}. Such products run in a wider type." for fault in dict.fromkeys(faults) if fault]
     listed += _too_new(found, majors, install)
     versions = {library["version"] or "" for library in loaded}
     # Major versions have different file names, and keep apart.
@@ -125,6 +154,10 @@ def problems(
             "Keep one installation, and check LD_LIBRARY_PATH."
         )
     return listed
+
+
+def _types_of(gpu: Gpu) -> list[DType]:
+    return [TRAITS[precision].input_dtype for precision in Precision if not lack(gpu, precision)]
 
 
 def _too_new(found: Inventory, majors: dict[str, int], install: str) -> list[str]:

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from ..backends.blas import FaultError
 from ..backends.bound_plans import BoundPlan
 from ..backends.choice import Backend, first_accepted
 from ..backends.gates import DoubtedError
@@ -14,6 +15,7 @@ from ..backends.trust import require_exact_int8
 from ..caches import KIB, cached, charge
 from ..cuda.finishing import finish
 from ..cuda.views import Addresses, Slot, dense_view
+from ..dtypes import F8
 from ..errors import UnavailableError
 from ..hardware.devices import require_gpu
 from ..planning.check_plans import TOTALS, check_plan, sketch_view
@@ -21,7 +23,7 @@ from ..planning.plan import Plan
 from ..planning.product import Product
 from ..planning.symbolic import ForAnySize
 from ..policies.measurement import ProbeTotals
-from ..precisions import TRAITS, Method, native_precision
+from ..precisions import TRAITS, Method, Precision, native_precision
 from ..specs import Shape
 from ..weights.device_views import EXPONENT_SLOTS, stored_view
 from .executors import Execute, Executor
@@ -136,13 +138,20 @@ class DeviceExecutor(Executor):
         def plan_on(backend: Backend) -> Plan | None:
             if uses_int8 and backend.api and not self.is_capturing():
                 require_exact_int8(self._resources, backend.api)
-            lacks_fp8 = TRAITS[method.precision].is_coarse and backend.api and not backend.api.reads_fp8
-            if lacks_fp8 and self.options.backend == "auto":
-                warn_once(f"{method.precision} gains no time here: it needs nvmath-python, and a kernel in cuBLASLt")
+            if TRAITS[method.precision].is_coarse and backend.api and self.options.backend == "auto":
+                lack = None if backend.api.reads_fp8 else "it needs nvmath-python, and a kernel in cuBLASLt"
+                if lack := lack or self._resources.cublas_fault(F8):
+                    warn_once(f"{method.precision} gains no time here: {lack}")
             return self._planned(DeviceExecutor._product_plan, rows, backend, method, ignores_out)
 
         try:
             return first_accepted(plan_on, method, self.options.backend, self._resources)
+        except FaultError as fault:
+            # TF32 holds every 16-bit value exactly, but not the two parts of a split.
+            is_held = TRAITS[method.precision].accuracy <= TRAITS[Precision.TF32_F32].accuracy
+            wider = Method(Precision.TF32_F32, method.piece) if is_held else Method(Precision.F32_F32, None)
+            warn_once(f"{wider.precision} runs in place of {method.precision}, as {fault}")
+            return self._accepted(wider, rows, ignores_out)
         except UnavailableError as error:
             if not uses_int8:
                 raise
@@ -171,7 +180,9 @@ class DeviceExecutor(Executor):
         return plans(traced, rows)
 
     def _product_plan(self, rows: int, backend: Backend, method: Method, ignores_out: bool) -> Plan | None:
-        product = self._product(rows, ignores_out)._replace(cublas_scales_lines=self.problem.cublas_scales_lines)
+        as_values = self.chooser.request.prepared not in (None, method.precision)
+        product = self._product(rows, ignores_out, as_values)
+        product = product._replace(cublas_scales_lines=self.problem.cublas_scales_lines)
         return backend.plan(product, method, self._resources)
 
     def _check_plan(self, rows: int, careful: bool, round: int) -> Plan:

@@ -44,6 +44,15 @@ def test_the_report_names_a_cuda_that_is_too_new(fake_modules, monkeypatch, card
     assert len(problems) == bool(parts) and all(part in problems[0] for part in parts)
 
 
+def test_the_report_names_a_missing_cusolver(fake_modules, monkeypatch):
+    fakes = modules.cupy_modules()
+    del fakes["cupy"].cuda.cusolver
+    fake_modules({**fakes, "pynvml": modules.nvml_module()})
+    monkeypatch.setattr("precision_select.diagnostics.report.self_test", lambda *_: None)
+    (problem,) = [problem for problem in report()["problems"] if "cannot be loaded" in problem]
+    assert problem.startswith("cuSOLVER cannot be loaded") and 'pip install ".[cu13]"' in problem
+
+
 AFTER_ANOTHER_CUBLAS = """
 import ctypes, sys
 for path in sys.argv[1:]:

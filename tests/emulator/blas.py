@@ -1,6 +1,7 @@
 """An interpreter of cuBLAS's column-major arguments, behind both drivers' bindings."""
 
 import ctypes
+import enum
 import itertools
 from types import SimpleNamespace
 
@@ -101,14 +102,17 @@ class Names:
 class Lt:
     """Descriptors are dictionaries of attributes."""
 
-    MatmulDescAttribute = MatrixLayoutAttribute = MatmulPreferenceAttribute = Names()
-    matmul_heuristic_result_dtype = np.dtype([("alignments", "u8", 4), ("workspace_size", "u8")])
+    MatmulDescAttribute = MatrixLayoutAttribute = MatmulPreferenceAttribute = MatmulAlgoConfigAttribute = Names()
+    MatmulStages = enum.IntEnum("MatmulStages", {"STAGES_64xAUTO": 35, "STAGES_128xAUTO": 36})
+    matmul_heuristic_result_dtype = np.dtype([("alignments", "u8", 4), ("workspace_size", "u8"), ("settings", "i4", 4)])
     cuBLASLtError = type("cuBLASLtError", (Exception,), {})
 
     def __init__(self):
         self.descriptors, self.numbers = {}, itertools.count(1)
         self.refuses = lambda operation: False
         self.searches = 0
+        # The ID, SPLITK_NUM and STAGES_ID of what the heuristic offers, and of what was run last.
+        self.algorithms, self.last_algorithm = [(0, 1, 0)], None
 
     def new(self, **attributes):
         self.descriptors[number := next(self.numbers)] = attributes
@@ -128,7 +132,7 @@ class Lt:
         return 1
 
     def get_version(self):
-        return 130100
+        return classic.getVersion(0)
 
     def matmul_desc_create(self, compute_type, scale_type):
         assert scale_type in {64: (2,), 70: (1, 5), 72: (10,)}.get(compute_type, (0, 4))
@@ -142,16 +146,25 @@ class Lt:
         if "EPILOGUE" in self.descriptors[operation]:  # the bias's alignment is read from its address, now
             assert self.descriptors[operation]["BIAS_POINTER"] % 32 == 16
         promised = [self.descriptors[preference][f"MIN_ALIGNMENT_{name}_BYTES"] for name in "ABCD"]
-        (ctypes.c_uint64 * 4).from_address(result)[:] = promised
-        ctypes.c_int32.from_address(found).value = not self.refuses(
-            {**self.descriptors[operation], **self.descriptors[d]}
-        )
+        offered = [x for x in self.algorithms if x[1] == 1 or self.descriptors[preference]["REDUCTION_SCHEME_MASK"]]
+        offered = [] if self.refuses({**self.descriptors[operation], **self.descriptors[d]}) else offered[:count]
+        choices = np.array([(promised, 0, (*x, 0)) for x in offered], self.matmul_heuristic_result_dtype)
+        ctypes.memmove(result, choices.ctypes.data, choices.nbytes)
+        ctypes.c_int32.from_address(found).value = len(offered)
+
+    def settings_of(self, algo):
+        return tuple((ctypes.c_int32 * 3).from_address(algo + self.matmul_heuristic_result_dtype.fields["settings"][1]))
+
+    def matmul_algo_config_get_attribute(self, algo, name, address, size, written):
+        ctypes.c_int32.from_address(address).value = self.settings_of(algo)[
+            ("ID", "SPLITK_NUM", "STAGES_ID").index(name)
+        ]
 
     def matmul_algo_check(self, handle, operation, a, b, c, d, algo, result):
         ctypes.memmove(result, algo, self.matmul_heuristic_result_dtype.itemsize)
 
     def matmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, algo, *_):
-        operation, found = self.descriptors[operation], []
+        operation, found, self.last_algorithm = self.descriptors[operation], [], self.settings_of(algo)
         pairs = ((a, a_layout), (b, b_layout), (c, c_layout), (d, d_layout))
         for (address, number), promised in zip(pairs, (ctypes.c_uint64 * 4).from_address(algo), strict=True):
             assert address % promised == 0

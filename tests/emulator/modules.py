@@ -50,6 +50,7 @@ def cupy_modules(cards=(H100,)):
     )
     cuda = SimpleNamespace(
         runtime=runtime,
+        **dict.fromkeys(("cusolver", "cusparse", "curand"), SimpleNamespace()),
         driver=kernels.driver,
         Event=events.new,
         Device=memory.Device,
