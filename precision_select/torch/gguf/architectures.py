@@ -50,6 +50,11 @@ def _gemma2(own: Metadata) -> Fields:
 
 
 def _gemma3(own: Metadata) -> Fields:
+    # These are Ollama's names, and its default for the global base.
+    own.respell("rope.global.freq_base", "rope.freq_base")
+    own.respell("rope.local.freq_base", "rope.freq_base_swa")
+    if "rope.local.freq_base" in own:
+        own.setdefault("rope.freq_base", 1e6)
     return {
         **_gemma(own, own.number("attention.sliding_window", None), period=6, layers_of_27b=62),
         "final_logit_softcapping": own.number("final_logit_softcapping", None),
@@ -58,12 +63,15 @@ def _gemma3(own: Metadata) -> Fields:
 
 def _phi3(own: Metadata) -> Fields:
     """llama.cpp leaves out its window, which files often state wrongly."""
+    own.get("attention.sliding_window")
     original = own.number("rope.scaling.original_context_length", own.number("context_length"))
     return {"original_max_position_embeddings": original, "sliding_window": None}
 
 
 def _experts(own: Metadata) -> Fields:
     own.allow_only("expert_weights_scale", 1, 0)
+    own.allow_only("expert_weights_norm", True)
+    own.allow_only("expert_gating_func", 1, 0)  # a softmax, or the default, which is that too
     if (used := own.number("expert_used_count")) > own.number("expert_count"):
         raise own.refusal("expert_used_count", "at most the number of experts")
     return {"num_experts": own.number("expert_count"), "num_experts_per_tok": used}

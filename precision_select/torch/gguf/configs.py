@@ -1,5 +1,6 @@
 """From llama.cpp's metadata to transformers' configuration."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ...weights.gguf.header import Header
@@ -17,6 +18,27 @@ _ENDINGS = frozenset(
         *("<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"),
     )
 )
+# These do not reach the text model's arithmetic, or say only what the tensors' shapes do.
+_HARMLESS = (
+    *("vocab_size", "tensor_data_layout", "pooling_type", "attention.layer_norm_epsilon", "expert_used_count"),
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length", "vision.*", "mm.*", "classifier.*"),
+)
+# Keys of other architectures, with the values at which they do nothing. llama.cpp reads 0 as not set.
+_NEUTRAL = {
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.scale"), (0,)),
+    **dict.fromkeys(("attention.sliding_window", "attn_logit_softcapping", "final_logit_softcapping"), (0,)),
+    **dict.fromkeys(("use_parallel_residual", "expert_shared_count", "nextn_predict_layers"), (0,)),
+    **dict.fromkeys(("logit_scale", "embedding_scale", "residual_scale", "rope.freq_scale"), (0, 1)),
+    **dict.fromkeys(("expert_weights_scale", "expert_group_count", "expert_group_used_count"), (0, 1)),
+}
+
+
+def refuse_unknown_keys(own: Metadata) -> None:
+    """Call it once all that we follow has been read."""
+    for key in own.unasked():
+        is_whole_window = key == "attention.sliding_window" and own.number(key, 0) >= own.number("context_length")
+        if not (is_whole_window or own[key] in _NEUTRAL.get(key, ()) or any(fnmatchcase(key, x) for x in _HARMLESS)):
+            raise own.refusal(key, "absent, as it could change the results and we do not follow it")
 
 
 def configuration_fields(transformers: Any, architecture: Architecture, own: Metadata) -> Fields:

@@ -17,7 +17,7 @@ from ...runtime.recording.recorders import is_recorded
 from ...weights.routing import routed_product
 from ...weights.weight import Weight
 from ..calls import weight_of
-from .layers import HeldWeight, WeightLayer
+from .layers import HeldWeight, KeepsBits, WeightLayer
 
 # A GeForce reads about this many values in the time that the host needs for one expert's product.
 _VALUES_PER_CALL = 2**26
@@ -41,13 +41,12 @@ class Mixture(torch.nn.Module):  # type: ignore[misc]
         return (results * logits.softmax(-1)[..., None]).sum(1).to(x.dtype).view(hidden_states.shape)
 
 
-class ExpertLinear(WeightLayer):
+class ExpertLinear(WeightLayer, KeepsBits):
     """It takes x of (tokens, k) and the experts of each token, (tokens, choices), and gives (tokens, choices, n)."""
 
     def __init__(self, stack: Weight, op: str) -> None:
         super().__init__(HeldWeight(Weight(*stack._parts()._replace(factors=()))))
         self.op, factors = op, torch.tensor(stack._factors, dtype=torch.float32, device="cpu")
-        # As integers, so that `.to()` does not round them.
         bits = factors.expand(stack.shape[0]).clone().view(torch.int32).clone() if stack._factors else None
         self.register_buffer("factor_bits", bits, persistent=False)
 

@@ -87,6 +87,16 @@ class HeldWeight(MovableModule):
         return f"{self.shape}, offloaded" if self.data.is_meta else repr(self.weight)
 
 
+class KeepsBits(MovableModule):
+    """Its own buffers hold the bits of float32 values as integers. They follow the model's device, not its type."""
+
+    def move(self, convert: Callable[[Any], Any]) -> None:
+        for child in self.children():
+            child.move(convert)
+        for name, bits in self.named_buffers(recurse=False):
+            setattr(self, name, bits.to(convert(bits).device))
+
+
 class WeightLayer(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, held: HeldWeight) -> None:
         torch.nn.Module.__init__(self)  # and not `nn.Linear`'s, which would make a dense weight

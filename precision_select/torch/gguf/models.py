@@ -19,7 +19,7 @@ from ...weights.gguf.scales import with_scales_applied
 from ...weights.gguf.shards import Entries, read_model
 from ...weights.places import parse_device
 from .architectures import Architecture, architecture_of, head_size
-from .configs import configuration_fields, special_tokens
+from .configs import configuration_fields, refuse_unknown_keys, special_tokens
 from .experts import ExpertLinear, Mixture
 from .layers import HeldWeight, WeightEmbedding, WeightLinear
 from .rotary import rotary_embedding
@@ -55,6 +55,7 @@ def _model(header: Header, entries: Entries) -> Any:
     vocabulary, fields = tensors.entry(_EMBEDDING).shape[0], configuration_fields(transformers, architecture, own)
     fields.update(special_tokens(header, vocabulary), vocab_size=vocabulary, tie_word_embeddings=_HEAD not in tensors)
     rotary, rope_parameters = rotary_embedding(architecture, own, tensors)
+    refuse_unknown_keys(own)
     try:
         config = transformers.AutoConfig.for_model(architecture.model_type, **fields)
         with torch.device("meta"):
@@ -160,6 +161,8 @@ def _inputs_across_the_switch(model: Any, input_ids: Any, inputs_embeds: Any = N
 
 def _restore_frequencies(module: Any, _: object) -> None:
     """The hook of an earlier release's rotary embedding."""
+    if module.inv_freq_bits.dtype is not torch.int32:
+        raise UnavailableError("type() has spoiled this saved model's positions; load it again, and use to() instead")
     module.inv_freq = module.inv_freq_bits.view(torch.float32).clone()  # torch.save refuses views of another type
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .architectures import Architecture, Fields, head_size
+from .layers import KeepsBits
 from .metadata import Metadata
 from .tensor_table import TensorTable
 
@@ -17,7 +18,7 @@ _FOLLOWED = (
 )
 
 
-class Rotary(torch.nn.Module):  # type: ignore[misc]
+class Rotary(KeepsBits):
     """In place of transformers' own, which has no partial YaRN and lets `.to()` round its frequencies."""
 
     bits: Any
@@ -85,9 +86,8 @@ def _parameters(architecture: Architecture, own: Metadata) -> Fields:
     )
     if kind not in kinds:
         raise own.refusal(f"{_SCALING}type", "none, linear or yarn")
-    for key in own:
-        if key.startswith(_SCALING) and key.removeprefix(_SCALING) not in _FOLLOWED:
-            raise own.refusal(key, "absent, as we do not know what it does")
+    for name in _FOLLOWED:  # some have no effect under this kind of scaling
+        own.get(_SCALING + name)
     plain = {"rope_type": "default", "rope_theta": own.number("rope.freq_base", _DEFAULT_BASE)}
     factor = own.number(f"{_SCALING}factor", own.number("rope.scale_linear", None))
     if kind not in ("linear", "yarn") or factor is None:

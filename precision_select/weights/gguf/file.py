@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,13 @@ from typing import Any
 from ...arrays.base import NUMPY, Library
 from ...arrays.cupy_arrays import cupy_library
 from ...errors import BadTypeError, MissingNameError, must_be
-from ...text import printable
 from ..encoding import Encoding
 from ..host_blocks import dequantize_on_host
 from ..places import parse_device
 from ..storing import Stored, expanded, from_host
 from ..weight import Weight
 from .header import PartlyReadableMapping, Unreadable, readable
-from .scales import scale_names, with_scales_applied
+from .scales import with_scales_applied
 from .shards import read_model
 from .tensors import TensorEntry
 
@@ -75,21 +73,14 @@ def parse_path(path: object) -> str:
     return os.fsdecode(path)
 
 
-def load_gguf(path: str | os.PathLike[str], device: Any = None, *, apply_scales: bool | None = None) -> GgufWeights:
+def load_gguf(path: str | os.PathLike[str], device: Any = None, *, apply_scales: bool | None = True) -> GgufWeights:
     """Map a GGUF file: name -> `Weight` (1-D tensors: arrays), with its key-value pairs in `.metadata`.
 
     For a model in shards, `path` is any of them.
     `device` is "cpu", a GPU's index or "cuda:N". By default it is the current GPU, or the host without one.
-    `apply_scales` says whether a weight includes the factor in a tensor `NAME.scale` beside it. By default it does
-    not, and a file that has such factors gives a warning.
+    A weight includes the factor in a tensor `NAME.scale` beside it, and that tensor is then left out. With
+    `apply_scales=False` both stay as they are stored.
     """
     if apply_scales not in (None, True, False):
         raise BadTypeError(must_be("apply_scales", "True or False", apply_scales))
-    weights = GgufWeights(parse_path(path), parse_device(device), bool(apply_scales))
-    if apply_scales is None and (scales := list(scale_names(weights._entries).values())):
-        message = (
-            f"{weights._path}: {len(scales)} of its weights lack a factor that is kept in a tensor such as "
-            f"{scales[0]!r}; pass apply_scales=True to include it, or apply_scales=False if you apply it yourself"
-        )
-        warnings.warn(printable(message), stacklevel=2)
-    return weights
+    return GgufWeights(parse_path(path), parse_device(device), apply_scales is None or bool(apply_scales))

@@ -8,7 +8,7 @@ from .shards import Entries
 from .tensors import TensorEntry
 
 
-def scale_names(entries: Entries) -> dict[str, str]:
+def _scale_names(entries: Entries) -> dict[str, str]:
     """For each such weight, the name of that tensor."""
     found = {}
     for name, entry in entries.items():
@@ -23,7 +23,7 @@ def scale_names(entries: Entries) -> dict[str, str]:
 
 def with_scales_applied(entries: Entries, path: str) -> Entries:
     """The scales themselves are left out, so that nobody applies them again."""
-    scales, applied = scale_names(entries), dict(entries)
+    scales, applied = _scale_names(entries), dict(entries)
     for name, scale in scales.items():
         entry = entries[name]
         assert isinstance(entry, TensorEntry)

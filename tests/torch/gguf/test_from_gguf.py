@@ -138,6 +138,33 @@ def test_the_perplexity_is_llama_cpps(tmp_path, name):
     assert ours == pytest.approx(theirs, rel=2e-3 if "27B" in name else 1e-4)
 
 
+def test_ollamas_names_for_the_bases_of_gemma_3(saved):
+    bases = {"full_attention": 5e5, "sliding_attention": 300.0}
+    rope = {kind: {"rope_type": "default", "rope_theta": base} for kind, base in bases.items()}
+    settings = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8, "num_hidden_layers": 6}
+    theirs = original("gemma3_text", rope_parameters=rope, **settings)
+    keys = {"gemma3.rope.freq_base": None, "gemma3.rope.global.freq_base": 5e5, "gemma3.rope.local.freq_base": 300.0}
+    assert logits_miss(from_gguf(saved(theirs, keys)), theirs) < 1e-4
+    with pytest.raises(ValueError, match=r"global.freq_base must be 10000.0, as gemma3.rope.freq_base is"):
+        from_gguf(saved(theirs, {**keys, "gemma3.rope.freq_base": 1e4}))
+
+
+def test_keys_that_change_nothing_are_no_obstacle(saved):
+    keys = {"attention.sliding_window": 512, "logit_scale": 1.0, "attention.clamp_kqv": 0.0, "vision.patch_size": 14}
+    theirs = original()
+    assert logits_miss(from_gguf(saved(theirs, {f"llama.{key}": x for key, x in keys.items()})), theirs) < 1e-4
+
+
+@both_devices
+def test_type_leaves_the_positions_and_the_experts_scales_alone(saved, device):
+    scales = {"blk.0.ffn_down_exps.scale": np.float32([0.3, 1.1, 2.7, 0.9])}
+    ours = from_gguf(saved(original("mixtral", num_local_experts=4), tensors=scales), device)
+    before = ours(IDS.to(device)).logits
+    assert torch.equal(ours.type(torch.float32)(IDS.to(device)).logits, before)
+    assert ours.type(torch.bfloat16)(IDS.to(device)).logits.dtype is torch.bfloat16
+    assert ours.model.rotary_emb.inv_freq[0] == 1
+
+
 def test_a_fused_qkv_stays_quantized(saved):
     theirs = original(attention_bias=True)
     parts, changes = dict(model_tensors(theirs, in_q8_0)), {}
@@ -284,6 +311,11 @@ def test_the_example_chats(saved, device, monkeypatch, capsys):
         ({"llama.rope.dimension_count": 8}, {}, "rope.dimension_count must be 16"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "must be none, linear or yarn"),
         ({"llama.rope.scaling.alpha": 2.0}, {}, "scaling.alpha must be absent"),
+        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale must be absent"),
+        ({"llama.final_logit_softcapping": 30.0}, {}, "llama.final_logit_softcapping must be absent"),
+        ({"llama.attention.sliding_window": 8}, {}, "llama.attention.sliding_window must be absent"),
+        ({"llama.rope.global.freq_base": 1e6}, {}, "llama.rope.global.freq_base must be absent"),
+        ({"llama.not_yet_invented": [1, 2]}, {}, "llama.not_yet_invented must be absent"),
         ({"llama.feed_forward_length": 32}, {}, r"'blk.0.ffn_gate.weight' has the shape \(96, 64\), but .*\(32, 64\)"),
         ({}, {"blk.1.ffn_up.weight": None}, "no tensor 'blk.1.ffn_up.weight'"),
         ({}, {"blk.0.attn_q_norm.weight": np.ones(16, "f")}, "no place for its tensor 'blk.0.attn_q_norm.weight'"),

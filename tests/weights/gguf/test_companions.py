@@ -92,15 +92,14 @@ def scaled_file(path, format="nvfp4", scale="blk.0.ffn_up.scale"):
 
 
 @pytest.mark.parametrize("scale", ["blk.0.ffn_up.scale", f"{UP}.scale"])
-def test_a_scale_is_left_to_the_program_with_one_warning(tmp_path, scale):
+@pytest.mark.filterwarnings("error")
+def test_a_scale_is_applied_unless_the_program_says_not_to(tmp_path, scale):
     path, unscaled = scaled_file(tmp_path / "m.gguf", scale=scale)
-    with pytest.warns(UserWarning, match=f"2 of its weights .*'{scale}'.*apply_scales=True") as warned:
-        weights = ps.load_gguf(path, device="cpu")
-        np.testing.assert_array_equal(weights[UP].dequantize(), unscaled)
-        assert weights[EXPERTS].shape and weights[scale] == np.float32(3e-4) and pickle.loads(pickle.dumps(weights))
-    assert len(warned) == 1 and warned[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        np.testing.assert_array_equal(ps.load_gguf(path, "cpu", apply_scales=False)[UP].dequantize(), unscaled)
+    weights = ps.load_gguf(path, device="cpu")
+    assert error(weights[UP].dequantize(), 3e-4 * unscaled) < 1e-7 and scale not in weights
+    weights = pickle.loads(pickle.dumps(ps.load_gguf(path, "cpu", apply_scales=False)))
+    np.testing.assert_array_equal(weights[UP].dequantize(), unscaled)
+    assert weights[scale] == np.float32(3e-4)
     with pytest.raises(TypeError, match="apply_scales must be True or False; got 'no'"):
         ps.load_gguf(path, "cpu", apply_scales="no")
 
@@ -110,7 +109,7 @@ def test_a_scale_is_left_to_the_program_with_one_warning(tmp_path, scale):
 @pytest.mark.parametrize("format", ["nvfp4", None])
 def test_an_applied_scale_reaches_every_use(place, tmp_path, format):
     path, unscaled = scaled_file(tmp_path / "m.gguf", format)
-    weights, values = pickle.loads(pickle.dumps(load(place, path, apply_scales=True))), unscaled * np.float32(3e-4)
+    weights, values = pickle.loads(pickle.dumps(load(place, path))), unscaled * np.float32(3e-4)
     weight, bias = weights[UP], (normal(24) * np.abs(values).mean()).astype("f")
     assert list(weights) == [UP, EXPERTS, "router.weight", "router.scale"]
     assert weight.nbytes == load(place, path, apply_scales=False)[UP].nbytes
@@ -131,7 +130,7 @@ def test_an_applied_scale_reaches_every_use(place, tmp_path, format):
 
 def test_a_scale_that_is_not_understood_is_not_passed_over(tmp_path):
     tensors = [("w.weight", (random_blocks("nvfp4", 4, 64), "nvfp4")), ("w.scale", normal(7))]
-    weights = ps.load_gguf(write_gguf(tmp_path / "m.gguf", "llama", {}, tensors), "cpu", apply_scales=True)
+    weights = ps.load_gguf(write_gguf(tmp_path / "m.gguf", "llama", {}, tensors), "cpu")
     with pytest.raises(ValueError, match=r"'w\.scale' must hold one number, or one for each expert"):
         weights["w.weight"]
 
