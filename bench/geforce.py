@@ -27,7 +27,7 @@ def first_run(run: Callable[[], Any]) -> tuple[Any, set[str]]:
     """Its result, and the layers that accumulate in FP16. The log names them; a recording would change the graph."""
     logger = logging.getLogger("precision_select")
     caches.clear()
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.DEBUG)
     with mock.patch.object(logger, "info") as log:
         result = run()
     logger.setLevel(logging.NOTSET)

@@ -11,7 +11,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from logging import INFO
+from logging import DEBUG
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -118,7 +118,7 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
     origin_of = catcher.origin
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
-        is_watched = True if recorders or observers else is_logged(INFO)
+        is_watched = True if recorders or observers else is_logged(DEBUG)
         if is_negligible and not is_watched and is_silent_now() and is_negligible(arguments):
             return original(*arguments, **keywords)
         if (of_arguments := key_of(arguments, keywords)) is INTEGERS or not (block := current_block()):
@@ -184,7 +184,7 @@ class _Known:
     def run_watched(self, verdict: PassedOn, operation: Operation, catcher: Catcher, run: Any) -> Any:
         """Tell the log and the recordings. `run` is the original, as a `partial` with the call's arguments."""
         op, decided, prints = verdict.op or self.caller.op, verdict.decided, self.caller.options.prints
-        if decided and decided.decision and (prints or observers or is_logged(INFO)):
+        if decided and decided.decision and (prints or observers or is_logged(DEBUG)):
             observe(op, decided.decision, None, prints)
         if not (recorders and operation.is_recorded):
             return run()

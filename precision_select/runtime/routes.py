@@ -1,7 +1,7 @@
 """A route: all that is remembered of a call, so that repeating it takes only a look-up and its launches."""
 
 import functools
-from logging import INFO
+from logging import DEBUG
 from typing import Any
 
 from ..cuda.views import Addresses
@@ -49,7 +49,7 @@ class Route:
     def run(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         if recorders:
             return self._run_recorded(operands, addresses, op)
-        if self.prints or observers or is_logged(INFO):
+        if self.prints or observers or is_logged(DEBUG):
             observe(op, self.decision, self, self.prints)
         return self.execute(operands, addresses)
 

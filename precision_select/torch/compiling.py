@@ -38,7 +38,7 @@ def contract(form: str, arguments: tuple[Any, ...], out: Any, keywords: Keywords
 
 def _plain(keywords: Keywords, out: Any) -> tuple[Any, ...]:
     """The keywords as a node can hold them, which is only as tuples, numbers and text."""
-    op, require, tolerance, precision, gpu, out_dtype, check = keywords[:7]
+    op, require, tolerance, precision, gpu, out_dtype, check, *_ = keywords  # older tracers cannot slice it
     if out_dtype is None and out is not None:
         out_dtype = out.dtype
     dtype = None if out_dtype is None else _name_of(out_dtype)

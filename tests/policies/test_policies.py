@@ -232,7 +232,7 @@ def test_values_are_frozen_and_picklable():
 def test_each_distinct_decision_is_logged_once(monkeypatch, caplog, capsys):
     select(op="up\x1b[2J")
     monkeypatch.setenv("PRECISION_SELECT_LOG", "1")
-    with caplog.at_level(logging.INFO, "precision_select"):
+    with caplog.at_level(logging.DEBUG, "precision_select"):
         for shape in (LARGE, LARGE, (8192, 8192, 16384), TINY):
             select(shape, op="up\x1b[2J")
     printed = capsys.readouterr().err.splitlines()

@@ -44,9 +44,11 @@ from ..support import (
 def test_a_logger_switched_on_later_sees_the_decision(place, caplog):
     a = place.put(normal(4, 4))
     calls = [lambda: ps.matmul(a, a, op="first"), lambda: ps.select(a, a, op="second")]
-    for call in calls:
-        call()
-    with caplog.at_level(logging.INFO, "precision_select"):
+    with caplog.at_level(logging.INFO):  # as after `logging.basicConfig(level=logging.INFO)`
+        for call in calls:
+            call()
+    assert not caplog.messages
+    with caplog.at_level(logging.DEBUG, "precision_select"):
         for call in calls * 2:
             call()
     assert [message.split()[0] for message in caplog.messages] == ["first", "second"]

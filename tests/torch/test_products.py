@@ -73,7 +73,7 @@ def test_backward_runs_under_the_overrides_of_forward(device, caplog, rules, key
     x, w = (torch.randn(64, 256, device=device, requires_grad=True) for _ in range(2))
     with ps.override(rules):
         y = ps.linear(x, w, op="mlp.up.weight", **keywords)
-    with ps.override("f64"), caplog.at_level(logging.INFO, "precision_select"):
+    with ps.override("f64"), caplog.at_level(logging.DEBUG, "precision_select"):
         y.backward(upstream := torch.randn_like(y))
     assert {(m.split()[0], m.partition(": ")[2].split()[0]) for m in caplog.messages} == {("mlp.up.gradient", expected)}
     assert limit(expected) / 200 < miss(x.grad, upstream.double() @ w.double()) < limit(expected)
@@ -285,7 +285,7 @@ def test_freed_storage_is_refused(device):
 def test_patterns_match_the_paths_of_a_converted_model(device, monkeypatch, caplog):
     rules = "f16,*.down_proj=f32"
     monkeypatch.setenv("PRECISION_SELECT", rules)
-    with ps.override(rules if device == "cpu" else None), caplog.at_level(logging.INFO, "precision_select"):
+    with ps.override(rules if device == "cpu" else None), caplog.at_level(logging.DEBUG, "precision_select"):
         convert(Model().to(device))(torch.arange(4, device=device))
     chosen = {message.split()[0]: message.partition(": ")[2].split()[0] for message in caplog.messages}
     assert chosen == {"mlp.up_proj": "f16_f16", "mlp.down_proj": "f32_f32", "lm_head": "bf16_f32"}

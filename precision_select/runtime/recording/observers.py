@@ -40,7 +40,7 @@ def observe(op: Op, decision: Decision, route: Any, prints: bool) -> None:
     for observer in tuple(observers):
         observer(Observation(op, decision, route.plan if route else None))
     card = decision.gpu.name if decision.gpu else None
-    if is_logged(logging.INFO):
+    if is_logged(logging.DEBUG):
         announce_once(_log, op, card, decision.reason, decision.source)
     if prints:
         announce_once(_print, op, card, decision.reason, decision.source)
@@ -52,7 +52,7 @@ def announce_once(say: Callable[[str], None], op: Op, card: str | None, reason: 
 
 
 def _log(line: str) -> None:
-    _logger.info("%s", line)
+    _logger.debug("%s", line)
 
 
 def _print(line: str) -> None:

@@ -112,7 +112,7 @@ def test_a_recording_sees_it_and_a_log_does_not_stop_it(device, how, products, c
     model, x = torch.nn.Sequential(Layer(device)), torch.randn(16, 40, device=device, requires_grad=True)
     run = torch.compile(model, fullgraph=True, backend="aot_eager") if how == "compiled" else model
     with ps.accelerate(model), ps.override("bf16"):
-        with caplog.at_level(logging.INFO, "precision_select"):
+        with caplog.at_level(logging.DEBUG, "precision_select"):
             found, upstream = with_gradients(run, x)
         with ps.record() as recording:
             recorded, _ = with_gradients(run, x, upstream)
