@@ -21,20 +21,12 @@ _RUN = "_PRECISION_SELECT_RUN"  # startup/sitecustomize.py reads it
 _held = contextlib.ExitStack()
 
 
-def accelerate_process(gpu: Gpu | None = None, fast: bool = False, is_run: bool = False) -> contextlib.ExitStack:
-    """Enter a block in every thread and worker. It lasts until the result is closed.
-
-    With `is_run` it also names products by their modules, and holds in every Python process that is started.
-    """
+def _accelerate_process() -> None:
+    """Enter a block in every thread and worker."""
     with contextlib.ExitStack() as stack:
-        if gpu:
-            override(gpu=gpu).enter_everywhere(stack)
-        Block(None, fast, finds_modules=is_run).enter_everywhere(stack)
-        if is_run:
-            _carry_to_processes(gpu, fast, stack)
-        else:
-            Installation({_SPAWN: _carry_to_workers}).hold(stack)
-        return stack.pop_all()
+        Block(None, fast=False).enter_everywhere(stack)
+        Installation({_SPAWN: _carry_to_workers}).hold(stack)
+        _held.enter_context(stack.pop_all())
 
 
 def lack_of_gpu() -> str | None:
@@ -52,35 +44,26 @@ def say_if_no_gpu() -> None:
 
 def load_ipython_extension(shell: Any) -> None:
     say_if_no_gpu()
-    _held.enter_context(accelerate_process())
+    _accelerate_process()
 
 
 def unload_ipython_extension(shell: Any) -> None:
     _held.close()
 
 
-def _carry_to_processes(gpu: Gpu | None, fast: bool, held: contextlib.ExitStack) -> None:
-    """Python imports `sitecustomize` as it starts, and ours comes first on the path."""
-    folder, path = Path(__file__).with_name("startup"), os.environ.get("PYTHONPATH")
-    card = gpu and dataclasses.astuple(gpu)
-    is_first = path is not None and path.partition(os.pathsep)[0] == str(folder)
-    variables = {
-        "PYTHONPATH": path if path and is_first else os.pathsep.join(filter(None, (str(folder), path))),
-        _RUN: json.dumps({"gpu": card, "fast": fast, "prefix": sys.prefix}),
-    }
-    for name, value in variables.items():
-        held.callback(_restore_variable, name, os.environ.get(name))
-        os.environ[name] = value
+def variables_of_run(gpu: Gpu | None, fast: bool) -> dict[str, str]:
+    """With these, a Python process joins the run: it imports `sitecustomize`, and ours comes first on the path."""
+    path = filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")))
+    terms = {"gpu": gpu and dataclasses.astuple(gpu), "fast": fast, "prefix": sys.prefix}
+    return {"PYTHONPATH": os.pathsep.join(path), _RUN: json.dumps(terms)}
 
 
-def _restore_variable(name: str, value: str | None) -> None:
-    os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-
-
-def join_run(terms: dict[str, Any]) -> None:
-    """For startup/sitecustomize.py, with what the variable holds."""
-    gpu = terms["gpu"] and gpu_of(terms["gpu"])
-    _held.enter_context(accelerate_process(gpu, terms["fast"], is_run=True))
+def join_run(text: str) -> None:
+    """For startup/sitecustomize.py, with what the variable holds. The block also names products by their modules."""
+    terms = json.loads(text)
+    if terms["gpu"]:
+        override(gpu=gpu_of(terms["gpu"])).enter_everywhere(_held)
+    Block(None, terms["fast"], finds_modules=True).enter_everywhere(_held)
 
 
 def _carry_to_workers(patches: Patches) -> None:
@@ -92,8 +75,4 @@ def _carry_to_workers(patches: Patches) -> None:
 
 class _BlockInWorker:
     def __reduce__(self) -> Any:
-        return _join, ()
-
-
-def _join() -> None:
-    _held.enter_context(accelerate_process())
+        return _accelerate_process, ()

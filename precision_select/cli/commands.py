@@ -28,7 +28,7 @@ from ..version import __version__
 from . import plot, rendering
 from .npy_files import load_npy
 from .rendering import show
-from .running import prepare_run, split_off_program
+from .running import run, split_off_program
 
 Output: TypeAlias = tuple[dict[str, Any], Callable[[dict[str, Any]], Iterable[str]]]
 
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _trial(options, program)
         if options.run is not None:
             return _show(options)
-        run = prepare_run(options, program, is_whole_process=arguments is None)
+        return run(options, program, is_whole_process=arguments is None)
     except BrokenPipeError:  # as with `| head`; the exit would try to flush again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
@@ -55,8 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (PrecisionSelectError, MemoryError) as error:
         tell(str(error) or "out of memory")
         return 2
-    run()
-    return 0
 
 
 def _show(options: argparse.Namespace) -> int:

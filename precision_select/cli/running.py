@@ -1,16 +1,16 @@
 """`precision-select run`."""
 
 import argparse
-import atexit
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ..accelerating.processes import accelerate_process, say_if_no_gpu
+from ..accelerating.processes import say_if_no_gpu, variables_of_run
 from ..diagnostics.record import Recording
 from ..errors import BadValueError, must_be
 from ..files import write_atomically
@@ -18,9 +18,9 @@ from ..hardware.catalogue import parse_gpu
 from ..hardware.gpu import Gpu
 from ..runtime.settings.snapshots import parse_settings, snapshot, variables_in
 from ..text import tell
-from .sampling import sample_if_asked
-from .scripts import as_main
+from .tracebacks import hide_our_frames
 
+_MAIN = "_PRECISION_SELECT_MAIN"  # startup/sitecustomize.py reads it
 _WITH_VALUES = ("--json", "--gpu", "--scheduler", "--tolerance")
 
 
@@ -39,28 +39,43 @@ def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
     return arguments, []
 
 
-def prepare_run(options: argparse.Namespace, program: list[str], is_whole_process: bool) -> Callable[[], None]:
-    """All that can be wrong with the command is raised here, before the program starts."""
+def run(options: argparse.Namespace, program: list[str], is_whole_process: bool) -> int:
+    """The program gets a fresh interpreter, as this one has loaded NumPy, which reads its variables only once."""
     (target, is_module, arguments), gpu, file = checked_command(options, program, "run")
+    say_if_no_gpu()
     prints = options.report or (options.measure and not file)
+    recording = {"measures": options.measure, "prints": prints, "file": file and str(file)} if prints or file else {}
+    environment = {**os.environ, **variables_of_run(gpu, options.fast), _MAIN: json.dumps(recording)}
+    if (rules := variables_in(snapshot()).get("PRECISION_SELECT", "")).startswith("@"):
+        environment["PRECISION_SELECT"] = rules  # the path is absolute now, so it is found from any folder
+    before = ["-m"] if is_module else ["--"] * target.startswith("-")
+    command = [sys.executable, *_interpreter_options(), *before, target, *arguments]
+    if is_whole_process and os.name == "posix":
+        os.execve(sys.executable, command, environment)
+    with subprocess.Popen(command, env=environment) as child:
+        while child.returncode is None:
+            with contextlib.suppress(KeyboardInterrupt):  # the program gets Ctrl-C too, and decides
+                child.wait()
+    return child.returncode
 
-    def run() -> None:
-        say_if_no_gpu()
-        if (rules := variables_in(snapshot()).get("PRECISION_SELECT", "")).startswith("@"):
-            os.environ["PRECISION_SELECT"] = rules  # the path is absolute now, so workers find it from any folder
-        with contextlib.ExitStack() as stack:
-            start = as_main(target, is_module, arguments, stack)
-            stack.enter_context(accelerate_process(gpu, options.fast, is_run=True))
-            if prints or file:
-                recording = Recording(options.measure)
-                stack.callback(_hand_over, recording, prints, file, os.getpid())
-                stack.enter_context(recording)
-            sample_if_asked(stack)
-            if is_whole_process:  # the program's threads and exit handlers are still to run
-                atexit.register(stack.pop_all().close)
-            start()
 
-    return run
+def _interpreter_options() -> list[str]:
+    """This interpreter's, but for those under which the program could not join the run."""
+    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    options += ["-s", "-P"] * sys.flags.isolated + ["-u"] * getattr(sys.stdout, "write_through", False)
+    return [option for option in options if option not in ("-I", "-E", "-S")]
+
+
+def watch_program(text: str, started: float) -> Callable[[], None]:
+    """For startup/sitecustomize.py, in the program's own process. Calling the result hands over any recording."""
+    hide_our_frames()
+    if not (wanted := json.loads(text)):
+        return lambda: None
+    recording, stack = Recording(wanted["measures"]), contextlib.ExitStack()
+    stack.callback(_hand_over, recording, wanted["prints"], wanted["file"] and Path(wanted["file"]))
+    stack.enter_context(recording)
+    recording._opened_at = started  # its share of the time counts from the program's start
+    return stack.close
 
 
 def checked_command(
@@ -100,9 +115,7 @@ def _writable(name: str) -> Path:
     return path.resolve()
 
 
-def _hand_over(recording: Recording, prints: bool, file: Path | None, process: int) -> None:
-    if os.getpid() != process:  # a forked child
-        return
+def _hand_over(recording: Recording, prints: bool, file: Path | None) -> None:
     if prints and sys.stderr is not None and not sys.stderr.closed:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # the program's own output comes first
             sys.stdout.flush()

@@ -1,8 +1,9 @@
 """Timing GPU work with events."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from typing import TypeVar
+
+import numpy as np
 
 Name = TypeVar("Name")
 
@@ -38,4 +39,4 @@ def interleaved_us(
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             times[name].append(timer(contestants[name], calls[name]))
         after_round()
-    return {name: statistics.median(found) for name, found in times.items()}
+    return {name: float(np.median(found)) for name, found in times.items()}

@@ -59,7 +59,9 @@ def readings(op: Op) -> list[Op]:
 def _as_imported(site: str) -> list[Site]:
     """A script's sites also have the names that they would in a module, so one policy serves both."""
     module, _, place = site.partition(".")
-    script = getattr(sys.modules.get("__main__"), "__file__", None) if module == "__main__" else None
+    main = sys.modules.get("__main__") if module == "__main__" else None
+    # Python deletes `__file__` when the script's last line has run, before its threads and exit handlers end.
+    script = getattr(main, "__file__", None) or getattr(getattr(main, "__loader__", None), "path", None)
     return [Site(".".join([*PurePath(script).with_suffix("").parts, place]))] if script else []
 
 

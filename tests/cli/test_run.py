@@ -21,7 +21,7 @@ import __main__
 class Own: ...
 print(sys.argv, sys.path, vars(__main__) is globals(), sorted(globals()), type(__builtins__), type(__loader__).__name__)
 print(__name__, __file__, __package__, __cached__, __spec__ and __spec__.name)
-print({"cupy", "torch"} & set(sys.modules))
+print({"cupy", "torch", "numpy"} & set(sys.modules))
 atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))), sys.argv))
 threading.Thread(target=lambda: (time.sleep(0.1), print(sys.modules["__main__"].Own))).start()
 """
@@ -197,12 +197,50 @@ def test_a_hidden_gpu_is_none(emulate, tmp_path, monkeypatch, capsys):
         assert main(["run", str(script)]) == 0 and ("no GPU" in capsys.readouterr().err) is is_told
 
 
-def test_called_as_a_function_it_leaves_the_process_as_it_was(tmp_path, capsys):
+def test_called_as_a_function_it_leaves_the_process_as_it_was(tmp_path, capfd):
     (tmp_path / "script.py").write_text("print('started')")
-    before = sys.argv[:], sys.path[:], sys.meta_path[:], sys.modules["__main__"]
+    before = sys.argv[:], sys.path[:], sys.meta_path[:], dict(os.environ)
     assert main(["run", "--report", str(tmp_path / "script.py")]) == 0
-    assert (sys.argv, sys.path, sys.meta_path, sys.modules["__main__"]) == before
-    assert (printed := capsys.readouterr()).out == "started\n" and printed.err.endswith("No product was recorded.\n")
+    assert (sys.argv, sys.path, sys.meta_path, os.environ) == before
+    assert (printed := capfd.readouterr()).out == "started\n" and printed.err.endswith("No product was recorded.\n")
+
+
+def test_a_script_can_set_numpys_threads(python):
+    pytest.importorskip("threadpoolctl")
+    code = """
+        import os
+        os.environ["OMP_NUM_THREADS"] = "1"
+        import numpy, precision_select, threadpoolctl
+        print({pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
+        """
+    python.write("script.py", code)
+    assert python(*RUN, "script.py", OMP_NUM_THREADS="2").stdout == "{1}\n"
+
+
+def test_the_interpreters_options_are_kept(python):
+    python.write("script.py", "import sys; print(__debug__, sys.warnoptions, sys._xoptions, sys.stdout.write_through)")
+    options = "-O", "-u", "-Wignore", "-Xutf8"
+    assert python(*options, *RUN, "script.py").stdout == python(*options, "script.py").stdout != ""
+
+
+STARTS_A_CHILD = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, 'child/child.py']))"
+
+
+def test_a_child_may_clear_its_environment(python):
+    pytest.importorskip("torch")
+    python.write("script.py", STARTS_A_CHILD)
+    python.write("child/child.py", "import os; os.environ.clear(); import torch; print(type(torch.mm).__name__)")
+    assert (done := python(*RUN, "script.py")).stdout == "Replacement\n", done.stderr
+
+
+@pytest.mark.parametrize("first", ["torch", "precision_select"])
+def test_a_child_with_another_release_runs_as_it_would(python, first):
+    python.write("script.py", STARTS_A_CHILD)
+    python.write("child/child.py", f"import {first}, torch, precision_select; print(precision_select.__version__)")
+    python.write("child/torch.py", "")
+    python.write("child/precision_select/__init__.py", "__version__ = 'another'")
+    done = python(*RUN, "script.py")
+    assert (done.returncode, done.stdout) == (0, "another\n") and done.stderr.endswith("is another release\n")
 
 
 def test_load_ext():

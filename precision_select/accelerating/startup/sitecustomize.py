@@ -1,38 +1,114 @@
-"""`precision-select run` puts this folder on PYTHONPATH, so each Python process that the program starts runs this file.
+"""`precision-select run` puts this folder on PYTHONPATH, so the program and each Python that it starts run this file.
 
-It may be another Python, without our package, and most never use a GPU. So nothing of ours is imported before the
-process imports CuPy or PyTorch, and the process is otherwise left as it would have been.
+Nothing of ours is imported before the process imports CuPy, PyTorch or our package. So a program can still set NumPy's
+variables, and a process that never uses a GPU is left as it would have been. A child may be another Python, with
+another release of ours or with none.
 """
 
+import atexit
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec
+import time
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 
+_OURS = "precision_select"
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(os.path.dirname(_FOLDER))
 
 
-class _Waiting:
-    """A finder that finds nothing of its own."""
+class _Run:
+    """It waits in `sys.meta_path` for one of those imports."""
+
+    def __init__(self) -> None:
+        # They are read now, as the process may clear its environment. Only the program itself gets the second.
+        self._terms, self._of_main = os.environ["_PRECISION_SELECT_RUN"], os.environ.pop("_PRECISION_SELECT_MAIN", "")
+        self._process, self._started = os.getpid(), time.perf_counter()
+        self._hand_over: Callable[[], None] = lambda: None
+
+    def start(self) -> None:
+        sys.meta_path.insert(0, self)
+        if self._of_main:
+            atexit.register(self._end)  # so it runs after the program's threads and exit handlers
+        if path := os.environ.pop("_PRECISION_SELECT_PLACES", None):
+            sampling, installed = _module_at(_FOLDER, "sampling.py"), _module_at(_PACKAGE, "installed_code.py")
+            atexit.register(sampling.start_sampling(path, installed.is_installed))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name not in ("cupy", "torch") or self not in sys.meta_path:
+        if name not in ("cupy", "torch", _OURS) or self not in sys.meta_path:
             return None
+        if name != _OURS:
+            self._join()
+            return importlib.util.find_spec(name)
+        self._stop_waiting()
+        if spec := self._find_this_release():
+            sys.meta_path = [self, *sys.meta_path]  # a program may look for the package, and not import it
+            execute = spec.loader.exec_module  # type: ignore[union-attr]
+            spec.loader.exec_module = lambda module: self._load(execute, module)  # type: ignore
+        return spec
+
+    def _stop_waiting(self) -> None:
         # It is a new list, as the import that is under way would skip a finder if this one got shorter.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
-        _join()
-        return importlib.util.find_spec(name)
 
+    def _find_this_release(self) -> "ModuleSpec | None":
+        """Another release counts as this one if it is started in the same way."""
+        import json
 
-def _join() -> None:
-    import json
+        found = None if self._of_main else importlib.util.find_spec(_OURS)
+        if found is None or found.origin is None:  # it may have been run from a clone
+            is_same_python = json.loads(self._terms)["prefix"] == sys.prefix
+            return PathFinder.find_spec(_OURS, [os.path.dirname(_PACKAGE)]) if is_same_python else None
+        theirs = os.path.join(os.path.dirname(found.origin), os.path.relpath(__file__, _PACKAGE))
+        if os.path.isfile(theirs) and _content(theirs) == _content(__file__):
+            return found
+        _tell(f"{found.origin!r} is another release")
+        return None
 
-    terms = json.loads(os.environ["_PRECISION_SELECT_RUN"])
-    if importlib.util.find_spec("precision_select") is None:
-        if sys.prefix != terms["prefix"]:
+    def _join(self) -> None:
+        if not (spec := self.find_spec(_OURS)):
             return
-        sys.path.append(os.path.normpath(os.path.join(_FOLDER, *[os.pardir] * 3)))  # it was run from a clone
-    importlib.import_module("precision_select.accelerating.processes").join_run(terms)
+        sys.modules[_OURS] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)  # type: ignore[union-attr]
+        except ImportError as error:
+            sys.modules.pop(_OURS)
+            _tell(f"ours cannot be imported ({error!r})")
+
+    def _load(self, execute: "Callable[[ModuleType], None]", module: ModuleType) -> None:
+        del module.__spec__.loader.exec_module  # type: ignore[union-attr]
+        self._stop_waiting()
+        execute(module)
+        importlib.import_module(f"{_OURS}.accelerating.processes").join_run(self._terms)
+        if self._of_main:
+            running = importlib.import_module(f"{_OURS}.cli.running")
+            self._hand_over = running.watch_program(self._of_main, self._started)
+
+    def _end(self) -> None:
+        if os.getpid() != self._process:  # a forked child
+            return
+        if self._of_main != "{}":  # a recording is wanted, even if it is empty
+            self._join()
+        self._hand_over()
+
+
+def _tell(cause: str) -> None:
+    if sys.stderr is not None:
+        print(f"precision-select: process {os.getpid()} is not accelerated, as {cause}", file=sys.stderr)
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _module_at(folder: str, file: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"{_OURS}.{file[:-3]}", os.path.join(folder, file))
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _run_hidden_one() -> None:
@@ -47,5 +123,5 @@ def _run_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     if "_PRECISION_SELECT_RUN" in os.environ:
-        sys.meta_path.insert(0, _Waiting())
+        _Run().start()
     _run_hidden_one()

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from ...accelerating.processes import lack_of_gpu
+from ...accelerating.startup.sampling import STARTING
 from ...diagnostics.json_data import gpu_data
 from ...errors import BadValueError, must_be
 from ...text import printable, tell
 from ..rendering import show
 from ..running import checked_command, write_json
-from ..sampling import STARTING
 from .answers import FLOOR, Answers, compare_outputs
 from .runs import Run, place_in_input, run_once
 from .summary import summary
@@ -30,7 +30,7 @@ _LEAST_GAIN, _LEAST_SAVED_SECONDS = 1.1, 0.1
 # A solver may never converge in fewer bits. The seconds are for whatever a first run compiles.
 _MOST_TIMES_PLAIN, _SPARE_SECONDS = 10, 120
 _INTERRUPTED = 130
-# With `-m`, the user's own `secrets.py` in the current folder would hide the module that we need.
+# With `-m`, the user's own modules in the current folder could hide those that we need.
 _LAUNCH = (
     f"import sys; sys.path[:] = [entry or {str(Path(__file__).parents[3])!r} for entry in sys.path]; "
     "from precision_select.cli import main; sys.exit(main())"

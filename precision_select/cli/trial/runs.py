@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from ...accelerating.startup.sampling import PLACES_VARIABLE
 from ...backends.waiting import WAITS_VARIABLE
-from ..sampling import PLACES_VARIABLE
 
 _GRACE_SECONDS = 2
 _TAIL_BYTES = 4096

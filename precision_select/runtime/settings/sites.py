@@ -1,14 +1,12 @@
 """Where in the user's program a product was asked for."""
 
-import functools
 import sys
-import sysconfig
 from collections.abc import Iterable
-from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ...caches import KIB, Cache
+from ...installed_code import is_installed
 from ...policies.op_names import Site
 
 # A site is never in these modules, whose frames lie between the program and us.
@@ -53,13 +51,6 @@ def _new_place(frame: FrameType) -> _Place:
     place = _Place(None if is_between else _site_of(frame), is_installed(code.co_filename), code)
     _places[id(code), frame.f_lasti] = place
     return place
-
-
-@functools.cache
-def is_installed(file: str) -> bool:
-    path, own = PurePath(file), (sysconfig.get_path(name) for name in ("stdlib", "scripts"))
-    is_in_package = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return is_in_package or file.startswith("<frozen ") or any(map(path.is_relative_to, own))
 
 
 def _site_of(frame: FrameType) -> Site:

@@ -1,27 +1,25 @@
-"""Where a program's time goes, for `trial`: its main thread's stack, looked at fifty times a second."""
+"""Where a program's time goes, for `trial`: its main thread's stack, looked at fifty times a second.
+
+It is loaded before our package, and imports none of that.
+"""
 
 import _thread
-import contextlib
 import json
 import os
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
-
-from ..runtime.settings.sites import is_installed
-from .scripts import OURS
 
 PLACES_VARIABLE = "_PRECISION_SELECT_PLACES"  # it names the file that gets the seconds of each place
 STARTING = "starting, importing and ending"
 _PERIOD_SECONDS = 0.02
 
 
-def sample_if_asked(held: contextlib.ExitStack) -> None:
-    """Until `held` is closed."""
-    if (path := os.environ.pop(PLACES_VARIABLE, None)) is None:
-        return
+def start_sampling(path: str, is_installed: Callable[[str], bool]) -> Callable[[], None]:
+    """Calling the result ends it, and writes the file."""
     seconds: dict[str, float] = defaultdict(float)
     main, process, running = _thread.get_ident(), os.getpid(), _thread.allocate_lock()
 
@@ -29,7 +27,7 @@ def sample_if_asked(held: contextlib.ExitStack) -> None:
         last = time.perf_counter()
         while not running.acquire(timeout=_PERIOD_SECONDS):
             now = time.perf_counter()
-            seconds[_place_of(sys._current_frames().get(main))] += now - last
+            seconds[_place_of(sys._current_frames().get(main), is_installed)] += now - last
             last = now
 
     def finish() -> None:
@@ -39,17 +37,17 @@ def sample_if_asked(held: contextlib.ExitStack) -> None:
 
     running.acquire()
     _thread.start_new_thread(sample, ())  # a `threading.Thread` would be among those that the program counts or joins
-    held.callback(finish)
+    return finish
 
 
-def _place_of(frame: FrameType | None) -> str:
+def _place_of(frame: FrameType | None, is_installed: Callable[[str], bool]) -> str:
     """The innermost line of the user's own code, and the function of another package that it has called."""
     line = called = innermost = None
     while frame:
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if code.co_filename.startswith("<frozen importlib") and (called or not line):
             return STARTING
-        if not (line or module.startswith(OURS) or module == "runpy"):
+        if not (line or module.startswith("precision_select.") or module in ("runpy", "site", "sitecustomize")):
             if is_installed(code.co_filename):
                 called = f"{module.partition('.')[0]}'s {code.co_name}"
                 innermost = innermost or f"in {called}"
