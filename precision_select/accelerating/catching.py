@@ -22,6 +22,8 @@ from ..policies.op_names import Op, Site
 from ..policies.request import Baseline
 from ..runtime.recording.observers import is_logged, observe, observers
 from ..runtime.recording.recorders import RecordedCall, recorders, timed
+from ..runtime.routes import PAUSED_CALLS
+from ..runtime.saved_contexts import recomputations
 from ..runtime.settings.options import Keywords, Options, resolve
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import Snapshot, is_silent_now, snapshot
@@ -40,7 +42,6 @@ _known = Cache(3 * KIB)
 _recently_known = _known.get  # it sees only the newer generation, but is faster
 # It is found under a call's key where patterns name sites. The verdict is then under that key and the site.
 _BY_SITE: Any = object()
-_PAUSED_CALLS = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +56,13 @@ class Caller:
     options: Options  # for that op, and no keywords
     is_watched: bool  # a recording or a log wants its decision, even if it is passed on
 
-    def baseline(self, is_layer: bool = False, asks_for_fp32: bool = False) -> Baseline:
-        """The block's row for it, if no override speaks. A product under autocast counts as a layer."""
+    def baseline(self, is_layer: bool = False, asks_for_fp32: bool = False, by_autocast: bool = False) -> Baseline:
+        """What it gets where no override applies. `is_layer` says that it is one of a named model."""
         if asks_for_fp32:
             return Baseline.FP32
-        return Baseline.FAST if self.fast else Baseline.CLASS if is_layer else Baseline.ACCURATE
+        if self.fast:
+            return Baseline.FAST
+        return Baseline.CLASS if is_layer else Baseline.AUTOCAST if by_autocast else Baseline.ACCURATE
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +86,8 @@ class Catcher(ABC):
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
     # For a library with modules. It takes the block, the calling frame, and the operands that may be weights.
     origin: Callable[[ActiveBlock, FrameType, Sequence[Any]], Origin] | None = None
+    # For a library with checkpoints: a quick test for whether a call may be within one, and so needs `journaled`.
+    may_be_checkpointed: Callable[[], bool] | None = None
 
     def __init__(self, name: str, arrays: Library, operations: Sequence[Operation]) -> None:
         self.arrays = arrays
@@ -107,6 +112,14 @@ class Catcher(ABC):
         """The function to call instead, if the library's own rules give this call to someone else first."""
         return None
 
+    def journaled(self, kind: Hashable, tensors: Sequence[Any], verdict: Verdict) -> Verdict:
+        """The verdict to follow, so that a recomputation of this call goes the way that its forward pass did."""
+        return verdict
+
+    def withdraw(self, verdict: Verdict) -> bool:
+        """After a verdict has failed halfway, whether the original can still run in its place."""
+        return True
+
     def is_tracing(self) -> bool:
         """Whether calls are only noted down, to be run later."""
         return False
@@ -115,11 +128,11 @@ class Catcher(ABC):
 def catching(original: Function, operation: Operation, catcher: Catcher) -> Function:
     """The function that takes the original's place."""
     key_of, describe, is_negligible = operation.key_of or catcher.key_of, operation.describe, operation.is_negligible
-    origin_of = catcher.origin
+    origin_of, may_be_checkpointed = catcher.origin, catcher.may_be_checkpointed
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
         is_watched = True if recorders or observers else is_logged(DEBUG)
-        if is_negligible and not is_watched and is_silent_now() and is_negligible(arguments):
+        if is_negligible and not (is_watched or recomputations) and is_silent_now() and is_negligible(arguments):
             return original(*arguments, **keywords)
         if (of_arguments := key_of(arguments, keywords)) is INTEGERS or not (block := current_block()):
             return original(*arguments, **keywords)
@@ -127,7 +140,8 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
         key: Any = caught, origin, block.fast, (settings := snapshot()), is_watched, of_arguments
         if (known := _recently_known(key) or _known[key]) is _BY_SITE:
             known = _known[key, calling_site(2)]
-        if known and known.is_quietly_passed_on:
+        is_checkpointed = may_be_checkpointed and may_be_checkpointed()
+        if known and known.is_quietly_passed_on and not is_checkpointed:
             return original(*arguments, **keywords)
 
         if known is None:
@@ -138,7 +152,11 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
             )
             if of_arguments is not None and known.verdict is not UNSUPPORTED:
                 known.remember(key, calling_site(2) if isinstance(known.caller.op, Site) and not block.node else None)
-        if type(verdict := known.verdict) is not PassedOn:
+        verdict = known.verdict
+        if is_checkpointed:
+            kind = caught, origin and origin.op, block.fast, settings
+            verdict = catcher.journaled(kind, catcher.operands(arguments, keywords)[0], verdict)
+        if type(verdict) is not PassedOn:
             try:
                 call = describe(*arguments, **keywords)
                 if type(verdict := call if type(call) is PassedOn else verdict(call)) is not PassedOn:
@@ -147,7 +165,7 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
                 verdict = UNSUPPORTED
             except catcher.memory_errors:
                 # The original runs after this clause, whose traceback keeps our temporaries alive.
-                if (verdict := known.without_memory()) is None:
+                if not catcher.withdraw(verdict) or (verdict := known.without_memory()) is None:
                     raise
         if known.caller.is_watched and not catcher.is_tracing():
             return known.run_watched(verdict, operation, catcher, functools.partial(original, *arguments, **keywords))
@@ -203,7 +221,7 @@ class _Pause:
 
     def __call__(self, call: Any) -> PassedOn:
         self._calls += 1
-        if self._calls >= _PAUSED_CALLS:
+        if self._calls >= PAUSED_CALLS:
             self._known.verdict = self._taken
         return self.theirs
 

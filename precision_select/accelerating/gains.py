@@ -3,7 +3,7 @@
 from ..policies.overrides import CLASS
 from ..precisions import FEW_ROWS, TRAITS, Method, Precision
 from ..runtime.routes import Route
-from .verdicts import Native
+from .verdicts import Native, breaks_floor
 
 _CLEAR_GAIN = 1.15  # the cost model can be off
 # In kernel launches, the host's time for a caught call of ours over the library's. A program may be bound by the host,
@@ -26,6 +26,8 @@ def takes(route: Route, native: Native, has_gradients: bool = False) -> bool:
         return True
     if decision.precision is native.precision:
         return _needs_padding(route)
+    if native.precision is Precision.F16_F16:  # the program has switched that on, so it has the full rate already
+        return is_asked_for(route) and TRAITS[decision.precision].is_coarse
     if decision.gpu is None:  # on the host nothing gains time
         return route.insists and not chooser.is_accurate
     if native.precision is Precision.TF32_F32 and chooser.is_accurate:  # the program has switched TF32 on
@@ -37,14 +39,16 @@ def is_good_enough(route: Route, native: Native) -> bool:
     """Whether the library's own product is as accurate as was asked for."""
     decision, chooser = route.decision, route.executor.chooser
     ours, theirs, tolerance = TRAITS[decision.precision], TRAITS[native.precision], chooser.request.tolerance
+    if not chooser.admits(native.precision) or breaks_floor(route, native):
+        return False
     if tolerance is None:
         return not (route.insists and theirs.accuracy < ours.accuracy)
-    if decision.precision is native.precision and not route.is_unproved:
+    # The library's FP16 sums have no guard.
+    if decision.precision is native.precision and not (route.is_unproved or theirs.has_narrow_sums):
         return True
     # Only IEEE arithmetic in the operands' own type is trusted without a check.
     is_own = not theirs.tensor_cores and native.precision is route.executor.problem.native_precision
-    is_within = chooser.estimates.model(native.precision).expected_error(None) <= tolerance
-    return is_own and is_within and chooser.admits(native.precision)
+    return is_own and route.allows(native.precision)
 
 
 def gains(route: Route, native: Native, has_gradients: bool) -> bool:

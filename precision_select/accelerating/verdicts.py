@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ..policies.op_names import Op
-from ..precisions import TRAITS, Precision
+from ..precisions import Precision
 from ..runtime.recording.recorders import RecordedCall
-from ..runtime.routes import Route
+from ..runtime.routes import NO_MEMORY, Route
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,8 +41,8 @@ Verdict: TypeAlias = PassedOn | Callable[[Any], Any]
 UNSUPPORTED = PassedOn("only the library knows these arguments")
 INTEGERS = PassedOn("integers are not ours to multiply")
 NO_GAIN = PassedOn("we would gain no time")
-NO_MEMORY = "there was no memory for its conversions"
 _TF32_IS_ON = "the program has switched TF32 on"
+_FP16_SUMS_ARE_ON = "the program has switched FP16 accumulation on"
 
 
 class Native(NamedTuple):
@@ -51,6 +51,7 @@ class Native(NamedTuple):
     precision: Precision
     dtype: Any  # of the result, as the library spells it
     by_autocast: bool = False
+    has_narrow_reductions: bool = False  # where it cuts K, it may add the parts in 16 bits
 
 
 def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
@@ -58,6 +59,8 @@ def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
     decision, chooser = route.decision, route.executor.chooser
     if native.precision is Precision.TF32_F32 and chooser.is_accurate:
         cause = _TF32_IS_ON
+    elif native.precision is Precision.F16_F16:
+        cause = _FP16_SUMS_ARE_ON
     elif decision.precision is not native.precision or decision.source == "shape":
         cause = NO_GAIN.cause
     else:
@@ -67,25 +70,16 @@ def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
 
 def for_lack_of_memory(routes: Sequence[Route], native: Native, op: Op = None) -> PassedOn | None:
     """None if the library's own product is less accurate than was asked for."""
-    for route in routes:
-        chooser = route.executor.chooser
-        if (tolerance := chooser.request.tolerance) is not None:
-            if chooser.estimates.model(native.precision).expected_error(None) > tolerance:
-                return None
-        elif route.insists and TRAITS[native.precision].accuracy < TRAITS[route.decision.precision].accuracy:
-            return None
+    if not all(route.allows(native.precision) and not breaks_floor(route, native) for route in routes):
+        return None
     return left_to(native, NO_MEMORY, op, routes[-1].recorded_call())
+
+
+def breaks_floor(route: Route, native: Native) -> bool:
+    """Whether the library could add in 16 bits, where the user has required more."""
+    return native.has_narrow_reductions and route.executor.options.imposed is not None
 
 
 def left_to(native: Native, cause: str, op: Op, decided: RecordedCall | None) -> PassedOn:
     """`decided` is what a recording would say if we ran the call. It may be None where nobody is watching."""
-    return PassedOn(cause, op, decided=decided and as_run_in(native.precision, decided, cause))
-
-
-def as_run_in(precision: Precision, call: RecordedCall, cause: str) -> RecordedCall:
-    assert call.decision is not None
-    if call.decision.precision is precision:
-        return call
-    reason = f"{precision} because {cause}."
-    decision = dataclasses.replace(call.decision, precision=precision, source="shape", reason=reason)
-    return dataclasses.replace(call, decision=decision)
+    return PassedOn(cause, op, decided=decided and decided.as_run_in(native.precision, cause))

@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from itertools import chain
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -113,7 +113,7 @@ def is_rewriting(caller: FrameType, in_our_node: bool) -> bool:
     return not in_our_node and _compilation() is not None and not _is_exporting()
 
 
-# --- Wanted: a way to ask what a program has said about FP32.
+# --- Wanted: a way to ask what a program has said about FP32 and FP16.
 
 # From 2.9 on, the old flag raises once a program has set the new one. That one shows an explicit "ieee" too.
 SHOWS_HIGHEST = hasattr(_C, "_get_fp32_precision_getter")
@@ -124,6 +124,10 @@ fp32_precision: Callable[[], str] = (
 )
 
 
+# The public attributes take ten times as long to read. Before 2.7 there is no flag for FP16 accumulation.
+accumulates_in_fp16: Callable[[], bool] = getattr(_C, "_get_cublas_allow_fp16_accumulation", bool)
+fp16_reductions: Callable[[], Any] = _C._get_cublas_allow_fp16_reduced_precision_reduction
+bf16_reductions: Callable[[], Any] = _C._get_cublas_allow_bf16_reduced_precision_reduction
 is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 
 
@@ -149,6 +153,11 @@ def is_wrapper(tensor: Any) -> bool:
     """Whether its class gives each operator a meaning of its own, as DTensor's and torchao's do."""
     is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     return not is_plain and not isinstance(tensor, FakeTensor | FunctionalTensor)
+
+
+def without_values(kind: type, shape: Any, like: Any) -> Any:
+    """A tensor of a subclass with `__torch_dispatch__`, which has only a shape, a type and a device."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
 
 
 def is_freed(tensor: Any) -> bool:
@@ -185,10 +194,11 @@ tangents_enabled: Callable[[bool], Any] = forward_ad._set_fwd_grad_enabled
 # Unlike `autograd.Function`, it can serve as an operator's rule at one level of `torch.func`'s transforms.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 single_level_functions: Callable[[], Any] = enable_single_level_autograd_function
+below_autograd: Callable[[], Any] = _C._AutoDispatchBelowAutograd
 
 
 def run_below_autograd(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> Any:
-    with _C._AutoDispatchBelowAutograd():
+    with below_autograd():
         return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
@@ -208,16 +218,36 @@ class Checkpoint(NamedTuple):
     attribute: str  # of the holder, which has the function that will be run again
     frame: FrameType | None  # where the checkpoint was asked for
 
+    @property
+    def is_reentrant(self) -> bool:
+        """Then the recomputation builds a graph of its own. Otherwise it refills what the forward pass saved."""
+        return self.attribute == "run_function"
+
+    def mark(self) -> Callable[[], None]:
+        """Calling the result makes it forget the tensors that were saved in between. It must not be reentrant."""
+        holder, count = self.holder, len(self.holder.weak_holders)
+
+        def forget() -> None:
+            del holder.weak_holders[count:], holder.x_metadatas[count:]
+
+        return forget
+
 
 def may_be_checkpointed() -> bool:
     """A cheap first test. Checkpointing either hooks the saving of tensors, or runs inside an autograd function."""
     return not _is_inference_mode() and (_saving_hooks(True) is not None or not _are_tangents_enabled())
 
 
-def checkpoints_of(frame: FrameType | None) -> Iterator[Checkpoint]:
-    """Those that the frame is within, innermost first."""
+def is_selectively_checkpointed() -> bool:
+    """Whether a policy is choosing which operators' results to keep."""
+    modes = dispatch_modes() if _dispatch_mode_count() else ()
+    return any(kind.__module__ == "torch.utils.checkpoint" for mode in modes for kind in type(mode).__mro__)
+
+
+def checkpoints_of(frame: FrameType | None, until: CodeType) -> Iterator[Checkpoint]:
+    """Those that the frame is within, innermost first, up to a frame of this code. One may come twice."""
     asker = frame
-    while frame is not None:
+    while frame is not None and frame.f_code is not until:
         code = frame.f_code
         if code.co_name == "checkpoint" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             generator = frame.f_locals.get("gen")

@@ -15,6 +15,7 @@ from . import torch_internals as internals
 from .base import Described, Library, Scratch, Signature, SignatureKey
 
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
+MEMORY_ERRORS = MemoryError, torch.OutOfMemoryError
 _WIDEST_ELEMENT = 16
 
 

@@ -2,6 +2,7 @@
 
 import functools
 
+from ..dtypes import F16
 from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Method, Precision
 from .accurate import AccurateRule, why_accurate
 from .automatic import WORTHWHILE_GAIN, ShapeRule, by_card
@@ -137,6 +138,10 @@ class Chooser:
         if request.gpu is None:
             precision = request.problem.own_precision or Precision.F32_F32
             return Choice(precision, "class", "the host computes in the operands' own precision, FP32 at least")
+        if request.baseline is Baseline.AUTOCAST and not (rule and rule.value == CLASS):
+            precision = class_default(request.problem, request.gpu, f32_accumulate_penalty=False)
+            is_f16 = precision is Precision.BF16_F32 and request.problem.out_dtype == F16
+            return Choice(Precision.F16_F32 if is_f16 else precision, "class", "a block keeps autocast's FP32 sums")
         return by_card(request.problem, request.gpu, request.measured, request.baseline is Baseline.FAST)
 
     @functools.cached_property
@@ -145,7 +150,7 @@ class Chooser:
         request, rule = self.request, self.request.rule
         if not (rule and rule.is_coarse and self._is_named and request.gpu) or rule.forced or request.precision:
             return None
-        is_kept = request.baseline in (None, Baseline.FAST)
+        is_kept = request.baseline in (None, Baseline.FAST, Baseline.AUTOCAST)
         return Chooser(request._replace(rule=None, baseline=request.baseline if is_kept else Baseline.CLASS))
 
     def _costs_more_than(self, other: Choice, choice: Choice, rows: int) -> bool:

@@ -15,7 +15,8 @@ from .requirements import Floor
 class Baseline(StrEnum):
     """What a block gives a caught product where no override speaks. Each value says why."""
 
-    CLASS = "class"  # a layer of the named model, or a product under autocast
+    CLASS = "class"  # a layer of the named model
+    AUTOCAST = "autocast"  # the program has agreed to 16-bit inputs, but not to FP16 sums
     FAST = "fast"  # the class's choice too, and on a GeForce that lowers bfloat16 as well
     ACCURATE = "accurate"
     FP32 = "fp32"  # the program asks for FP32 in so many words, so not even a tolerance lowers it

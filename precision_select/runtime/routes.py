@@ -9,6 +9,7 @@ from ..planning.plan import Plan
 from ..policies.measurement import measured_error
 from ..policies.op_names import Op
 from ..policies.problem import Decision
+from ..precisions import TRAITS, Precision
 from .executors import Execute, Executor
 from .operands import Operands
 from .probes import Probe
@@ -16,11 +17,16 @@ from .recording.observers import is_logged, observe, observers
 from .recording.recorders import RecordedCall, is_measured, recorders, start, stop
 from .settings.sites import calling_site
 
+# After a lack of memory so many calls go straight to the library, which empties its pool before it gives up.
+PAUSED_CALLS = 64
+NO_MEMORY = "there was no memory for its conversions"
+
 
 class Route:
     """A call that is validated and decided. It is planned when it first runs, which a caught call may never do."""
 
     is_unproved = False  # whether only a check can show that it is within its tolerance, underflow aside
+    paused_calls = 0  # still to go to the library, beneath autograd
     _recorded: RecordedCall | None = None
     _has_run = False
 
@@ -45,6 +51,17 @@ class Route:
     @property
     def has_tolerance(self) -> bool:
         return self.executor.chooser.request.tolerance is not None
+
+    def allows(self, precision: Precision) -> bool:
+        """Whether the library's own product in this precision is as accurate as was asked for, with no check."""
+        chooser = self.executor.chooser
+        if not chooser.admits(precision):
+            return False
+        if (tolerance := chooser.request.tolerance) is not None:
+            return chooser.estimates.model(precision).expected_error(None) <= tolerance
+        if chooser.is_accurate and precision is self.executor.problem.native_precision:
+            return True
+        return not (self.insists and TRAITS[precision].accuracy < TRAITS[self.decision.precision].accuracy)
 
     def run(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         if recorders:

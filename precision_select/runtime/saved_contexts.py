@@ -15,6 +15,8 @@ blocks = stack_variable("precision_select_blocks")
 without_autocast: ContextVar[tuple[str, ...]] = ContextVar("precision_select_without_autocast", default=())
 # During a recomputation, whether its forward pass was recorded. Compiled code has another graph for that.
 was_recorded: ContextVar[bool | None] = ContextVar("precision_select_was_recorded", default=None)
+# The recomputations that are running, on any thread.
+recomputations: list[object] = []
 
 
 def counts_as_recorded() -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from ..arrays.base import SignatureKey, parse_signature
 from ..arrays.torch_internals import empty_strided, is_intercepted
-from ..arrays.torch_tensors import TORCH
+from ..arrays.torch_tensors import MEMORY_ERRORS, TORCH
 from ..backends.bound_plans import BoundPlan
 from ..backends.resources import resources_of
 from ..caches import KIB, Cache, cached
@@ -29,6 +29,7 @@ from ..specs import Shape
 from ..weights.device_views import stored_view
 from ..weights.weight import Weight
 from .calls import Call
+from .recomputation import is_journaled
 
 _LARGEST = torch.finfo(torch.bfloat16).max
 _answers = Cache(KIB // 2)
@@ -59,7 +60,7 @@ def bf16_gradient(a: Any, b: Any, call: Call, forward: Route) -> Decision | None
 
 def copy_for_gradient(operand: Any, other: Any) -> Any:
     """An operand is saved only for the gradient of the other one."""
-    return bf16_copy(operand) if getattr(other, "requires_grad", False) else None
+    return bf16_copy(operand) if getattr(other, "requires_grad", False) and not is_journaled.get() else None
 
 
 def bf16_copy(tensor: Any) -> Any:
@@ -78,8 +79,8 @@ def bf16_copy(tensor: Any) -> Any:
     is_transposed = _is_transposed(tensor.stride())
     if tensor.is_cuda and not _is_whole_octets(TORCH.shape(tensor), is_transposed):
         return None
-    rows = tensor.detach().mT if is_transposed else tensor.detach()
-    return rounded_to_bf16(rows).mT if is_transposed else rounded_to_bf16(rows)
+    tensor = tensor.detach() if tensor.requires_grad else tensor  # vectorized gradients cannot be detached
+    return rounded_to_bf16(tensor.mT).mT if is_transposed else rounded_to_bf16(tensor)
 
 
 def rounded_to_bf16(tensor: Any) -> Any:
@@ -90,7 +91,10 @@ def rounded_to_bf16(tensor: Any) -> Any:
 
 
 def in_bf16_if_able(tensor: Any) -> Any:
-    return tensor if (copy := bf16_copy(tensor)) is None else copy
+    """For an operand that a product would convert anyway. Without the memory for a copy, it is left to that."""
+    with contextlib.suppress(*MEMORY_ERRORS):
+        return tensor if (copy := bf16_copy(tensor)) is None else copy
+    return tensor
 
 
 def _is_transposed(strides: tuple[Any, ...]) -> bool:

@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+import torch
+
 from ..caches import KIB, cached
 from ..dtypes import F32
 from ..errors import BadValueError, UnavailableError
@@ -51,6 +53,12 @@ def _of_gradient(forward: Keywords, settings: Snapshot) -> tuple[Keywords, Snaps
     named = ACCURATE if is_accurate(forward.precision) else named
     keywords = forward._replace(op=gradient_of(forward.op), precision=fastest, out_dtype=None)
     return keywords, snapshots.with_rules(settings, named) if named else settings
+
+
+def result_shape(a: Any, b: Any, is_linear: bool) -> tuple[Any, ...]:
+    """Its sizes may be symbols."""
+    columns = b.shape[:1] if is_linear else b.shape[-1:] if len(b.shape) > 1 else ()
+    return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
 
 
 def plain_card(gpu: Any) -> Any:

@@ -17,10 +17,12 @@ from ..runtime.settings.options import resolve
 from ..runtime.validation import Signatures, validate
 from .batching import batched
 from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
-from .calls import Call, read, text_of
+from .calls import Call, read, result_shape, text_of
+from .fallback import run_or_fall_back
 from .gradients import Forward, differentiable, requires_grad
 from .module_stack import renamed
 from .recomputation import notice_checkpoints
+from .selective import shown_as_pytorchs
 
 # `torch.library.custom_op` has no place for a forward-mode rule, and would drop tangents without a word.
 _library = torch.library.Library("precision_select", "DEF")
@@ -49,7 +51,8 @@ def _run(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text:
     a, b, call = read(text, a, b, alpha, beta)
     operands = Operands(a, b, c, bias, None, parse_factor(alpha, "alpha"), parse_factor(beta, "beta"), call.linear)
     route, addresses, keywords = look_up(operands, call.keywords, call.settings)
-    return route.run(operands, addresses, renamed(keywords.op, keywords.within) if is_recorded() else keywords.op)
+    op = renamed(keywords.op, keywords.within) if is_recorded() else keywords.op
+    return run_or_fall_back(route, operands, addresses, op)
 
 
 def result_dtype(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
@@ -62,9 +65,7 @@ def result_dtype(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
 
 def _shape_rule(a: Any, b: Any, c: Any, bias: Any, alpha: complex, beta: complex, text: str) -> Any:
     a, b, call = read(text, a, b, alpha, beta)
-    dtype = result_dtype(a, b, c, bias, call)
-    columns = b.shape[:1] if call.linear else b.shape[-1:] if len(b.shape) > 1 else ()
-    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
+    dtype, shape = result_dtype(a, b, c, bias, call), result_shape(a, b, call.linear)
     tensors = list(filter(torch.is_tensor, (a, b, c, bias)))
     if len({tensor.is_meta for tensor in tensors}) > 1:
         raise MismatchError(must_be("the tensors", "all on the meta device or none", [str(x.device) for x in tensors]))
@@ -78,10 +79,10 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
     def compute() -> Any:
         # An autograd function switches gradients and tangents off, but an outer transform needs them.
         with torch.set_grad_enabled(records), internals.tangents_enabled(True):
-            return internals.run_below_autograd(PRODUCT, keys, arguments)
+            return _below_autograd(keys, arguments)
 
     if not (has_tangents or (records and requires_grad(a, b, c, bias))):
-        return internals.run_below_autograd(PRODUCT, keys, arguments)
+        return _below_autograd(keys, arguments)
     a, b, call = read(text, a, b, alpha, beta)
     copies = None
     if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):
@@ -93,6 +94,15 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
                 arguments = _arguments(left, right, c, bias, call.with_result(route.decision.out_dtype))
     with internals.single_level_functions():
         return differentiable(a, b, c, bias, Forward(call, compute, _multiply, copies))
+
+
+def _below_autograd(keys: Any, arguments: tuple[Any, ...]) -> Any:
+    if not internals.is_selectively_checkpointed() or internals.is_transformed():
+        return internals.run_below_autograd(PRODUCT, keys, arguments)
+    a, b, c, bias, alpha, beta, text = arguments
+    a, b, call = read(text, a, b, alpha, beta)
+    with internals.below_autograd():
+        return shown_as_pytorchs(call.operands(a, b, c, bias), lambda: PRODUCT(*arguments))
 
 
 def _batching_rule(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:

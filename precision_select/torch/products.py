@@ -21,9 +21,10 @@ from ..runtime.settings.options import Keywords, with_site
 from ..runtime.settings.snapshots import Snapshot, snapshot
 from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
 from .calls import Call
+from .fallback import run_or_fall_back
 from .gradients import Forward, differentiable, requires_grad
 from .indirect import seen_by_pytorch, with_hidden_values
-from .recomputation import notice_checkpoints
+from .recomputation import is_journaled, notice_checkpoints
 
 
 @never_compiled
@@ -53,7 +54,6 @@ def repeater(keywords: Keywords, settings: Snapshot) -> Callable[[Operands], Any
 
     def repeat(operands: Operands) -> Any:
         nonlocal last
-        notice_checkpoints()
         if is_seen or operands.out is not None:  # the overlaps of `out` have to be looked for each time
             return multiply(operands, keywords, settings)
         addresses, (layouts, route_of) = {}, last
@@ -87,7 +87,7 @@ def _run(route: Route, operands: Operands, addresses: Addresses, keywords: Keywo
         # The backward pass could not tell a recording where its product came from.
         keywords = with_site(keywords) if recorders else keywords
         return _with_gradients(route, operands, addresses, Call.of(operands, keywords, settings))
-    return route.run(operands, addresses, keywords.op)
+    return run_or_fall_back(route, operands, addresses, keywords.op)
 
 
 def multiply_under(a: Any, b: Any, call: Call) -> Any:
@@ -98,10 +98,10 @@ def _with_gradients(route: Route, operands: Operands, addresses: Addresses, call
     a, b, copies = operands.a, operands.b, None
     if bf16_gradient(a, b, call, route):
         copies = copy_for_gradient(a, b), copy_for_gradient(b, a)
-    if copies and reads_bf16(route) and not (recorders and is_measured()):
+    if copies and not is_journaled.get() and reads_bf16(route) and not (recorders and is_measured()):
         compute = functools.partial(_run_on_copies, route, operands, call, *copies)
     else:
-        compute = functools.partial(route.run, operands, addresses, call.keywords.op)
+        compute = functools.partial(run_or_fall_back, route, operands, addresses, call.keywords.op)
     return differentiable(a, b, operands.c, operands.bias, Forward(call, compute, multiply_under, copies))
 
 

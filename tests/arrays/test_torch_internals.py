@@ -1,6 +1,7 @@
 """PyTorch's private names mean what we take them to. The tests of the compiler and of checkpointing hold the rest."""
 
 import re
+import sys
 
 import pytest
 
@@ -54,6 +55,20 @@ def test_where_checkpointing_is_suspected():
         assert within(lambda f, r=reentrant: lambda x: checkpoint(f, x, use_reentrant=r), internals.may_be_checkpointed)
     for mode in (torch.no_grad, torch.inference_mode, *[torch.enable_grad] * (version_of("torch") >= (2, 8))):
         assert not within(under(mode), internals.may_be_checkpointed)
+
+
+def test_a_checkpoint_can_forget_what_was_saved():
+    passes = []
+
+    def function(x):
+        if not passes:
+            forget = next(internals.checkpoints_of(sys._getframe(), within.__code__)).mark()
+            passes.append(x[:1].exp().sum().item())
+            forget()
+        return x.sin()
+
+    x = torch.ones(2, requires_grad=True)
+    assert torch.equal(torch.autograd.grad(checkpoint(function, x, use_reentrant=False).sum(), x)[0], x.cos())
 
 
 def test_a_backward_pass_is_told_from_the_rest():

@@ -20,12 +20,13 @@ from ...precisions import TRAITS, Guard, Precision
 from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import RecordedCall, recorders, timed
 from ...runtime.requests import chooser_for, decide
+from ...runtime.routes import NO_MEMORY
 from ...runtime.settings.options import Keywords, Options, resolve
 from ...specs import broadcasts_to
 from ...torch.attention.fused import Attention, in_guarded_f16, unscaled
-from ...torch.recomputation import notice_checkpoints
+from ...torch.flags import PRECISIONS
 from ..catching import Caller, Operation
-from ..verdicts import NO_MEMORY, UNSUPPORTED, Native, PassedOn, Taken, Verdict, left_to
+from ..verdicts import UNSUPPORTED, Native, PassedOn, Taken, Verdict, left_to
 from .keys import key_of
 from .native import baseline_for, native_for
 
@@ -44,7 +45,8 @@ def _key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     if len(arguments) > 2 and type(query := arguments[0]) is type(key := arguments[1]) is torch.Tensor:
         is_dense = not (query.is_nested or key.is_nested)
         if is_dense and query.ndim == key.ndim > 2 and _is_decoding(query.shape[-2], key.shape[-2]):
-            return key_of((query,), {})
+            mask = arguments[3] if len(arguments) > 3 else keywords.get("attn_mask")
+            return (of_query := key_of((query,), {})) and (of_query, getattr(mask, "dtype", None))
     return key_of(arguments, keywords)
 
 
@@ -67,8 +69,7 @@ def _is_decoding(queries: int, keys: int) -> bool:
 
 def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verdict:
     query, op, native = call.query, attention_op(caller.op), native_for(caller, *call.inputs)
-    if native and native.precision is Precision.TF32_F32:  # fused attention does not read that flag
-        native = native._replace(precision=Precision.F32_F32)
+    native = native and native._replace(precision=PRECISIONS[native.dtype])  # fused attention reads no flags
     if native and not native.by_autocast and native.dtype is not torch.float32:
         return PassedOn("only float32 attention is lowered", op)
     if not native or min(query.ndim, call.key.ndim) < 3:
@@ -77,7 +78,9 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
     options = resolve(caller.settings, Keywords(op, baseline=baseline, component=caller.origin.component))
     is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(call.key.shape[-2]))
     device = query.device.index if query.is_cuda else None
-    decision, insists = _decision(options, device, is_decoding, internals.is_intercepted() and internals.is_compiled())
+    is_compiled = internals.is_intercepted() and internals.is_compiled()
+    has_added_mask = isinstance(call.attn_mask, torch.Tensor) and call.has_added_mask
+    decision, insists = _decision(options, device, is_decoding, is_compiled, has_added_mask)
     traits = TRAITS[decision.precision]
     dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
     # Autocast's own attention will do, unless that is FP16 without a guard.
@@ -107,7 +110,6 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
             return UNSUPPORTED
         if dtype.itemsize == 2 and not is_fused(call):
             return left_to(native, "no fused kernel would take it in 16 bits", op, recorded)
-        notice_checkpoints()
         if recorded is None or internals.is_traced():
             return lowered(call)
         observe(op, decision, None, options.prints)
@@ -193,7 +195,9 @@ def _can_guard() -> bool:
 
 
 @cached(2 * KIB)
-def _decision(options: Options, device: int | None, is_decoding: bool, is_compiled: bool) -> tuple[Decision, bool]:
+def _decision(
+    options: Options, device: int | None, is_decoding: bool, is_compiled: bool, has_added_mask: bool
+) -> tuple[Decision, bool]:
     """The decision that a product would get, as near as the fused kernels have it, and whether it was asked for."""
     chooser = chooser_for(_NOMINAL, device, options, any_shape=True)
     request = chooser.request
@@ -212,6 +216,10 @@ def _decision(options: Options, device: int | None, is_decoding: bool, is_compil
         decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
     elif is_compiled and traits.has_narrow_sums and not (chooser.insists or request.lack(Precision.BF16_F32)):
         decision = instead(Precision.BF16_F32, "shape", "the compiler fuses a cast, but not the guard's passes")
+    elif has_added_mask and TRAITS[traits.in_attention or decision.precision].guard is not Guard.NONE:
+        # A row that is masked whole averages the masked values, which may be too large to share a scale with others.
+        wider = Precision.F32_F32 if chooser.insists or request.lack(Precision.BF16_F32) else Precision.BF16_F32
+        decision = instead(wider, "shape", "FP16 lacks the range for an added mask")
     elif traits.in_attention:
         lack = (
             "; fused attention accumulates in FP32"

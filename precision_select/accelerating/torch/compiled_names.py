@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...arrays.torch_internals import accumulates_in_fp16
 from ...caches import KIB, Cache
 from ...policies.op_names import gradient_of
 from ...runtime.saved_contexts import counts_as_recorded
@@ -27,10 +28,10 @@ def __getattr__(name: str) -> str:
     if name not in ("terms", "layer"):
         raise AttributeError(name)
     if (block := current_block()) is None:
-        return _text_of("", False, False, (), False) if name == "terms" else ""
+        return _text_of("", False, False, (), False, False) if name == "terms" else ""
     if name == "terms":
-        terms = block.terms
-        return _text_of(block.naming, terms.fast, terms.finds_modules, devices_in_fp32(block), counts_as_recorded())
+        terms, flags = block.terms, (devices_in_fp32(block), accumulates_in_fp16(), counts_as_recorded())
+        return _text_of(block.naming, terms.fast, terms.finds_modules, *flags)
     if (module := running_in(block)) is None:
         return ""
     if torch.is_grad_enabled() and counts_as_recorded():  # a backward pass could not tell whose gradient it records
@@ -41,9 +42,11 @@ def __getattr__(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _text_of(naming: str, fast: bool, finds_modules: bool, in_fp32: tuple[str, ...], is_recorded: bool) -> str:
+def _text_of(
+    naming: str, fast: bool, finds_modules: bool, in_fp32: tuple[str, ...], in_fp16: bool, is_recorded: bool
+) -> str:
     fields = {"naming": naming, "fast": fast, "finds_modules": finds_modules, "in_fp32": in_fp32}
-    return json.dumps({**fields, "is_recorded": is_recorded})
+    return json.dumps({**fields, "accumulates_in_fp16": in_fp16, "is_recorded": is_recorded})
 
 
 def _rules_within(layer: Any, block: ActiveBlock, settings: Snapshot) -> str:

@@ -211,10 +211,29 @@ def _decide_distances(caller: Caller, call: _Points) -> Verdict:
         squares = squares + of_columns.unsqueeze(-2) if bias is None else squares
         if not squares.requires_grad:
             return squares.clamp_min_(0).sqrt_()
+        if not internals.is_intercepted():
+            return _Root.apply(squares)
         is_zero = squares <= 0  # there PyTorch takes the gradient to be zero
         return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
     return _by_steps(caller, call, (call.first.shape, call.second.mT.shape), ours)
+
+
+class _Root(torch.autograd.Function):  # type: ignore[misc]
+    """Distances from their squares, in place, so that training takes no more memory than with PyTorch's `cdist`."""
+
+    @staticmethod
+    def forward(ctx: Any, squares: Any) -> Any:
+        ctx.mark_dirty(squares)
+        ctx.save_for_backward(squares.clamp_min_(0).sqrt_())
+        return squares
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        (distances,) = ctx.saved_tensors
+        if torch.is_grad_enabled():  # a second derivative must not meet 0 / 0
+            return gradient / (2 * distances).masked_fill(distances == 0, torch.inf)
+        return (gradient / distances).masked_fill_(distances == 0, 0).mul_(0.5)
 
 
 class _Observations(NamedTuple):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...arrays.torch_tensors import without_autocast
+from ...policies.request import Baseline
 from ...runtime.front_ends import multiply
 from ...runtime.operands import Operands
 from ...runtime.saved_contexts import outside_blocks
@@ -110,4 +111,4 @@ def _solved(attempts: Attempts, solve: TriangularSolve) -> Any:
 
 def _product(attempts: Attempts, a: Any, b: Any) -> Any:
     with restored(without_rules(attempts.caller.settings)), without_autocast(a):
-        return multiply(Operands(a, b), Keywords(precision="accurate"))
+        return multiply(Operands(a, b), Keywords(baseline=Baseline.ACCURATE))

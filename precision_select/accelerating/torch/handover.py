@@ -12,6 +12,11 @@ import torch
 
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import torch_dtype
+from ...backends.resources import resources_of
+from ...caches import cached
+from ...dtypes import BF16
+from ...hardware.cublas_faults import has_split_k_fault, may_split_wrongly
+from ...hardware.cuda_libraries import cublas_version
 from ...policies.op_names import gradient_of
 from ...policies.problem import FreePasses
 from ...runtime.lookup import look_up
@@ -20,11 +25,11 @@ from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import is_recorded
 from ...runtime.routes import Route
 from ...torch import scaled_sums
-from ...torch.bf16_copies import bf16_gradient, reads_bf16, rounded_to_bf16
+from ...torch.bf16_copies import bf16_copy, bf16_gradient, in_bf16_if_able, reads_bf16, rounded_to_bf16
 from ...torch.calls import Call
 from ...torch.gradients import requires_grad
 from ...torch.products import multiply_under
-from ...torch.recomputation import notice_checkpoints
+from ...torch.recomputation import is_journaled
 from ..verdicts import UNSUPPORTED
 
 Run: TypeAlias = Callable[[Operands], Any]
@@ -43,7 +48,7 @@ def suits(operands: Operands) -> bool:
     a, b = operands.a, operands.b
     if a.ndim < 2 or b.ndim != 2 or operands.c is not None or operands.alpha != 1:
         return False
-    if internals.is_intercepted() and not internals.is_only_compiled():
+    if internals.is_intercepted() and (not internals.is_only_compiled() or internals.is_selectively_checkpointed()):
         return False
     return _has_mm(a) and not any(internals.likely_size(size) % 8 for size in b.shape)
 
@@ -62,7 +67,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     # Gradients come in FP32, which only the compiler can narrow without a further pass.
     dtype = torch_dtype(route.decision.out_dtype)
     is_narrowed = not (is_compiled or a.dtype is b.dtype is dtype is torch.float32)
-    if route.executor.problem.is_empty or is_narrowed or (trains and not gradient):
+    if route.executor.problem.is_empty or is_narrowed or (trains and not gradient) or not _is_sound(a):
         return ours
     if reads_bf16(route) and is_compiled:
         layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
@@ -77,30 +82,45 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
         layer = _Layer(call, lambda a, b, bias: ours(call.operands(a, b, None, bias)), False)
     else:
         return ours
-    cast = rounded_to_bf16 if is_compiled else torch.Tensor.bfloat16
 
     def run(operands: Operands) -> Any:
         a, b, bias = operands.a, operands.b, operands.bias
         if a.layout is not torch.strided or b.layout is not torch.strided:
             return UNSUPPORTED
-        if is_recorded():
+        if is_recorded() or (trains and is_journaled.get()):
             return ours(operands)
-        notice_checkpoints()
         if is_logged:
             observe(call.keywords.op, route.decision, None, route.prints)
             if gradient:
                 observe(gradient_of(call.keywords.op), gradient, None, route.prints)
         if trains:
-            of_a = cast(a) if layer.reads_copies or b.requires_grad else None
-            of_b = cast(b) if layer.reads_copies or a.requires_grad else None
-            return _DifferentiableLayer.apply(a, b, bias, of_a, of_b, layer)
-        return layer.forward(cast(a), cast(b), bias) if layer.reads_copies else layer.forward(a, b, bias)
+            return _DifferentiableLayer.apply(a, b, bias, layer)[0]
+        return layer.forward(_cast(a), _cast(b), bias) if layer.reads_copies else layer.forward(a, b, bias)
 
     return run
 
 
 def _has_mm(tensor: Any) -> bool:
     return tensor.is_cuda and internals.WIDENS_MM
+
+
+def _is_sound(a: Any) -> bool:
+    """Whether PyTorch can be trusted with a BF16 product whose left factor this is. It uses cuBLAS, faults and all."""
+    return not a.is_cuda or _is_sound_on(a.get_device(), k if type(k := a.shape[-1]) is int else None)
+
+
+@cached()
+def _is_sound_on(index: int, k: int | None) -> bool:
+    """`k` is None where a compiled graph serves any."""
+    device = resources_of(index)
+    may_split = k is None or may_split_wrongly(k, BF16, device.multiprocessors)
+    return not (device.cublas_fault(BF16) or (may_split and has_split_k_fault(device.gpu, cublas_version())))
+
+
+def _cast(tensor: Any) -> Any:
+    """PyTorch's own cast would turn FP32's largest values into infinities."""
+    copy = None if internals.is_intercepted() else bf16_copy(tensor)
+    return rounded_to_bf16(tensor) if copy is None else copy
 
 
 def _mm(a: Any, b: Any) -> Any:
@@ -132,28 +152,47 @@ def _in_cublas(call: Call, a: Any, b: Any, bias: Any) -> Any:
 
 
 class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]
-    """The gradients go straight to the originals. The copies are inputs too, so a second derivative reaches through."""
+    """The copies are saved in place of the operands. They are outputs too, so a second derivative reaches through."""
 
     @staticmethod
-    def forward(ctx: Any, a: Any, b: Any, bias: Any, of_a: Any, of_b: Any, layer: _Layer) -> Any:
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, layer: _Layer) -> Any:
         needs_a, needs_b = ctx.needs_input_grad[:2]
+        of_a = _cast(a) if layer.reads_copies or needs_b else None
+        of_b = _cast(b) if layer.reads_copies or needs_a else None
         ctx.call, ctx.shape = layer.call, a.shape
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(of_a if needs_b else None, of_b if needs_a else None)
-        return layer.forward(of_a, of_b, bias) if layer.reads_copies else layer.forward(a, b, bias)
+        result = layer.forward(of_a, of_b, bias) if layer.reads_copies else layer.forward(a, b, bias)
+        # A saved copy needs a gradient only if both operands do.
+        is_linked = needs_a and needs_b
+        return result, of_a if is_linked and of_a is not a else None, of_b if is_linked and of_b is not b else None
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        (a, b), call, product = ctx.saved_tensors, ctx.call, _mm
-        is_traced = internals.is_intercepted()
-        if torch.is_grad_enabled() or is_recorded() or (is_traced and not internals.is_only_compiled()):
-            product = functools.partial(multiply_under, call=call.of_gradient().with_result(torch.float32))
-        wide = gradient.reshape(-1, gradient.shape[-1])
-        rows = None if a is None and b is None else rounded_to_bf16(wide) if is_traced else wide.bfloat16()
-        of_a = of_b = None
-        if b is not None:
-            of_a = product(rows, b if call.linear else b.t()).reshape(ctx.shape)
-        if a is not None:
-            a = a.flatten(0, -2)
-            of_b = product(rows.t(), a) if call.linear else product(a.t(), rows)  # type: ignore[union-attr]
-        return of_a, of_b, wide.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None, None, None, None
+    def backward(ctx: Any, gradient: Any, *of_copies: Any) -> tuple[Any, ...]:
+        found = [None] * 3 if gradient is None else _gradients(ctx, gradient)
+        for place, of_copy in enumerate(of_copies):
+            if of_copy is not None:
+                found[place] = of_copy.float() if found[place] is None else found[place] + of_copy
+        return (*found, None)
+
+
+def _gradients(ctx: Any, gradient: Any) -> list[Any]:
+    (a, b), call, is_traced = ctx.saved_tensors, ctx.call, internals.is_intercepted()
+    is_seen = torch.is_grad_enabled() or is_recorded() or (is_traced and not internals.is_only_compiled())
+    rows = wide = gradient.reshape(-1, gradient.shape[-1])
+    if not (torch.is_grad_enabled() or (a is None and b is None)):
+        rows = rounded_to_bf16(wide) if is_traced else in_bf16_if_able(wide)
+
+    def product(left: Any, right: Any) -> Any:
+        if is_seen or rows.dtype is not torch.bfloat16 or not _is_sound(left):
+            return multiply_under(left, right, call.of_gradient().with_result(torch.float32))
+        return _mm(left, right)
+
+    of_a = of_b = None
+    if b is not None:
+        of_a = product(rows, b if call.linear else b.t()).reshape(ctx.shape)
+    if a is not None:
+        a = a.flatten(0, -2)
+        of_b = product(rows.t(), a) if call.linear else product(a.t(), rows)
+    return [of_a, of_b, wide.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None]

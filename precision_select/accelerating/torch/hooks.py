@@ -14,7 +14,7 @@ import torch
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ...arrays import torch_internals as internals
-from ...arrays.torch_tensors import TORCH
+from ...arrays.torch_tensors import MEMORY_ERRORS, TORCH
 from ...runtime.requests import warn_once
 from ...torch import module_stack
 from ...torch.module_stack import innermost
@@ -22,9 +22,11 @@ from ..active_blocks import ActiveBlock, current_block
 from ..catching import Catcher, Function, catching
 from ..listed import listed
 from ..patches import Patches, Replacement
+from ..verdicts import Verdict
 from . import attention, composites, factorizations, fp32_requests, products
+from .checkpoints import JournalEntry, journaled
 from .keys import key_of
-from .origins import origin_of, origins_of, running_path
+from .origins import flattened, origin_of, origins_of, running_path
 from .wrappers import around_wrapper, is_native
 
 OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]
@@ -40,7 +42,8 @@ _NAMELESS_TRACE = (
 
 class _TorchCatcher(Catcher):
     key_of, origin = staticmethod(key_of), staticmethod(origin_of)
-    memory_errors = MemoryError, torch.OutOfMemoryError
+    may_be_checkpointed, journaled = staticmethod(internals.may_be_checkpointed), staticmethod(journaled)
+    memory_errors = MEMORY_ERRORS
 
     def replacement(self, original: Function, place: str) -> Any:
         if not is_native(original):
@@ -64,13 +67,14 @@ class _TorchCatcher(Catcher):
             return functools.partial(handle_torch_function, self._replacements.made[original], given)
         return None
 
+    def withdraw(self, verdict: Verdict) -> bool:
+        return not isinstance(verdict, JournalEntry) or verdict.withdraw()
+
     def is_tracing(self) -> bool:
         return internals.is_traced()
 
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
-        is_einsum = len(arguments) == 2 and isinstance(arguments[0], str)
-        given = arguments[1] if is_einsum else (*arguments, *keywords.values())
-        tensors = [x for x in given if isinstance(x, torch.Tensor)]
+        tensors = [x for x in flattened((*arguments, *keywords.values())) if isinstance(x, torch.Tensor)]
         if not tensors or any(x.is_nested or internals.is_fake(x) for x in tensors):
             return (), None
         return tensors[:3], tensors[0].get_device() if tensors[0].is_cuda else None

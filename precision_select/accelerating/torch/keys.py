@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 
-from ...arrays.torch_internals import fp32_precision, has_function_mode, is_any_autocast_enabled, is_intercepted
+from ...arrays.torch_internals import (
+    accumulates_in_fp16,
+    bf16_reductions,
+    fp16_reductions,
+    fp32_precision,
+    has_function_mode,
+    is_any_autocast_enabled,
+    is_intercepted,
+)
 from ...arrays.torch_tensors import PLAIN_TENSORS
 
 _CONSTANTS = {type(None), bool, int, float, str}
@@ -17,7 +25,14 @@ def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     if has_function_mode() or is_intercepted():
         return None
     casts = is_any_autocast_enabled() and (_is_cast("cuda") and _cast_to("cuda"), _is_cast("cpu") and _cast_to("cpu"))
-    key: list[Hashable] = [fp32_precision(), casts, *keywords]
+    key: list[Hashable] = [
+        fp32_precision(),
+        accumulates_in_fp16(),
+        fp16_reductions(),
+        bf16_reductions(),
+        casts,
+        *keywords,
+    ]
     records = _records()
     for value in (*arguments, *keywords.values()) if keywords else arguments:
         if (kind := type(value)) in PLAIN_TENSORS and not value.is_nested:

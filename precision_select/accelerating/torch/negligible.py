@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...arrays.torch_internals import accumulates_in_fp16, is_any_autocast_enabled
 from ...arrays.torch_tensors import PLAIN_TENSORS
 from ...caches import KIB, Cache
 from ...dtypes import parse_dtype
@@ -48,6 +49,8 @@ def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any,
             limit = _negligible_work(a.get_device(), dtype)
             if limit is math.inf or type(of_b[-1]) is not int:  # under `torch.jit.trace` sizes are tensors
                 return True
+            if accumulates_in_fp16() and (dtype is torch.float16 or is_any_autocast_enabled()):
+                return False  # its op may have a floor
             if (settled := _recently_settled(dtype)) and b.dtype is dtype:
                 is_kept = settled is _FAST or not ((block := current_block()) and block.fast)
                 if is_kept and not (of_b[-1] % 8 or of_b[-2] % 8):
@@ -76,6 +79,7 @@ def negligible_layer(arguments: tuple[Any, ...]) -> bool:
         if (
             type(x) is _TENSOR
             and type(n) is int
+            and not accumulates_in_fp16()
             and (x.numel() * n < _negligible_anywhere or (_recently_settled(weight.dtype) is _FAST and not (n | k) % 8))
         ):
             return True

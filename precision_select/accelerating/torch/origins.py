@@ -42,7 +42,7 @@ def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> 
     origin = innermost(frame, block.origins) if block.origins else None
     if origin is None:
         origin = _running(frame) if block.terms.finds_modules else NOWHERE
-    if operands and (block.origins or block.fast) and has_weight(block, origin, _flattened(operands)):
+    if operands and (block.origins or block.fast) and has_weight(block, origin, flattened(operands)):
         origin = origin._replace(has_weight=True)
     return origin._replace(asks_for_fp32=devices) if (devices := devices_in_fp32(block)) else origin
 
@@ -68,7 +68,7 @@ def has_weight(block: ActiveBlock, origin: Origin, operands: Iterable[Any]) -> b
     return False
 
 
-def _flattened(operands: Sequence[Any]) -> Iterator[Any]:
+def flattened(operands: Sequence[Any]) -> Iterator[Any]:
     for operand in operands:
         yield from operand if type(operand) in (tuple, list) else (operand,)
 

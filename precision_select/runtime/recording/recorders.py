@@ -4,12 +4,13 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...arrays.base import Library
 from ...policies.op_names import Op
 from ...policies.problem import Decision, Problem
+from ...precisions import Precision
 from ...specs import Shape
 from ..settings.options import Options
 from ..settings.sites import calling_site
@@ -43,6 +44,14 @@ class RecordedCall:
         decided = self.decision and (self.decision.precision, self.decision.source, self.decision.gpu)
         function = self.decision.reason if self.decision and not self.is_product else None
         return repr((self.shapes, self.dtypes, self.device, decided, self.passed_on, function))
+
+    def as_run_in(self, precision: Precision, cause: str) -> "RecordedCall":
+        """The same call, where the library ran it in this precision."""
+        assert self.decision is not None
+        if self.decision.precision is precision:
+            return self
+        reason = f"{precision} because {cause}."
+        return replace(self, decision=replace(self.decision, precision=precision, source="shape", reason=reason))
 
     def of_any_shape(self) -> "RecordedCall":
         return RecordedCall(None, self.dtypes, self.device, self.decision, self.passed_on, is_product=self.is_product)

@@ -1,6 +1,7 @@
 """PyTorch's fused attention on 16-bit inputs."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +13,8 @@ from ...cuda.head_scaling import LARGEST_VALUE, TOP
 from . import scales as scaling
 from .scales import Scales, by_key_head, by_query_head, exponent_above, largest, times
 
-# A slot whose mask is so far under its row's largest gets no weight. Beside the second, FP32 keeps no bit of a score.
-_GAP, _ABSORBING = 1000, 1e8
+_ABSORBING = 2.0**25  # beside this, FP32 keeps no bit of an ordinary score
+_LOG2_E = math.log2(math.e)
 
 
 @dataclasses.dataclass(slots=True)
@@ -55,50 +56,60 @@ class Attention:
 
 def unscaled(call: Attention, fused: Callable[..., Any], dtype: Any, out_dtype: Any) -> Any:
     """Run it in a type that has float32's range, and so needs no guard."""
-    mask = _as_mask(_shifted(call.attn_mask), dtype) if call.has_added_mask else call.attn_mask
-    query, key, value = call.inputs
+    (query, key, value), mask = call.inputs, call.attn_mask
+    if call.has_added_mask:
+        mask, has_scores = _shifted(call, out_dtype)
+        # An unused slot may hold FP32's largest values, which round to infinity. Halving takes no look at the mask.
+        inputs = times(query, has_scores, dtype), key.to(dtype), times(value, 0.5, dtype)
+        return times(call.run_on(inputs, _as_mask(mask, dtype), fused), 2, out_dtype)
     if mask is None or dtype is not torch.bfloat16:
         return call.run_on([x.to(dtype) for x in call.inputs], mask, fused).to(out_dtype)
-    if not call.has_added_mask:  # PyTorch gives cuDNN only -65504 for False, which a large key would outweigh
-        used = _used_slots(call, mask)
-        inputs = query.to(dtype), times(key, used, dtype), times(value, used, dtype)
-        return call.run_on(inputs, mask, fused).to(out_dtype)
-    # An unused slot may hold FP32's largest values, which round to infinity. Halving them takes no look at the mask.
-    return times(call.run_on([query.to(dtype), key.to(dtype), times(value, 0.5, dtype)], mask, fused), 2, out_dtype)
+    used = _used_slots(call)  # PyTorch gives cuDNN only -65504 for False, which a large key would outweigh
+    result = call.run_on([query.to(dtype), times(key, used, dtype), times(value, used, dtype)], mask, fused)
+    return times(result, _has_keys(mask), out_dtype)
 
 
 def in_guarded_f16(call: Attention, fused: Callable[..., Any], out_dtype: Any) -> Any:
+    """For a call whose mask, if it has one, is boolean."""
     (query, key, value), mask = call.inputs, call.attn_mask
-    mask = _shifted(mask) if call.has_added_mask else mask
-    used = None if mask is None else _used_slots(call, mask.detach())
+    used = None if mask is None else _used_slots(call)
     inputs, scales = scaling.narrow(call.inputs, query.shape[-1] ** -0.5 if call.scale is None else call.scale, used)
-    call, learned = dataclasses.replace(call, scale=1.0), None
-    if call.has_added_mask:
-        if mask.requires_grad:  # each head's gradient has its own scale, so none may be summed in the kernel
-            learned = mask.expand(*query.shape[:-1], key.shape[-2])
-        else:
-            mask = _as_mask(mask, torch.float16)
-    if learned is None and not (torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)):
-        return scaling.widen(call.run_on(inputs, mask, fused), scales, out_dtype)
+    call = dataclasses.replace(call, scale=1.0)
+
+    def attend(inputs: Sequence[Any]) -> Any:
+        result = call.run_on(inputs, mask, fused)
+        return result if mask is None else result * _has_keys(mask)
+
+    if not (torch.is_grad_enabled() and any(x.requires_grad for x in call.inputs)):
+        return scaling.widen(attend(inputs), scales, out_dtype)
+
     sizes = [largest(x, (-2, -1)) for x in inputs[:2]]
-    *inputs, learned, token = _Narrowing.apply(query, key, value, learned, inputs, scales)
-    result = call.run_on(inputs, mask if learned is None else learned, fused)
-    return _Widening.apply(result, token, scales, sizes, call.dropout_p, out_dtype)
+    *inputs, token = _Narrowing.apply(query, key, value, inputs, scales)
+    return _Widening.apply(attend(inputs), token, scales, sizes, call.dropout_p, out_dtype)
 
 
-def _shifted(mask: Any) -> Any:
-    """Shift each row's largest to 0, which softmax ignores. What matters then keeps its bits, and none overflows."""
-    return mask - mask.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+def _shifted(call: Attention, native_dtype: Any) -> tuple[Any, Any]:
+    """The mask with each row's largest shifted to 0, so that what matters keeps its bits; and which rows have scores.
+
+    Softmax ignores such a shift, but PyTorch's rounding does not. In a row that is masked whole with a large number,
+    adding that number wipes out the scores, and with a still larger one the row counts as masked with infinity.
+    """
+    mask, is_cuda = call.attn_mask, call.query.is_cuda
+    top = mask.detach().amax(-1, keepdim=True)
+    theirs = top.to(native_dtype).float()
+    if is_cuda and not call.enable_gqa and torch.backends.cuda.mem_efficient_sdp_enabled():
+        theirs = theirs * _LOG2_E  # that kernel works in powers of two
+    return mask - torch.where(theirs == -math.inf, math.inf, top.nan_to_num(0, 0, 0)), top.abs() < _ABSORBING
 
 
-def _used_slots(call: Attention, shifted: Any) -> Any:
+def _has_keys(mask: Any) -> Any:
+    """Whether each query has any key under a boolean mask. In FP32 one with none gives 0, but not in cuDNN's kernel."""
+    return mask.any(-1, keepdim=True)
+
+
+def _used_slots(call: Attention) -> Any:
     """Whether any query attends to each key, as (batch, key heads, keys, 1). The others may hold anything."""
-    if call.has_added_mask:
-        # The second test is for rows of padding, which are masked whole and so shift to 0.
-        top = call.attn_mask.detach().amax(-2, keepdim=True)
-        used = ~((shifted.amax(-2, keepdim=True) < -_GAP) | (top < top.amax(-1, keepdim=True) - _ABSORBING))
-    else:
-        used = shifted.any(-2, keepdim=True)
+    used = call.attn_mask.any(-2, keepdim=True)
     if used.ndim > 2 and used.shape[-3] > (key_heads := call.key.shape[-3]):
         used = used.unflatten(-3, (key_heads, -1)).any(-3)
     return used.mT.expand(*call.key.shape[:-1], 1)
@@ -113,20 +124,18 @@ class _Narrowing(torch.autograd.Function):  # type: ignore[misc]
     """The FP16 copies of the inputs, and an empty tensor whose gradient brings the factor that undoes `_Widening`'s."""
 
     @staticmethod
-    def forward(ctx: Any, query: Any, key: Any, value: Any, mask: Any, copies: list[Any], scales: Scales) -> Any:
+    def forward(ctx: Any, query: Any, key: Any, value: Any, copies: list[Any], scales: Scales) -> Any:
         ctx.save_for_backward(scales.damping, *map(scales.factor, (scaling.QUERIES, scaling.KEYS, scaling.VALUES)))
-        ctx.dtypes, ctx.group = [x if x is None else x.dtype for x in (query, key, value, mask)], scales.group
+        ctx.dtypes, ctx.group = [x.dtype for x in (query, key, value)], scales.group
         token = scales.damping.new_empty((*key.shape[:-2], 1, 1))
-        return *copies, None if mask is None else _as_mask(mask, torch.float16), token
+        return *copies, token
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_query: Any, of_key: Any, of_value: Any, of_mask: Any, undo: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, of_query: Any, of_key: Any, of_value: Any, undo: Any) -> tuple[Any, ...]:
         damping, for_query, for_key, for_value = ctx.saved_tensors
-        by_query = by_query_head(undo, ctx.group)
-        factors = by_query * for_query, undo * for_key, undo * for_value, by_query
-        found = zip((of_query * damping, of_key, of_value, of_mask), factors, ctx.dtypes, strict=True)
-        return *(None if dtype is None else times(x, factor, dtype) for x, factor, dtype in found), None, None
+        factors = by_query_head(undo, ctx.group) * for_query, undo * for_key, undo * for_value
+        return *map(times, (of_query * damping, of_key, of_value), factors, ctx.dtypes), None, None
 
 
 class _Widening(torch.autograd.Function):  # type: ignore[misc]

@@ -40,7 +40,13 @@ def errors(rules, tensors, upstream=1.0, axis=None, **keywords):
     return [miss(x, y, axis) for x, y in zip((result, *found), (exact, *wanted), strict=True)]
 
 
-def assert_within(rules, found):
+def assert_within_fp32(found):
+    assert max(found) < 2e-4, found
+
+
+def assert_within(rules, found, has_added_mask=False):
+    if has_added_mask and rules == "f16_f32":  # it stays in FP32, whose own sum of score and mask is rounded
+        return assert_within_fp32(found)
     assert all(LIMITS[rules] / 100 < error < LIMITS[rules] for error in found), found
 
 
@@ -54,7 +60,7 @@ def test_results_and_gradients(device, rules, kind):
         "learned bias": [torch.randn(4, 96, 96, device=device) + 3000],
     }.get(kind, [])
     keywords = {"causal": {"is_causal": True}, "grouped": {"enable_gqa": True}, "scale": {"scale": 0.05}}
-    assert_within(rules, errors(rules, tensors, **keywords.get(kind, {})))
+    assert_within(rules, errors(rules, tensors, **keywords.get(kind, {})), kind == "learned bias")
 
 
 @both_devices
@@ -102,14 +108,23 @@ def test_a_long_sequence_on_each_kernel(backend):
 
 
 @both_devices
-@pytest.mark.parametrize("rules", LIMITS)
-def test_masks_of_the_lowest_float(device, rules):
-    mask = torch.full((96, 96), torch.finfo(torch.float32).min, device=device).triu(1)
-    mask[0] = mask[0, -1]  # a row of padding, in which FP32 stays finite
-    tensors = inputs(device)
-    with ps.accelerate(), ps.override(rules):
-        result = attend(*tensors, mask)
-    assert result.isfinite().all() and miss(result[..., 1:, :], attend(*tensors, mask)[..., 1:, :]) < LIMITS[rules]
+@pytest.mark.parametrize("card", ["H100", "RTX 4090"])
+@pytest.mark.parametrize("key_heads", [4, 2])
+@pytest.mark.parametrize("low", [-1e4, -65504.0, -1e9, -1e20, -1e38, torch.finfo(torch.float32).min, -torch.inf, False])
+def test_a_row_that_is_masked_whole_gives_what_pytorch_gives(device, card, key_heads, low):
+    is_kept = torch.ones(96, 96, dtype=torch.bool, device=device).tril()
+    is_kept[:, :8] = False  # the padding on the left, whose own rows have no key
+    mask = is_kept if low is False else torch.where(is_kept, 0.0, low)
+    if low is not False:
+        mask[1, 48:] += low  # as where a causal mask and one for padding are added
+    query, key, value = (x.requires_grad_() for x in inputs(device, key_heads=key_heads))
+    theirs = attend(query, key, value, mask, enable_gqa=key_heads < 4)
+    with ps.accelerate(fast=True), ps.override(gpu=card), ps.record() as recording:
+        result = attend(query, key, value, mask, enable_gqa=key_heads < 4)
+    assert (result - theirs).norm(dim=-1).le(3e-2 * theirs.norm(dim=-1)).all()
+    assert all(x.isfinite().all() for x in torch.autograd.grad(result.sum(), (query, key, value)))
+    (row,) = recording.rows
+    assert row["precision"] == ("f16_f32" if low is False and card != "H100" else "bf16_f32") and not row["passed_on"]
 
 
 @both_devices
@@ -217,13 +232,14 @@ def test_a_caches_unused_slots_hold_anything(device, rules, masking, keys, value
     with ps.accelerate(), ps.override(rules):
         result = attend(*given, **keywords)
     wanted = attend(exact[0], exact[1][..., :8, :], exact[2][..., :8, :], is_causal=masking == "causal")
-    assert_within(rules, [miss(result, wanted)])
+    has_added_mask = masking in ("-inf", "lowest")
+    assert_within(rules, [miss(result, wanted)], has_added_mask)
     if values < 1e38:  # beyond that, FP32's own gradients are NaN
         upstream = torch.randn_like(result)
         gradients = zip(
             *(torch.autograd.grad(y, x, upstream) for y, x in ((result, given), (wanted, exact))), strict=True
         )
-        assert_within(rules, [miss(*pair) for pair in gradients])
+        assert_within(rules, [miss(*pair) for pair in gradients], has_added_mask)
 
 
 @both_devices
@@ -235,10 +251,11 @@ def test_unused_slots_beside_rows_of_padding_and_under_a_mild_mask(device):
         mask[:, 8:] = low
         if low == LOWEST:
             mask[0] = low
-        with ps.accelerate(), ps.override("f16_f32"):
+        with ps.accelerate(fast=True), ps.override(gpu="RTX 4090"):
             result = attend(query, key, value, mask)
-        assert result.isfinite().all()
-        assert_within("f16_f32", [miss(result[..., 1:, :], attend(query, key, value, mask)[..., 1:, :])])
+        theirs = attend(query, key, value, mask)
+        assert (result - theirs)[..., 0, :].norm() <= 1e-2 * theirs[..., 0, :].norm()
+        assert_within("bf16", [miss(result[..., 1:, :], theirs[..., 1:, :])])
 
 
 def test_a_slot_that_one_head_of_a_group_uses_keeps_its_value():
@@ -250,9 +267,8 @@ def test_a_slot_that_one_head_of_a_group_uses_keeps_its_value():
 
 
 @both_devices
-@pytest.mark.parametrize("rules", LIMITS)
-def test_an_expanded_mask_is_not_copied(device, rules):
-    tensors, sizes = inputs(device, 512), []
+def test_an_expanded_mask_is_not_copied(device):
+    tensors, sizes, rules = inputs(device, 512), [], "bf16"
     mask = torch.randn(2, 1, 1, 512, device=device).expand(2, 4, 512, 512)
 
     class Sizes(TorchDispatchMode):

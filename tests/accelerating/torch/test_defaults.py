@@ -13,7 +13,7 @@ F = torch.nn.functional
 
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from ...torch_support import counting_graphs, miss, needs_torch  # noqa: E402
+from ...torch_support import both_devices, counting_graphs, miss, needs_torch  # noqa: E402
 
 ACCURATE, LOWERED = "split_tf32", "bf16_f32"
 
@@ -33,6 +33,7 @@ def ran(work, card, rules=None, model=None, fast=False):
 @pytest.fixture(autouse=True)
 def pytorchs_defaults():
     yield
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     torch.set_float32_matmul_precision("highest")
     with contextlib.suppress(AttributeError):
         torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
@@ -115,9 +116,56 @@ def test_an_inner_block_keeps_fast_and_the_models(slow_h100):
         ps.accelerate(fast="no")
 
 
-def test_under_autocast_it_is_the_classs_choice(slow_card):
-    x = square()
-    assert ran(torch.autocast("cpu")(lambda: x @ x), slow_card) == ["f16_f16"]
+@pytest.mark.parametrize("given", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("dtype", "theirs"), [(torch.bfloat16, "(bf16_f32)"), (torch.float16, "(f16_f32)")])
+def test_under_autocast_the_sums_stay_the_librarys(slow_card, given, dtype, theirs):
+    x, w, results = torch.ones(256, 4096, dtype=given), torch.nn.Parameter(torch.ones(256, 4096, dtype=given)), []
+    x[:, 0] = 32768
+    work = torch.autocast("cpu", dtype)(lambda: results.append(F.linear(x, w)))
+    assert ran(work, slow_card) == [theirs] and (results[0] == 36864).all()
+    assert ran(work, slow_card, fast=True) == ran(work, slow_card, "f16") == ["f16_f16"]
+
+
+@pytest.fixture
+def fp16_accumulation():
+    torch.backends.cuda.matmul.allow_fp16_accumulation = True
+    yield
+    torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@needs_torch(2, 7, reason="it has no flag for FP16 accumulation")
+@both_devices
+@pytest.mark.parametrize("how", ["eager", "compiled", "autocast"])
+@pytest.mark.parametrize(("name", "rules"), [("lm_head", None), ("up", "require=f32_accumulate")])
+def test_a_floor_holds_where_pytorch_would_sum_in_fp16(device, fp16_accumulation, how, name, rules):
+    model = torch.nn.Sequential()
+    model.add_module(name, torch.nn.Linear(4096, 64, bias=False, device=device, dtype=torch.float16))
+    torch.nn.init.constant_(model[0].weight, 16)
+    x = torch.full((64, 4096), 16.0, device=device, dtype=torch.float32 if how == "autocast" else torch.float16)
+    x[:, 2048:] *= -1  # each half alone is beyond FP16
+    run = torch.compile(model, backend="aot_eager") if how == "compiled" else model
+    card = None if device == "cuda" else "RTX 4090"
+    override = ps.override(rules, gpu=card) if rules or card else contextlib.nullcontext()
+    with ps.accelerate(model), override, torch.autocast(device, torch.float16, how == "autocast"), torch.no_grad():
+        assert not run(x).any()
+        with ps.record() as recording:
+            assert not run(x).any()
+    assert [(row["precision"][-4:], row["passed_on"]) for row in recording.rows] == [("_f32", None)]
+
+
+@needs_torch(2, 7, reason="it has no flag for FP16 accumulation")
+def test_what_pytorch_sums_in_fp16_already_is_left_to_it(slow_card, fp16_accumulation):
+    x, model = square(torch.float16), torch.nn.Linear(256, 256, dtype=torch.float16)
+    for keywords in ({}, {"fast": True}, {"model": model}, {"rules": "f16"}):
+        assert ran(lambda: model(x), slow_card, **keywords) == ["(f16_f16)"]
+    assert ran(lambda: model(x), slow_card, "f16_f32") == ["f16_f32"]
+
+
+def test_a_required_floor_holds_against_reductions_in_16_bits(slow_h100):
+    x = square(torch.bfloat16)
+    assert ran(lambda: x @ x, slow_h100, "require=f32_accumulate") == ["bf16_f32"]
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    assert ran(lambda: x @ x, slow_h100, "require=f32_accumulate") == ["(bf16_f32)"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

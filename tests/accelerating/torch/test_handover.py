@@ -144,6 +144,27 @@ def test_a_compiled_layer_that_widens_writes_bf16_unless_more_is_asked(device, n
     assert y.dtype is torch.float32 and torch.equal(y, y.bfloat16().float()) == is_rounded and miss(y, model(x)) < 5e-3
 
 
+@both_devices
+def test_the_largest_floats_stay_finite_in_eager_code(device, products):
+    model, x = Layer(device), torch.randn(16, 40, device=device)
+    x[0, 0], model.weight.data[:, 0] = torch.finfo(torch.float32).min, 0
+    with ps.accelerate(model), ps.override("bf16"):
+        y = model(x)
+    assert products and miss(y, model(x), -1) < 1e-2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "k"), [(128, 65544), (65544, 128)])
+def test_pytorch_gets_no_sum_that_cublas_could_split_wrongly(rows, k):
+    model, x = Layer("cuda", n=128, k=k), torch.randn(rows, k, device="cuda").sign().requires_grad_()
+    model.weight.data.sign_()
+    upstream = torch.randn(rows, 128, device="cuda").sign()
+    with ps.accelerate(model), ps.override("bf16"):
+        found, _ = with_gradients(model, x, upstream)
+    exact, _ = with_gradients(model, x, upstream)
+    assert all(map(torch.equal, found, exact))
+
+
 @pytest.mark.gpu
 def test_the_compiler_gets_no_operator_of_ours_and_no_overflow():
     model, graphs = Layer("cuda", n=512, k=2048), []
