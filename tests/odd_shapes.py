@@ -9,7 +9,7 @@ from precision_select.arrays import cupy_library
 from precision_select.backends.resources import resources_of
 from precision_select.formats import FORMATS
 from precision_select.planning import gemm_plans
-from precision_select.solvers.kernels import copying, run_kernel, substitution
+from precision_select.solvers.kernels import copying, elimination, run_kernel, substitution
 
 from .cuda.test_head_scaling import check_heads
 from .planning.einsum.test_einsum import FOLDED, check_folded
@@ -74,6 +74,9 @@ def run_all():
         run_kernel(copying, cupy_library(), place.put(values), a, True)
         run_kernel(substitution, cupy_library(), a.T, x, False)
         assert (x.get() == 0.5).all()
+    square, pivots = place.put(np.eye(77, dtype="f") / 2, np.zeros((77, 1), "f"))
+    run_kernel(elimination, cupy_library(), square, pivots)
+    assert (pivots.get() == 0.5).all()
 
 
 def run_accurate_products(place):

@@ -15,6 +15,7 @@ from ..policies.requirements import strongest
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
 from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
+from ..runtime.routes import PAUSED_CALLS
 from ..runtime.saved_contexts import outside_blocks
 from ..runtime.settings.options import Options
 from ..runtime.settings.sites import calling_site
@@ -28,8 +29,6 @@ from .catching import Caller, Function, Operation
 from .listed import librarys_own
 from .verdicts import PassedOn, Verdict
 
-# After a failure at a site, so many of its calls go straight to the library. The try then costs under 2% in all.
-_PAUSED_CALLS = 64
 _LEAST_VALUES = 2**20  # on fewer, no card gains
 _LEAST_ROOM = 2**25  # bytes
 _NO_GAIN = "ours would gain no time"
@@ -83,6 +82,7 @@ class Attempts:
         try:
             with outside_blocks():
                 result = task.as_theirs(task.factorization.run(self.arithmetic))
+                result = task.factorization.settled(self.arithmetic, result)
         # These take in the libraries' own errors for a bad matrix, and for a lack of memory.
         except (RejectedError, MemoryError, RuntimeError, ValueError) as error:
             cause = str(error) if isinstance(error, RejectedError) else f"ours met a {type(error).__name__}"
@@ -92,14 +92,14 @@ class Attempts:
                 observe(self.caller.op, decision, None, self.caller.options.prints)
                 stop(started, self.caller.op or site, self._recorded(task, decision=decision))
             return result
-        _pauses[key] = cause, _PAUSED_CALLS
+        _pauses[key] = cause, PAUSED_CALLS
         return self.leave(task, theirs, cause)
 
     def leave(self, task: Task, theirs: Callable[[], Any], cause: str = _NO_GAIN) -> Any:
-        if not recorders:
-            return theirs()
-        call = self._recorded(task, passed_on=librarys_own(self.name, cause).cause)
-        return timed(self.caller.op, self.arithmetic.routines.arrays, call, theirs)
+        if recorders:
+            call = self._recorded(task, passed_on=librarys_own(self.name, cause).cause)
+            theirs = functools.partial(timed, self.caller.op, self.arithmetic.routines.arrays, call, theirs)
+        return task.factorization.settled(self.arithmetic, theirs())
 
     def _recorded(self, task: Task, **outcome: Any) -> RecordedCall:
         shapes, dtypes = [tuple(x.shape) for x in task.arrays], [self.arithmetic.dtype.name] * len(task.arrays)

@@ -1,7 +1,7 @@
 """What a factorization is made of: products, copies and small triangular solves.
 
-Each product runs by its fastest means, in tiles that fit the memory which it may take. It is accurate in norm. No
-override reaches it, and no recording or log sees it.
+Each product runs by its fastest means, in tiles that fit the memory which it may take. It is `accurate` in each
+element, as substitution and Cholesky's method need. No override reaches it, and no recording or log sees it.
 """
 
 import enum
@@ -27,8 +27,6 @@ from .routines import Order, Routines
 _CLEAR_GAIN = 1.1
 _LEAST_TILE = 256
 _TILE_LAUNCHES = 7  # the host's time for one, its slices included
-# Tensor cores truncate as they add, so a longer piece would shrink a sum by more than FP32's own error.
-_SPLIT_PIECE = 1024
 _LONGEST_NATIVE_SUM = 8192  # where a sum of squares must stay within a few roundings
 
 
@@ -132,19 +130,21 @@ class Arithmetic:
     def _tiling(self, dtype: DType, sums: Sums, m: int, n: int, k: int) -> _Tiling:
         result = F64 if sums is Sums.WIDE else dtype
         native, *others = (
-            self._tiled(method, dtype, result, sums, [m, n, k]) for method in self._methods(result, sums, n, k)
+            self._tiled(method, dtype, result, sums, [m, n, k]) for method in self._methods(dtype, result, sums, n, k)
         )
         best = min(others, key=lambda tiling: tiling.time_us, default=native)
         return best if _CLEAR_GAIN * best.time_us < native.time_us else native
 
-    def _methods(self, result: DType, sums: Sums, n: int, k: int) -> list[Method]:
+    def _methods(self, dtype: DType, result: DType, sums: Sums, n: int, k: int) -> list[Method]:
         """The library's arithmetic comes first."""
         others: list[Method] = []
         if result == F64 and sums is not Sums.NATIVE:
-            others = [Method(Precision.SPLIT_F64, count_for_fp64(min(k, piece_length(n))))] * self.rates.has_slow_fp64
+            # Float32 operands need no certificate: they keep far more than their own bits, and it would redo in FP32.
+            count = count_for_fp64(min(k, piece_length(n)))
+            others = [Method(Precision.SPLIT_F64, count, certified=dtype == F64)] * self.rates.has_slow_fp64
         elif sums is not Sums.NATIVE:
-            on_cublas = Method(Precision.SPLIT_F32, _SPLIT_PIECE), Method(Precision.SPLIT_TF32, CUBLAS_PIECE)
-            others = [Method(Precision.SPLIT_TF32, KERNEL_PIECE), *on_cublas * (sums is Sums.USUAL)]
+            pieces = (KERNEL_PIECE, CUBLAS_PIECE) if sums is Sums.USUAL else (KERNEL_PIECE,)
+            others = [Method(Precision.SPLIT_TF32, piece) for piece in pieces]
         return [Method(native_precision(result), None), *(x for x in others if not self._lack(x.precision))]
 
     def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
@@ -158,7 +158,7 @@ class Arithmetic:
         tiles = ceil_div(sizes[0], sides[0]) * ceil_div(sizes[1], sides[1]) * ceil_div(sizes[2], sides[2])
         each_us = self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
         time_us = tiles * max(each_us, _TILE_LAUNCHES * self.rates.launch_us)
-        decision = Decision(method.precision, result, self.gpu, 0, False, "call", "", method.piece)
+        decision = Decision(method.precision, result, self.gpu, 0, False, "call", "", method.piece, method.certified)
         return _Tiling(decision, (sides[0], sides[1], sides[2]), time_us)
 
 
@@ -167,8 +167,6 @@ def _temporary_bytes(method: Method, is_widened: bool) -> tuple[int, int]:
     if method.precision is Precision.SPLIT_F64:
         assert method.piece is not None
         return method.piece, 4 * method.piece + 8
-    if method.precision is Precision.SPLIT_F32:
-        return 6, 4
     if method.piece == CUBLAS_PIECE:
         return 8, 4
     return 8 * is_widened, 0

@@ -32,3 +32,7 @@ class Factorization(ABC):
     @abstractmethod
     def run(self, arithmetic: Arithmetic) -> Any:
         """It checks its result, which waits for the GPU, and may raise `RejectedError`."""
+
+    def settled(self, arithmetic: Arithmetic, found: Any) -> Any:
+        """A result in the library's form, ours or its own, with whatever is free in it set by one rule."""
+        return found

@@ -1,8 +1,10 @@
 """A blocked Cholesky factorization."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from ..dtypes import unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic
 from .base import Factorization, RejectedError, Times
@@ -13,8 +15,8 @@ from .routines import Order
 # The side of a block that the library gets. Where FP64 is slow, its share of the arithmetic has to be small.
 _BLOCK, _BLOCK_IN_SLOW_FP64 = 2048, 512
 _CHECK_PASSES, _CHECK_LAUNCHES = 8, 130
-# A product fits its range to its largest rows, so a matrix whose diagonal is spread further is scaled first.
-_MOST_SPREAD = 1e4
+# A pivot that is within so many roundings of its diagonal element may be an exact zero to the library.
+_DOUBTFUL_ROUNDINGS = 300
 
 
 @dataclass
@@ -37,19 +39,15 @@ class Cholesky(Factorization):
 
     def run(self, arithmetic: Arithmetic) -> Any:
         diagonal = self.a.diagonal()[:, None]
-        _require_positive(least := float(diagonal.min()))
+        _require_positive(float(diagonal.min()))
         factor, roots = arithmetic.copy(self.a, self.order, is_lower=True), diagonal**0.5
         # The check is of the matrix with ones on its diagonal, so that it sees rows in any units.
         x = probes(arithmetic, len(factor)) / roots
         expected = arithmetic.probed(factor, x) + arithmetic.probed(factor.T, x) - diagonal * x
-        if is_graded := float(diagonal.max()) > _MOST_SPREAD * least:
-            factor /= roots
-            factor /= roots.T
         _factor_in_place(arithmetic, factor)
-        if is_graded:
-            factor *= roots
         found = arithmetic.probed(factor, arithmetic.probed(factor.T, x))
-        _require_positive(float(factor.diagonal().min()))
+        least_root = math.sqrt(_DOUBTFUL_ROUNDINGS * unit_roundoff(arithmetic.dtype))
+        _require_positive(float((factor.diagonal() / roots[:, 0]).min()) - least_root)
         residual, size = (norm(arithmetic, y / roots) for y in (found - expected, expected))
         require_small(arithmetic, residual, size, len(factor))
         return factor

@@ -17,6 +17,7 @@ from .routines import Order
 # A pass's growth is how much the inverse factor enlarges roundings, by the root mean square over unit columns.
 # Up to the first, that pass is the last. Past the others, a Gram matrix has lost its smallest eigenvalues.
 _LAST_GROWTH, _MOST_GROWTH, _MOST_NARROW_GROWTH = 2, 3e6, 200
+_MOST_GRADING = 10  # graded rows cost ours at most the lesser of their spread and the first pass's growth
 _SHIFT = 30  # in roundings of the Gram matrix's trace
 _MOST_PASSES, _MARGIN = 4, 1.3  # a third or fourth must be estimated so far under the library's time
 _HELD, _LEAST_ROOM = 6, 2**25  # small matrices at once; bytes
@@ -69,6 +70,8 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
         if passes > 2 and _MARGIN * _passes_us(arithmetic, m, n, forms_q, passes) > theirs:
             break
         lengths, lower, inverse, growth = _factored(arithmetic, tall)
+        if passes == 1 and growth > _MOST_GRADING and _has_dominant_rows(arithmetic, a, lengths):
+            raise RejectedError("a few rows outweigh the others, whose digits ours would lose")
         factor, scales = lower.T * lengths, 1 / lengths[:, None] if scales is None else scales
         if growth > _LAST_GROWTH:  # the next pass starts from just the factor that this one has used
             factor = routines.arrays.cast(narrow := routines.arrays.cast(factor, arithmetic.dtype), F64)
@@ -79,6 +82,17 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
         tall = arithmetic.copy(a, routines.order_of(a)) if tall is a else tall
         triangular.solve_in_place(arithmetic, narrow.T, tall.T, is_lower=True)
     raise RejectedError("its columns are too nearly dependent for ours")
+
+
+def _has_dominant_rows(arithmetic: Arithmetic, a: Any, lengths: Any) -> bool:
+    """Whether the large rows are too few to determine all columns, as where constraints are given a great weight.
+
+    Householder's method then keeps each row to its own size, while ours is accurate only beside the largest.
+    Columns in other units could hide such rows, so they are also looked for among unit columns.
+    """
+    routines, n = arithmetic.routines, a.shape[1]
+    sizes = (routines.largest(x, 1) for x in (a, a / routines.arrays.cast(lengths, arithmetic.dtype)))
+    return any(int((_MOST_GRADING * x > x.max()).sum()) <= n for x in sizes)
 
 
 def _tries_narrow(arithmetic: Arithmetic) -> bool:

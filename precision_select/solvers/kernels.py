@@ -1,4 +1,4 @@
-"""Two kernels of ours that work on parts of a matrix where they lie.
+"""Kernels of ours that work on parts of a matrix where they lie.
 
 The libraries first copy such parts, slowly, and their triangular solves of small blocks leave most of the card idle.
 """
@@ -15,6 +15,8 @@ from ..cuda.views import Slot, View, ceil_div
 from ..dtypes import DType
 from ..planning.plan import Plan
 from ..weights.device_views import stored_view
+
+_PANEL = 32
 
 
 def substituted_side(dtype: DType) -> int:
@@ -60,18 +62,33 @@ def substitution(a: View, x: View, is_lower: bool) -> Launch:
     )
 
 
+def elimination(a: View, pivots: View) -> list[Launch]:
+    """It spoils `a`, which is square and float32."""
+    steps, n = [], a.rows
+    for start in range(0, n, _PANEL):
+        rest, tiles = a.cut(0, start, n).cut(1, start, n), max(ceil_div(n - start, _PANEL) - 1, 1)
+        views = {"A": rest, "PIVOTS": pivots.cut(0, start, n)}
+        steps.append(
+            launch(
+                "eliminate", grid=Extent(tiles**2), shape=rest.shape, views=views, settings={"tiles": tiles}, macros={}
+            )
+        )
+    return steps
+
+
 def _reversed(view: View) -> View:
     down, across = view.strides
     return view._replace(strides=(-down, across), offset=view.offset + (view.rows - 1) * down)
 
 
-def run_kernel(make: Callable[[View, View, bool], Launch], arrays: Library, a: Any, out: Any, is_lower: bool) -> None:
+def run_kernel(make: Callable[..., Launch | list[Launch]], arrays: Library, a: Any, out: Any, *flags: bool) -> None:
+    """`make` is one of the functions above."""
     (of_a, a_at), (of_out, out_at) = arrays.describe(a), arrays.describe(out)
-    _bound(make, of_a, of_out, is_lower).run(arrays, {Slot.A: a_at, Slot.OUT: out_at})
+    _bound(make, of_a, of_out, *flags).run(arrays, {Slot.A: a_at, Slot.OUT: out_at})
 
 
 @cached(2 * KIB)
-def _bound(make: Callable[[View, View, bool], Launch], a: SignatureKey, out: SignatureKey, is_lower: bool) -> BoundPlan:
+def _bound(make: Callable[..., Launch | list[Launch]], a: SignatureKey, out: SignatureKey, *flags: bool) -> BoundPlan:
     of_a, of_out = parse_signature(a), parse_signature(out)
-    step = make(stored_view(Slot.A, of_a), stored_view(Slot.OUT, of_out), is_lower)
-    return BoundPlan(Plan((step,)), resources_of(of_out.device))
+    made = make(stored_view(Slot.A, of_a), stored_view(Slot.OUT, of_out), *flags)
+    return BoundPlan(Plan(tuple(made) if isinstance(made, list) else (made,)), resources_of(of_out.device))

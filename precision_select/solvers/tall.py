@@ -9,10 +9,12 @@ from .arithmetic import Arithmetic, Sums
 from .base import Factorization, RejectedError, Times
 from .checks import norm
 from .routines import Order
+from .signs import householder_signs, with_fixed_signs
 
 # Up to this condition number, the eigenvectors of rᵀr in FP64 give every singular value and vector to FP32's last bit.
 _MOST_CONDITION_FOR_EIGH = 1e4
 _RESIDUAL_PASSES = 6
+_SIGN_LAUNCHES, _SIGN_COLUMN_US = 60, 0.4
 
 
 def is_tall(a: Any) -> bool:
@@ -21,18 +23,24 @@ def is_tall(a: Any) -> bool:
 
 @dataclass
 class Qr(Factorization):
-    """Q, or None if it is not wanted, and R. Both are in Fortran's order."""
+    """Q, or None if it is not wanted, and R. Both are in Fortran's order, and have the library's signs."""
 
     a: Any
     forms_q: bool
 
     def times(self, arithmetic: Arithmetic) -> Times:
-        return cholesky_qr.times(arithmetic, self.a, self.forms_q)
+        (theirs, ours), n = cholesky_qr.times(arithmetic, self.a, self.forms_q), self.a.shape[1]
+        signs = arithmetic.time_us(n, n, n) + costs.launches_us(arithmetic, _SIGN_LAUNCHES) + _SIGN_COLUMN_US * n
+        return Times(theirs, ours + signs)
 
     def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         found = cholesky_qr.orthogonalized(arithmetic, self.a, self.forms_q)
-        r = arithmetic.copy(found.r, "F", arithmetic.dtype)
-        _require_finite(arithmetic, r)
+        _require_finite(arithmetic, arithmetic.routines.arrays.cast(found.r, arithmetic.dtype))
+        top = arithmetic.routines.arrays.cast(found.inverse, arithmetic.dtype)
+        top = arithmetic.product(found.tall[: len(top)], top)
+        signs = householder_signs(arithmetic, top, self.a.diagonal())
+        r = arithmetic.copy(found.r.T * signs, "C", arithmetic.dtype, is_lower=True).T
+        found = found._replace(inverse=found.inverse * signs)
         return found.q_times(arithmetic, None, "F") if self.forms_q else None, r
 
 
@@ -58,6 +66,12 @@ class Svd(Factorization):
         u, values, vt = small or routines.svd(r)
         u = found.q_times(arithmetic, routines.arrays.cast(u, F64), self.orders[0])
         return u, routines.arrays.cast(values, dtype), arithmetic.copy(vt, self.orders[1], dtype)
+
+    def settled(self, arithmetic: Arithmetic, found: Any) -> Any:
+        if self.orders is None:
+            return found
+        u, vt = with_fixed_signs(arithmetic, found[0], found[2])
+        return type(found)((u, found[1], vt))
 
 
 @dataclass

@@ -37,7 +37,7 @@ from precision_select.planning.product import Product
 from precision_select.planning.residue_plans import residue_plan
 from precision_select.planning.split_plans import split_plan
 from precision_select.precisions import Guard, Method, Precision
-from precision_select.solvers.kernels import copying, substitution
+from precision_select.solvers.kernels import copying, elimination, substitution
 from precision_select.specs import Folding
 
 CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
@@ -122,6 +122,7 @@ def sample_kernels(capability):
         *(x for x in steps_of_fp8_products() if capability >= 89 or "f8" not in dict(x.kernel.macros).values()),
         *(copying(dense(dtype, 99, 99), dense(F32, 99, 99).T, dtype == F32) for dtype in (F32, F64)),
         *(substitution(dense(dtype, 99, 99), dense(dtype, 99, 99).T, True) for dtype in (F32, F64)),
+        *elimination(dense(F32, 30, 30), dense(F32, 30, 1)),
         *residue_steps(C128)[:2],
         *residue_steps(C128)[-3:],
         convert_rows(c64, dense(BF16, 8, 256), layout=left),

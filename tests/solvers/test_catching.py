@@ -172,6 +172,16 @@ def test_gradients(pytorch, name, dtype, order, limit):
     assert max(miss(x, y) for x, y in zip(found, exact, strict=True)) < limit
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradients_under_a_checkpoint(pytorch, name):
+    inputs = [pytorch.put(x).requires_grad_() for x in (definite(N, 10), normal(N, 256, dtype="d"))]
+    checkpointed = functools.partial(torch.utils.checkpoint.checkpoint, FUNCTIONS[name], use_reentrant=False)
+    with pytorch.block("d"), ps.record() as recording:
+        found = gradients(checkpointed, *inputs)
+    assert any("rebuilt" in str(row["reason"]) for row in recording.rows)
+    assert max(map(miss, found, gradients(FUNCTIONS[name], *inputs))) < 1e-13
+
+
 def test_transforms_checkpoints_and_the_compiler(pytorch):
     a = pytorch.put(definite(N, 10)).requires_grad_()
 

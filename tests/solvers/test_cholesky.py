@@ -103,3 +103,26 @@ def test_a_bad_system_gets_what_the_library_gives(linalg, flaw):
     a[100, 100] *= flaw != "a zero pivot"
     b[7, 9] = {"a NaN": np.nan, "an infinity": np.inf}.get(flaw, 1)
     assert linalg.gave_theirs(linalg.solve_triangular(a, b * (flaw != "all zeros"), lower=True))
+
+
+@pytest.mark.parametrize(("dtype", "decay", "limit"), [("f", 0.8, 1e-5), ("d", 0.3, 1e-13)])
+def test_a_decaying_solution_has_every_element(linalg, dtype, decay, limit):
+    a, b = np.eye(N) - decay * np.eye(N, k=-1), np.eye(N)
+    a, exact = a.astype(dtype), np.linalg.inv(wide(a.astype(dtype)))
+    x = linalg.solve_triangular(a, b.astype(dtype), lower=True)
+    assert linalg.ran and (abs(x - exact) <= limit * exact).all()
+
+
+@pytest.mark.parametrize(("dtype", "decay", "limit"), [("f", 0.8, 1e-4), ("d", 0.3, 1e-12)])
+def test_so_has_a_decaying_factor(linalg, dtype, decay, limit):
+    a = (decay ** abs(np.arange(N) - np.arange(N)[:, None])).astype(dtype)
+    factor, exact = linalg.cholesky(a), np.linalg.cholesky(wide(a))
+    assert linalg.ran and (abs(factor - exact) <= limit * exact).all()
+
+
+@both_types
+def test_an_exactly_singular_matrix_is_the_librarys(linalg, dtype):
+    a = np.eye(N, dtype=dtype)
+    a[-1, :-1] = a[:-1, -1] = np.random.default_rng(0).integers(1, 200, N - 1)
+    a[-1, -1] = np.square(a[-1, :-1]).sum()
+    assert linalg.gave_theirs(linalg.cholesky(a))

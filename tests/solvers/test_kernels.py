@@ -1,4 +1,4 @@
-"""The two kernels that work on parts of a matrix in place."""
+"""The kernels that work on parts of a matrix in place."""
 
 import itertools
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from precision_select.arrays import cupy_library
-from precision_select.solvers.kernels import copying, run_kernel, substituted_side, substitution
+from precision_select.solvers.kernels import copying, elimination, run_kernel, substituted_side, substitution
 
 from ..support import layouts, normal, on_devices, to_host
-from .matrices import kernel, roundings, units, wider, with_junk
+from .matrices import kernel, orthogonal, roundings, units, wider, with_junk
 
 
 @on_devices
@@ -39,3 +39,12 @@ def test_substitution_solves_each_equation_to_its_own_terms(place, is_lower, dty
         assert (abs(a @ x - whole[1:-1, 1:-1]) <= roundings(12, dtype) * (abs(a) @ abs(x))).all()
         whole[1:-1, 1:-1] = x
         assert np.array_equal(to_host(whole_there), whole)
+
+
+@on_devices
+@pytest.mark.parametrize("n", [1, 32, 45, 100])
+def test_the_pivots_of_the_elimination_have_the_signs_opposite_to_lapacks(place, n):
+    q = orthogonal(2 * n + 3, n) * np.sign(normal(n))
+    top, pivots = place.put(q[:n].astype("f"), np.zeros((n, 1), "f"))
+    run_kernel(elimination, cupy_library(), top, pivots)
+    assert np.array_equal(-np.sign(to_host(pivots)[:, 0]), np.sign(np.linalg.qr(q, "r").diagonal()))

@@ -44,3 +44,18 @@ def test_a_singular_matrix_raises_the_librarys_error(pytorch):
     a[:, 7] = 0
     with pytest.raises(pytorch.xp.linalg.LinAlgError, match="singular"):
         pytorch.solve(a, a[:, 0].copy())
+
+
+def test_so_does_one_whose_right_hand_side_is_consistent(pytorch):
+    a = np.eye(N)
+    a[:3, :3] = [[2, 6, 4], [2, 4, 9], [4, 10, 13]]
+    with pytest.raises(pytorch.xp.linalg.LinAlgError, match="singular"):
+        pytorch.solve(a, a @ np.ones(N))
+
+
+@pytest.mark.parametrize("odds", [0.4, 0.49])
+def test_the_gamblers_ruin_has_every_element(linalg, odds):
+    n = 1024
+    a, b = np.eye(n) - odds * np.eye(n, k=1) - (1 - odds) * np.eye(n, k=-1), odds * np.eye(n)[-1]
+    logs = np.log((1 - odds) / odds) * np.arange(1, n + 2)
+    assert abs(linalg.solve(a, b) / (np.expm1(logs[:-1]) / np.expm1(logs[-1])) - 1).max() < 1e-10

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import precision_select as ps
+
 from ..support import error, normal, wide
 from .matrices import conditioned, roundings, units
 
@@ -35,6 +37,42 @@ def test_qr(linalg, name, dtype):
     a = MATRICES[name]().astype(dtype, order="CF"[len(name) % 2])
     q, r = linalg.qr(a)
     assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and is_factorization(a, q, r)
+    if np.linalg.cond(wide(a) / np.linalg.norm(wide(a), axis=0)) * roundings(1, dtype) < 1e-4:  # or rounding decides
+        assert np.array_equal(np.sign(r.diagonal()), np.sign(linalg.theirs[1].diagonal()))
+
+
+@both_types
+@pytest.mark.parametrize("kind", ["triangular", "a negative zero", "zeros on top"])
+def test_signs_that_rest_on_exact_zeros_are_the_librarys_too(linalg, kind, dtype):
+    a = normal(M, N, dtype=dtype)
+    a[0, 0] = -0.0 if kind == "a negative zero" else a[0, 0]
+    a = {"triangular": np.triu(a) + 30 * np.eye(M, N, dtype=dtype), "zeros on top": np.tril(a, -5)}.get(kind, a)
+    q, r = linalg.qr(a)
+    assert error(q, wide(linalg.theirs[0])) < 1e-4 and error(r, wide(linalg.theirs[1])) < 1e-4
+    assert linalg.ran == (kind == "zeros on top")
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_the_svds_signs_depend_on_the_matrix_alone(linalg, is_wide):
+    good, bad = (x.T if is_wide else x for x in (conditioned(M, N, 100), deficient("a zero column")))
+    given = [linalg.put(x) for x in (good, bad, good, good)]
+    if not linalg.is_cupy:
+        given[-1].requires_grad_()
+    with linalg.block("d"), ps.record() as recording:
+        ours, _, *theirs = [linalg.xp.linalg.svd(x, full_matrices=False) for x in given]
+    assert sum(row["calls"] for row in recording.rows if not row["passed_on"]) == 1
+    assert all(error(linalg.get(x), linalg.get(y)) < 1e-9 for each in theirs for x, y in zip(each, ours, strict=True))
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [("d", 1e11), ("d", 1e4), ("f", 1e4)])
+@pytest.mark.parametrize("columns", [N, 3])
+def test_weighted_rows_keep_what_the_library_keeps(linalg, dtype, weight, columns):
+    a, exact = normal(M, N, dtype="d"), normal(N, dtype="d")
+    a[:2, columns:] = 0
+    a[:2] *= weight
+    x = linalg.lstsq(a.astype(dtype), (a @ exact).astype(dtype))[0]
+    assert not linalg.ran and "outweigh" in linalg.row["passed_on"]
+    assert error(x, exact) <= 2 * error(linalg.theirs[0], exact)
 
 
 @pytest.mark.parametrize("name", ["normal", "graded columns", "condition 1e3", "condition 1e6"])
@@ -77,7 +115,7 @@ def test_r_alone(linalg):
     a = conditioned(M, N, 100).astype("f")
     found = linalg.qr(a, "r")
     r = found if linalg.is_cupy else found[1]
-    assert linalg.ran and error(abs(r), abs(np.linalg.qr(wide(a), "r"))) < 1e-6
+    assert linalg.ran and error(r, np.linalg.qr(wide(a), "r")) < 1e-6
 
 
 @both_types

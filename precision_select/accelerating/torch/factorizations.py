@@ -1,5 +1,6 @@
 """PyTorch's factorizations that a block catches."""
 
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from ...solvers.tall import LeastSquares, Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
 from ...torch.gradients import requires_grad
 from ..factorizing import Attempts, Factorizer, Runner, Task, is_system, solving
-from ..listed import librarys_own, listed
+from ..listed import listed
 from ..verdicts import PassedOn
 from .factor_gradients import with_gradients
 from .routines import TorchRoutines
@@ -21,7 +22,8 @@ class _TorchFactorizer(Factorizer):
             return super().runner(attempts, task)
         if isinstance(task.factorization, Cholesky | TriangularSolve):
             return with_gradients(attempts, task)
-        return librarys_own(attempts.name, "ours has no gradient")
+        # Where we take the same call without gradients, its signs must be the same with them.
+        return super().runner(attempts, task) and functools.partial(attempts.leave, cause="ours has no gradient")
 
 
 def _cholesky(input: Any, *, upper: Any = False) -> Task | None:
