@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# The PyTorch that the tests are run with. For a CUDA 12 driver, name a build for that.
+TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 # Prints cu13, cu12 or nothing, by what the driver and the cards can run.
 FIND_CUDA := from precision_select.diagnostics.installation import cuda_extra; \
@@ -13,8 +15,9 @@ demo: $(VENV)/installed
 	$(BIN)/python examples/tuning.py
 	$(BIN)/precision-select trial examples/contraction.py
 
+# Each worker has a core, so threads of its own would only get in the others' way.
 test: $(VENV)/installed-for-tests
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,5 +27,5 @@ $(VENV)/installed: pyproject.toml
 	touch $@
 
 $(VENV)/installed-for-tests: $(VENV)/installed
-	$(BIN)/python -m pip install --quiet --editable ".[test]"
+	$(BIN)/python -m pip install --quiet --editable ".[test]" $(TORCH)
 	touch $@

@@ -107,7 +107,7 @@ def einsum(
 ) -> Any:
     """numpy.einsum, from subscripts and arrays or from arrays and sublists, as products of pairs in a good order.
 
-    A tolerance is shared among those products.
+    A tolerance is shared among those products, and measured on the whole result too.
     """
     return contract("einsum", operands, out, Keywords(op, require, tolerance, precision, gpu, out_dtype, check))
 

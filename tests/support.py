@@ -176,6 +176,12 @@ def layouts(array):
     return {"rows": array.copy(), "columns": array.mT.copy().mT, "unaligned": unaligned, "stepped": stepped}
 
 
+def smoothed_differences(n=256, width=20):
+    """Noise, a matrix that smooths it and one that takes differences, which cancel most of the first product."""
+    smoothing = np.exp(-np.square((np.arange(n) - np.arange(n)[:, None]) / width))
+    return normal(n // 4, n), smoothing.astype("f"), np.diff(np.eye(n, dtype="f"), 2)
+
+
 def mixed_units(m, n, k, decades=6, dtype=np.float32, seed=0):
     units = 10 ** np.random.default_rng(seed).permutation(np.linspace(-decades, decades, k))
     return (normal(m, k) * units).astype(dtype), (normal(k, n, seed=1) / units[:, None]).astype(dtype)

@@ -72,6 +72,7 @@ NEW_SHAPES = {
 
 
 @pytest.mark.parametrize("kind", NEW_SHAPES)
+@pytest.mark.slow
 def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, plans_do_not_run, monkeypatch, kind):
     if kind == "passed on":
         pytest.importorskip("torch")
@@ -106,7 +107,7 @@ def test_a_calibration_reaches_attention(emulate):
 
     emulate()
     options = resolve(snapshot(), Keywords("attention"))
-    assert _decision(options, 0, False, False)[0].precision == "bf16_f32"
+    assert _decision(options, 0, False, False, False)[0].precision == "bf16_f32"
     calibration.store(calibration.card_key(0), Rates(330, 165, 165, 83, 83, 1.3, 1000), {}, options.cache_folder)
     caches.clear()
-    assert _decision(options, 0, False, False)[0].precision == "f16_f32"
+    assert _decision(options, 0, False, False, False)[0].precision == "f16_f32"

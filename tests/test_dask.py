@@ -12,7 +12,7 @@ from precision_select.cli import main
 from precision_select.dask import matmul
 from precision_select.dtypes import BF16, F16, F32
 
-from .support import contract_error, error, limit, normal, wide
+from .support import UNCENTRED, contract_error, error, limit, normal, to_host, wide
 
 da = pytest.importorskip("dask.array")
 distributed = pytest.importorskip("distributed")
@@ -58,6 +58,27 @@ def test_checks_sites_and_policy_files_reach_the_workers(client, monkeypatch, tm
     path.unlink()
     unchecked, checked = (contract_error(result, a, b) for result in da.compute(*lazy))
     assert unchecked > 1e-2 > checked
+
+
+@pytest.mark.parametrize("library", ["numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("by_override", [False, True])
+def test_a_tolerance_holds_where_chunks_of_k_cancel(client, library, by_override):
+    a, b = 1 + normal(2, 40, 2048) / 4, (1 + normal(2048, 24) / 4) * np.repeat(np.float32([[1], [-1]]), 1024, axis=0)
+    a[1, 5, 7] = np.inf
+    put = pytest.importorskip(library).asarray
+    left, right = da.from_array(a, (1, 24, 1024)).map_blocks(put), da.from_array(b, (1024, 16)).map_blocks(put)
+    with ps.override(2e-3 if by_override else "f16_f32"):
+        lazy = matmul(left, right, gpu="H100", tolerance=None if by_override else 2e-3, op=UNCENTRED)
+    result = to_host(lazy.compute())
+    assert contract_error(result[0], a[0], b) < 2e-3 and np.isinf(result[1, 5]).all()
+
+
+def test_a_named_precision_that_misses_the_whole_is_an_error(client):
+    a, b = np.full((24, 512), 1.0037, "f"), np.repeat(np.float32([[1], [-1]]), 256, axis=0) * np.ones(24, "f")
+    a[:, 256:] = 1
+    lazy = matmul(da.from_array(a, 256), da.from_array(b, 256), precision="bf16", tolerance=1e-2, op=UNCENTRED)
+    with pytest.raises(ValueError, match=r"over tolerance=0\.01, as its chunks of K cancel"):
+        lazy.compute()
 
 
 def test_options_and_overrides_reach_the_workers(client, monkeypatch):

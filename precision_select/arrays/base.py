@@ -101,6 +101,10 @@ class Library:
         """In bytes or in elements, as the library gives them."""
         return array.strides
 
+    def has_values(self, arrays: Sequence[Any]) -> bool:
+        """Whether their values can be read here and now, with no tracer or transform looking on."""
+        return True
+
     def may_fold(self, arrays: Sequence[Any]) -> bool:
         """Whether a product of these arrays on a GPU can go straight to its route."""
         return True

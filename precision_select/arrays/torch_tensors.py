@@ -163,6 +163,9 @@ class _TorchLibrary(Library):
     def strides(self, array: Any) -> Shape:
         return tuple(map(internals.likely_size, array.stride()))
 
+    def has_values(self, arrays: Sequence[Any]) -> bool:
+        return not (internals.is_intercepted() or any(internals.is_fake(x) or internals.is_wrapper(x) for x in arrays))
+
     def may_fold(self, arrays: Sequence[Any]) -> bool:
         if internals.is_intercepted() or _records_gradients(arrays):
             return False

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..weights.weight import Weight
-from .einsum_calls import run_contraction
+from .einsum.calls import run_contraction
 from .lookup import look_up
 from .operands import Operands
 from .settings.options import Keywords

@@ -63,6 +63,12 @@ def look_up(
     return route_for(options, linear, flags, of_a, of_b, of_c, of_bias, of_out), addresses, keywords
 
 
+def multiply_quietly(operands: Operands, keywords: Keywords, settings: Snapshot, are_apart: bool = False) -> Any:
+    """A product that is part of other work. No recording or log sees it, and it has no check and no gradient."""
+    route, addresses, _ = look_up(operands, keywords, settings, are_apart)
+    return route.execute(operands, addresses)
+
+
 def route_by_outline(operands: Operands, keywords: Keywords, settings: Snapshot) -> Route:
     """A route with the decision that `look_up` would find, also for tensors without values. It is not to be run."""
     alpha, beta, linear = operands.alpha, operands.beta, operands.linear

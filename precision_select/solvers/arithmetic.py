@@ -16,7 +16,7 @@ from ..moduli import count_for_fp64, piece_length
 from ..policies.order import Chooser
 from ..policies.problem import Decision, Operand, Problem
 from ..precisions import CUBLAS_PIECE, KERNEL_PIECE, TRAITS, Method, Precision, native_precision
-from ..runtime.lookup import look_up
+from ..runtime.lookup import multiply_quietly
 from ..runtime.operands import Operands
 from ..runtime.requests import chooser_for
 from ..runtime.settings.options import Keywords, resolve
@@ -119,8 +119,7 @@ class Arithmetic:
             tile = out[rows, columns]
             so_far = tile if subtracts or inner.start else None
             operands = Operands(a[rows, inner], b[inner, columns], so_far, None, tile, -1.0 if subtracts else 1.0)
-            route, addresses, _ = look_up(operands, keywords, self._settings, are_apart=True)
-            route.execute(operands, addresses)
+            multiply_quietly(operands, keywords, self._settings, are_apart=True)
 
     def _chooser(self, dtype: DType, result: DType, m: int, n: int, k: int) -> Chooser:
         problem = Problem(Operand(dtype), Operand(dtype), 1, m, n, k, result, may_centre=True)

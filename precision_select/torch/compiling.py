@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ..arrays.torch_internals import TRACES_GUARDS, traced_lines
 from ..dtypes import parse_dtype
 from ..policies.op_names import Site
-from ..runtime.einsum_calls import run_contraction
+from ..runtime.einsum.calls import run_contraction
 from ..runtime.operands import Operands
 from ..runtime.settings.options import Keywords, resolve
 from ..runtime.settings.sites import site_among

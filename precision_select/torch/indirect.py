@@ -1,5 +1,6 @@
 """Products that cannot go straight to a route: a tracer or mode has to see them, or their values are out of reach."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from ..arrays import torch_internals as internals
 from ..arrays.torch_tensors import TORCH, out_refused, torch_dtype
 from ..errors import BadValueError, must_be
+from ..policies.requirements import strongest
+from ..precisions import TRAITS
 from ..runtime.lookup import route_by_outline
 from ..runtime.operands import Operands
 from ..runtime.requests import warn_once
@@ -14,6 +17,7 @@ from ..runtime.settings.options import checked_options, resolve
 from ..weights.weight import Weight
 from .bf16_copies import in_bf16_if_able, reads_bf16
 from .calls import Call
+from .flags import pytorch_precision
 from .gradients import requires_grad
 from .operator import result_dtype, through_operator
 
@@ -49,11 +53,9 @@ def seen_by_pytorch(operands: Operands, call: Call) -> Any:
 def _by_pytorch(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
     """For tensors with no memory of their own, such as torchao's weights and DTensors."""
     options = resolve(call.settings, call.keywords)
-    wrapper = next((x for x in (a, b, c, bias) if torch.is_tensor(x) and internals.is_wrapper(x)), None)
-    if wrapper is not None and (options.tolerance or options.precision or options.require or options.imposed):
-        warn_once(
-            f"PyTorch multiplies a {type(wrapper).__name__}, so no precision, requirement or tolerance holds for it"
-        )
+    wrappers = [x for x in (a, b, c, bias) if torch.is_tensor(x) and internals.is_wrapper(x)]
+    if wrappers:
+        _require_what_was_asked(call.operands(a, b, c, bias), call, wrappers)
     a, b = (x._values(TORCH) if isinstance(x, Weight) else x for x in (a, b))
     dtype = torch.promote_types(a.dtype, b.dtype)
     a, b = (x if x.dtype is dtype else x.to(dtype) for x in (a, b))
@@ -63,6 +65,35 @@ def _by_pytorch(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
         result = torch.matmul(a, b) if call.alpha == 1 else call.alpha * torch.matmul(a, b)
         result = result if c is None or call.beta == 0 else (result + call.beta * c).to(result.dtype)
     return result if options.out_dtype is None else result.to(torch_dtype(options.out_dtype))
+
+
+def _require_what_was_asked(operands: Operands, call: Call, wrappers: list[Any]) -> None:
+    """A DTensor is multiplied in its own type. Another class may use fewer bits than its type says, as torchao's do."""
+    options = resolve(call.settings, call.keywords)
+    tolerances = [rule for rule in (options.code_rule, options.env_rule) if rule and isinstance(rule.value, float)]
+    if not (
+        options.tolerance or options.precision or options.accurate or options.require or options.imposed or tolerances
+    ):
+        return
+    route = route_by_outline(operands, call.keywords, call.settings)
+    request, name = route.executor.chooser.request, type(wrappers[0]).__name__
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in (operands.a, operands.b) if torch.is_tensor(x)))
+    theirs, floor = pytorch_precision(dtype, wrappers[0].is_cuda), strongest(request.require, request.imposed)
+    is_opaque = not all(type(x).__module__.startswith("torch.distributed.tensor") for x in wrappers)
+    if request.tolerance is not None and (is_opaque or TRAITS[theirs].tensor_cores or not route.allows(theirs)):
+        asked = f"tolerance={request.tolerance:g}"
+    elif floor and (not floor.admits(theirs) or (is_opaque and floor.needs_fp32_inputs)):
+        asked = f"require={floor.requirement}"
+    elif options.precision and TRAITS[theirs].accuracy < TRAITS[options.precision].accuracy:
+        asked = f"precision={options.precision}"
+    else:
+        if options.precision not in (None, theirs) or (is_opaque and (options.precision or options.accurate)):
+            warn_once(f"PyTorch multiplies a {name} in its own way, whatever precision is named")
+        return
+    raise BadValueError(
+        f"PyTorch multiplies a {name} of {dtype} in its own way, which cannot be held to {asked}; "
+        "pass a plain tensor, or ask for less"
+    )
 
 
 def _for_out(call: Call, out: Any) -> Call:

@@ -74,6 +74,7 @@ def test_tracebacks_and_exit_status_are_pythons(python, name, command):
     assert (ours.returncode, ours.stdout, ours.stderr) == (theirs.returncode, theirs.stdout, theirs.stderr)
 
 
+@pytest.mark.slow
 def test_a_recording_adds_no_frame_to_a_traceback(python):
     pytest.importorskip("torch")
     python.write("script.py", ENDINGS["an error in PyTorch"])

@@ -89,6 +89,8 @@ class Array:
     __eq__, __ne__, __lt__, __and__ = map(on_values, (np.equal, np.not_equal, np.less, np.bitwise_and))
     __or__, __abs__, sum, max, all = map(on_values, (np.bitwise_or, np.abs, np.sum, np.max, np.all))
 
+    __invert__ = on_values(np.invert)
+
     dot = on_values(lambda a, b, out=None: np.dot(a, b, out))
 
 
@@ -112,7 +114,7 @@ class ndarray(Array):
         return self._wrap(self.values[index.values if isinstance(index, ndarray) else index])
 
     def __setitem__(self, index, other):
-        self.values[index] = other.values
+        self.values[getattr(index, "values", index)] = getattr(other, "values", other)
 
     def __bool__(self):
         return bool(self.values)

@@ -243,6 +243,7 @@ def test_random_layouts_in_little_memory(place, monkeypatch):
         (10**6, 4, 4, 4),
     ],
 )
+@pytest.mark.slow
 def test_extra_memory_is_at_most_2_gib(shape, dtypes):
     *batch, m, n, k = shape
     a, b = (dense_view(slot, dtypes[0], (*batch, *size)) for slot, size in ((Slot.A, (m, k)), (Slot.B, (k, n))))

@@ -7,7 +7,7 @@ import pytest
 import precision_select as ps
 
 from ..planning.einsum.test_einsum import FOLDED, random_equation
-from ..support import limit
+from ..support import limit, smoothed_differences
 
 torch = pytest.importorskip("torch")
 
@@ -75,3 +75,18 @@ def test_out_is_refused_where_gradients_are_recorded(device, equation):
     assert not out.any()
     with torch.no_grad():
         assert ps.einsum(equation, a, a, out=out) is out and miss(out, torch.einsum(equation, a, a)) < 1e-6
+
+
+@both_devices
+@pytest.mark.parametrize("way", ["ours", "compiled", "caught einsum", "caught multi_dot"])
+def test_a_tolerance_holds_where_a_later_step_cancels(device, slow_h100, observed, way):
+    chain = [torch.from_numpy(x).to(device).requires_grad_() for x in smoothed_differences()]
+    exact = chain[0].double() @ chain[1].double() @ chain[2].double()
+    run = {
+        "caught einsum": lambda *x: torch.einsum("ij,jk,kl->il", *x),
+        "caught multi_dot": lambda *x: torch.linalg.multi_dot(x),
+    }.get(way, lambda *x: ps.einsum("ij,jk,kl->il", *x))
+    with ps.accelerate(), ps.override(1e-2, gpu=slow_h100):
+        found = (torch.compile(run, backend="aot_eager", fullgraph=True) if way == "compiled" else run)(*chain)
+    assert observed and found.dtype is torch.float32 and miss(found, exact) < 1e-2
+    assert miss(*(torch.autograd.grad(x.sum(), chain[2])[0] for x in (found, exact))) < 2e-2

@@ -255,10 +255,35 @@ def test_a_wrapper_goes_to_pytorchs_own_product(device):
     x, first, second = (torch.randn(8, 8, device=device) for _ in range(3))
     result = ps.gemm(x, TwoTensor(first, second)[1:].mT, x[0, 1:], alpha=2, beta=3)
     assert miss(result.b, 2 * x @ second[1:].T + 3 * x[0, 1:]) < 1e-6
-    with pytest.warns(UserWarning, match="PyTorch multiplies a TwoTensor, so no precision"):
-        ps.linear(x, TwoTensor(first, second), tolerance=1e-3)
+    with pytest.warns(UserWarning, match="PyTorch multiplies a TwoTensor in its own way"):
+        ps.linear(x, TwoTensor(first, second), precision="bf16")
+    assert miss(ps.linear(x, TwoTensor(first, second), require="f32_accumulate").a, x @ first.T) < 1e-6
+    for keywords in ({"tolerance": 1e-3}, {"require": "f32"}, {"require": "f64"}):
+        message = "TwoTensor of torch.float32 in its own way, which cannot be held to {}={}".format(
+            *next(iter(keywords.items()))
+        )
+        with pytest.raises(ValueError, match=message):
+            ps.linear(x, TwoTensor(first, second), **keywords)
+        with pytest.raises(ValueError, match=message), ps.override(**keywords):
+            ps.linear(x, TwoTensor(first, second))
     with pytest.raises(TypeError, match="memory of its own; got a TwoTensor"):
         ps.prepare(TwoTensor(first, second))
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="this PyTorch has no DTensor")
+def test_a_dtensor_is_held_to_what_its_type_gives():
+    from torch.distributed import tensor
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        x = tensor.distribute_tensor(torch.ones(8, 8), tensor.init_device_mesh("cpu", (1,)))
+        assert (ps.matmul(x, x, require="f32", tolerance=1e-4).to_local() == 8).all()
+        for given, keywords in ((x, {"tolerance": 1e-9, "out_dtype": "f64"}), (x.bfloat16(), {"require": "f32"})):
+            with pytest.raises(ValueError, match="cannot be held to"):
+                ps.matmul(given, given, **keywords)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_a_torchao_model_keeps_its_results():

@@ -16,8 +16,9 @@ from ...dtypes import DType, parse_dtype
 from ...errors import PrecisionSelectError
 from ...planning.einsum.contractions import plan_contraction
 from ...planning.einsum.equations import tensordot_equation
+from ...runtime.einsum.pairwise import PairwiseRun
 from ...runtime.operands import Operands
-from ...runtime.pairwise import PairwiseRun
+from ...runtime.references import tolerance_of
 from ...specs import Shape
 from ..catching import Caller, Function, Operation
 from ..verdicts import NO_GAIN, UNSUPPORTED, PassedOn, Taken, Verdict
@@ -28,6 +29,7 @@ from .products import and_method
 
 # Autocast gives each of these functions a type by a rule of its own, which differs by device and version.
 _UNDER_AUTOCAST = PassedOn("autocast decides its precision")
+_NOT_MEASURED = PassedOn("a tolerance cannot be measured in a traced einsum")
 _DIRECT_DISTANCES = PassedOn("PyTorch finds these distances without a product")
 _MOST_ROWS_WITHOUT_PRODUCT = 25
 _ALWAYS_BY_PRODUCT = 1  # a `compute_mode` of cdist
@@ -97,14 +99,22 @@ def _decide_einsum(caller: Caller, call: _Einsum) -> Verdict:
     def multiply_pair(is_last: bool, a: Any, b: Any, dtype: DType, out: None) -> Any:
         return steps.step(Operands(a, b) if native.by_autocast else Operands(a.to(native.dtype), b.to(native.dtype)))
 
+    device = call.tensors[0].get_device() if call.tensors[0].is_cuda else None
+    is_measured = contraction.may_cancel_products and tolerance_of(caller.options, device) is not None
+
     def ours(call: _Einsum) -> Any:
+        if is_measured:
+            return steps.as_our_einsum(call.equation, call.tensors).contiguous()
         # PyTorch's own product may have to run a step, and it cannot read a folded operand.
         found = PairwiseRun(contraction, TORCH, dtypes, result).run(
             call.tensors, multiply_pair, in_order=True, folds=False
         )
         return found if call.is_einsum else found.contiguous()
 
-    return steps.verdict_by_steps(call.tensors, list(contraction.product_shapes), ours)
+    verdict = steps.verdict_by_steps(call.tensors, list(contraction.product_shapes), ours)
+    # A trace cannot be measured, and ours would then run in FP64.
+    is_needless = is_measured and internals.is_intercepted() and isinstance(verdict, Taken) and verdict.without_memory()
+    return _NOT_MEASURED if is_needless else verdict
 
 
 class _Experts(NamedTuple):

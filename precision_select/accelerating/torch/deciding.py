@@ -1,6 +1,7 @@
 """The verdict on a call of PyTorch that is one product, or is made of several."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH
 from ...errors import BadTypeError, MismatchError
+from ...runtime.einsum.calls import einsum_call
 from ...runtime.lookup import route_by_outline, route_by_shapes
 from ...runtime.operands import Operands
 from ...runtime.routes import Route
@@ -16,7 +18,7 @@ from ...runtime.settings.options import Keywords, checked_options
 from ...specs import Shape
 from ...torch.calls import Call
 from ...torch.gradients import requires_grad
-from ...torch.products import repeater
+from ...torch.products import multiply, repeater
 from ..catching import Caller, Function
 from ..verdicts import NO_GAIN, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
 from . import handover
@@ -56,6 +58,13 @@ class Products(NamedTuple):
                     route_by_shapes(TORCH, (like, like), (a, b), checked_options(self.caller.settings, keywords))
                 )
         return self._ours_or_passed_on(ours, routes, keywords, tensors)
+
+    def as_our_einsum(self, equation: str, tensors: Sequence[Any]) -> Any:
+        """By the way of `ps.einsum`, which shares a tolerance among the steps and measures the whole."""
+        keywords, settings = self._keywords(tensors[0], False, False), self.caller.settings
+        outlines, names = tuple(map(TORCH.outline, tensors)), tuple(map(str, range(len(tensors))))
+        call = einsum_call(equation, outlines, names, None, checked_options(settings, keywords))
+        return call.run(tensors, None, keywords, functools.partial(multiply, settings=settings), in_order=True)
 
     def step(self, operands: Operands) -> Any:
         """One of those products, by us or by PyTorch."""

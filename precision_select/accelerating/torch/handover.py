@@ -19,7 +19,7 @@ from ...hardware.cublas_faults import has_split_k_fault, may_split_wrongly
 from ...hardware.cuda_libraries import cublas_version
 from ...policies.op_names import gradient_of
 from ...policies.problem import FreePasses
-from ...runtime.lookup import look_up
+from ...runtime.lookup import multiply_quietly
 from ...runtime.operands import Operands
 from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import is_recorded
@@ -147,8 +147,7 @@ def _in_compiler(is_linear: bool, dtype: Any, writes_bf16: bool, a: Any, b: Any,
 
 
 def _in_cublas(call: Call, a: Any, b: Any, bias: Any) -> Any:
-    route, addresses, _ = look_up(operands := call.operands(a, b, None, bias), call.keywords, call.settings)
-    return route.execute(operands, addresses)
+    return multiply_quietly(call.operands(a, b, None, bias), call.keywords, call.settings)
 
 
 class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]

@@ -32,6 +32,7 @@ class PairStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Contraction:
+    written: tuple[str, ...]  # the labels of each operand's axes
     unary_steps: tuple[UnaryStep, ...]
     terms: tuple[str, ...]  # the labels of each operand after its unary step
     steps: tuple[PairStep, ...]
@@ -44,6 +45,11 @@ class Contraction:
     @property
     def shape(self) -> Shape:
         return tuple(self.sizes[label] for label in self.result)
+
+    @property
+    def may_cancel_products(self) -> bool:
+        """Whether a step follows a product, and so could cancel its values and leave its errors."""
+        return any(step.inner for step in self.steps[:-1])
 
     @property
     def product_shapes(self) -> Iterator[tuple[Shape, Shape]]:
@@ -72,7 +78,8 @@ def plan_contraction(equation: str, shapes: tuple[Shape, ...]) -> Contraction:
     uses = Counter(label for labels in (*owned, result) for label in labels)
     reduced = [_after_unary_step(term, own, uses) for term, own in zip(written, owned, strict=True)]
     terms = tuple(term for _, term in reduced)
-    return Contraction(tuple(unary for unary, _ in reduced), terms, _steps(terms, result, sizes), result, sizes)
+    unary_steps = tuple(unary for unary, _ in reduced)
+    return Contraction(tuple(written), unary_steps, terms, _steps(terms, result, sizes), result, sizes)
 
 
 def _sizes(equation: str, terms: list[str], shapes: tuple[Shape, ...]) -> dict[str, int]:

@@ -128,6 +128,7 @@ def test_the_waits_of_workers_overlap(tmp_path):
     assert _seconds_covered(tmp_path / "waits") == 5
 
 
+@pytest.mark.slow
 def test_a_card_is_imitated_and_gets_no_times(trial):
     pytest.importorskip("torch")
     code = "import torch\ntorch.manual_seed(0)\nx = torch.randn(2048, 2048)\nprint((x @ x.flip(0))[0, :4].tolist())"
@@ -160,6 +161,7 @@ def test_each_run_reads_the_same_input(tmp_path):
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends signals")
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.slow
 def test_ctrl_c_ends_the_program_and_its_workers(tmp_path, sent):
     (tmp_path / "script.py").write_text(f"""
 import os, signal, time

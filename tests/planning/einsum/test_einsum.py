@@ -7,9 +7,20 @@ import pytest
 
 import precision_select as ps
 from precision_select.cuda.launches import Launch
-from precision_select.dtypes import BF16
+from precision_select.dtypes import BF16, F32
 
-from ...support import UNCENTRED, error, everywhere, limit, normal, on_devices, on_host_and_devices, to_host, wide
+from ...support import (
+    UNCENTRED,
+    error,
+    everywhere,
+    limit,
+    normal,
+    on_devices,
+    on_host_and_devices,
+    smoothed_differences,
+    to_host,
+    wide,
+)
 
 
 def random_equation(draw, sizes=(1, 2, 3)):
@@ -150,6 +161,40 @@ def test_a_tolerance_is_shared_among_the_steps(place, observed, by_override):
     ] * 3
     with pytest.raises(ValueError, match="one step's share of 1e-07"):
         ps.einsum("ij,jk,kl,lm", *place.put(*chain), tolerance=1e-7)
+
+
+@on_host_and_devices
+@pytest.mark.parametrize("tolerance", [1e-2, 1e-5])
+@pytest.mark.parametrize("result", ["il", "i", ""])
+def test_a_tolerance_holds_where_a_later_step_cancels(place, observed, tolerance, result):
+    arrays = *smoothed_differences(), normal(64, 254, seed=1)
+    placed, equation = place.put(*arrays), f"ij,jk,kl,il->{result}"
+    exact = np.einsum(equation, *map(wide, arrays), optimize=True)
+    for _ in range(2):
+        observed.clear()
+        found = ps.einsum(equation, *placed, tolerance=tolerance, gpu="H100")
+        assert found.dtype == F32 and error(np.atleast_1d(to_host(found)), np.atleast_1d(exact)) < tolerance
+    assert len(observed) <= 3  # the second call starts where the first has ended
+
+
+@on_host_and_devices
+def test_a_named_precision_that_misses_the_whole_is_an_error(place):
+    arrays = smoothed_differences()
+    *placed, out = place.put(*arrays, np.zeros((64, 254), "f"))
+    exact = np.linalg.multi_dot(list(map(wide, arrays)))
+    with pytest.raises(ValueError, match=r"whole einsum was measured at .* name a more accurate precision"):
+        ps.einsum("ij,jk,kl", *placed, out=out, tolerance=2e-2, precision="bf16")
+    assert not to_host(out).any()
+    assert error(ps.einsum("ij,jk,kl", *placed, tolerance=2e-2, precision="bf16", check=False), exact) > 2e-2
+    with ps.override(2e-2, gpu="RTX 4090"):
+        assert ps.einsum("ij,jk,kl", *placed, out=out) is out and error(out, exact) < 2e-2
+
+
+@on_host_and_devices
+def test_a_result_of_zero_is_held_to_its_terms(place):
+    x, skew = normal(40, 40), normal(40, 40, seed=1)
+    found = ps.einsum("ij,jk,ik->i", *place.put(x, skew - skew.T, x), tolerance=1e-3, gpu="H100")
+    assert abs(to_host(found)).max() < 1e-10
 
 
 @on_host_and_devices

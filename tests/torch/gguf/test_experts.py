@@ -48,6 +48,7 @@ def test_each_expert_has_its_own_scale(saved, device):
 
 @both_devices
 @needs_torch(2, 10, reason="transformers does not compile whole before that")
+@pytest.mark.slow
 def test_it_compiles_whole_and_passes_gradients_on(saved, device):
     theirs = mixture()
     ours = from_gguf(saved(theirs), device=device)

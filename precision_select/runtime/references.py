@@ -1,0 +1,29 @@
+"""What it takes to measure a result that is made of several products: random vectors, and products in FP64."""
+
+from typing import Any
+
+import numpy as np
+
+from ..arrays.base import Library
+from ..dtypes import F32, F64, parse_dtype, working_dtype
+from ..policies.problem import Operand, Problem
+from .lookup import multiply_quietly
+from .operands import Operands
+from .requests import chooser_for
+from .settings.options import Keywords, Options
+from .settings.snapshots import snapshot, without_rules
+
+
+def tolerance_of(options: Options, device: int | None) -> float | None:
+    """The call's or an override's, as it holds for a product there."""
+    return chooser_for(Problem(Operand(F32), Operand(F32), 1, 1, 1, 1, F32), device, options).request.tolerance
+
+
+def random_vectors(library: Library, device: int | None, length: int, count: int, seed: int = 0) -> Any:
+    """As columns, in float64. They are drawn on the host, so the program's own random numbers stay as they would be."""
+    return library.from_numpy(np.random.default_rng(seed).standard_normal((length, count)), device)
+
+
+def product_in_fp64(a: Any, b: Any) -> Any:
+    wide = working_dtype(*(parse_dtype(x.dtype, "the dtype") for x in (a, b)), F64)
+    return multiply_quietly(Operands(a, b), Keywords(precision="f64", out_dtype=wide), without_rules(snapshot()))
