@@ -202,6 +202,24 @@ def run_below_autograd(operator: Any, keys: Any, arguments: tuple[Any, ...]) -> 
         return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
 
+# --- Wanted: a `needs_input_grad` that knows which gradients this backward pass was asked for.
+
+
+def wanted_gradients(context: Any, inputs_are_tensors: tuple[bool, ...]) -> tuple[bool, ...]:
+    """For each input of an autograd function. PyTorch's own operators skip the others' gradients too."""
+    if _C._current_autograd_node() is not context:  # the program calls the node itself
+        return context.needs_input_grad[: len(inputs_are_tensors)]
+    nodes = iter(context.next_functions)
+    return tuple(is_tensor and _is_reached(next(nodes)[0]) for is_tensor in inputs_are_tensors)
+
+
+def _is_reached(node: Any) -> bool:
+    try:
+        return node is not None and _C._will_engine_execute_node(node)
+    except RuntimeError:  # for a leaf that `autograd.grad` was asked about
+        return True
+
+
 # --- Wanted: state of our own that follows a forward pass into its recomputation, as autocast's does.
 
 # The number of the backward pass that is running on this thread, or -1.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..arrays.base import SignatureKey, parse_signature
-from ..arrays.torch_internals import empty_strided, is_intercepted
+from ..arrays.torch_internals import empty_strided, is_compiled, is_intercepted, parameter_behind
 from ..arrays.torch_tensors import MEMORY_ERRORS, TORCH
 from ..backends.bound_plans import BoundPlan
 from ..backends.resources import resources_of
@@ -58,9 +58,22 @@ def bf16_gradient(a: Any, b: Any, call: Call, forward: Route) -> Decision | None
     return answer or None
 
 
-def copy_for_gradient(operand: Any, other: Any) -> Any:
-    """An operand is saved only for the gradient of the other one."""
-    return bf16_copy(operand) if getattr(other, "requires_grad", False) and not is_journaled.get() else None
+def copies_to_save(a: Any, b: Any, call: Call) -> tuple[Any, Any]:
+    """The copies that a product saves for its gradients, each None where it saves the operand itself, or nothing.
+
+    The program may keep an operand alive, and then a copy is extra memory that nothing can free. So a caught call
+    saves one only where autocast would: for an operand that is not a parameter. A compiler decides for itself.
+    """
+    is_caught, is_under_autocast = call.keywords.baseline is not None, call.keywords.out_dtype is not None
+
+    def copy(operand: Any, other: Any) -> Any:
+        if not getattr(other, "requires_grad", False) or is_journaled.get():
+            return None  # an operand is saved only for the gradient of the other one
+        if is_caught and not is_compiled() and not (is_under_autocast and parameter_behind(operand) is None):
+            return None
+        return bf16_copy(operand)
+
+    return copy(a, b), copy(b, a)
 
 
 def bf16_copy(tensor: Any) -> Any:

@@ -1,5 +1,7 @@
 """A product's derivatives, backward and forward. They are products themselves."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +10,14 @@ from typing import Any, TypeAlias
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from ..arrays.torch_internals import SingleLevelFunction, carries_tangents, never_compiled, tangents_enabled
+from ..arrays.torch_internals import (
+    SingleLevelFunction,
+    carries_tangents,
+    never_compiled,
+    tangents_enabled,
+    wanted_gradients,
+)
+from ..arrays.torch_tensors import MEMORY_ERRORS
 from ..specs import Shape
 from ..weights.weight import Weight
 from .bf16_copies import in_bf16_if_able
@@ -51,6 +60,7 @@ class DifferentiableProduct(SingleLevelFunction):  # type: ignore[misc]
         copies: Any = forward.copies
         weights = ctx.weights = a if type(a) is Weight else None, b if type(b) is Weight else None
         ctx.call, ctx.multiply, ctx.has_copies = forward.call, forward.multiply, copies is not None
+        ctx.are_tensors = not weights[0], not weights[1], c is not None, bias is not None
         ctx.shapes = a.shape, b.shape, c is not None and c.shape, bias is not None and bias.shape
         ctx.dtypes = (
             getattr(a, "dtype", None),
@@ -79,9 +89,9 @@ class DifferentiableProduct(SingleLevelFunction):  # type: ignore[misc]
     def backward(ctx: Any, gradient: Any, *of_copies: Any) -> tuple[Any, ...]:
         found = [None] * 4
         if gradient is not None:
-            _, _, needs_c, needs_bias, _ = ctx.needs_input_grad
+            needs_a, needs_b, needs_c, needs_bias = wanted_gradients(ctx, ctx.are_tensors)
             of_c = _times(ctx.call.beta.conjugate(), gradient) if needs_c else None
-            found = [*_operand_gradients(ctx, gradient), of_c, gradient if needs_bias else None]
+            found = [*_operand_gradients(ctx, gradient, needs_a, needs_b), of_c, gradient if needs_bias else None]
         inputs = zip(found, ctx.shapes, ctx.dtypes, strict=True)
         fitted = [value if value is None else _fit(value, shape, dtype) for value, shape, dtype in inputs]
         for place, of_copy in enumerate(of_copies):
@@ -103,25 +113,32 @@ class DifferentiableProduct(SingleLevelFunction):  # type: ignore[misc]
             return sum(terms[1:], terms[0]).to(dtype).expand(shape).clone(memory_format=torch.contiguous_format)
 
 
-def _operand_gradients(ctx: Any, gradient: Any) -> tuple[Any, Any]:
-    forward, multiply, weights = ctx.call, ctx.multiply, ctx.weights
-    (a_shape, b_shape), (a_dtype, b_dtype) = ctx.shapes[:2], ctx.dtypes[:2]
-    needs_a, needs_b = ctx.needs_input_grad[:2]
+def _operand_gradients(ctx: Any, gradient: Any, needs_a: bool, needs_b: bool) -> tuple[Any, Any]:
     # A prepared weight's precision was chosen for the forward product, so the gradient decides anew.
-    a, b = (x if weight is None else weight._thawed() for x, weight in zip(ctx.saved_tensors, weights, strict=True))
-    call, result_dtype = forward.of_gradient(), gradient.dtype
+    a, b = (x if w is None else w._thawed() for x, w in zip(ctx.saved_tensors, ctx.weights, strict=True))
+    if len(ctx.shapes[1]) == 1:
+        gradient, b = gradient.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
+    if len(ctx.shapes[0]) == 1:
+        gradient, a = gradient.unsqueeze(-2), None if a is None else a.unsqueeze(0)
+    products = functools.partial(_products, ctx, a, b, gradient.dtype, needs_a, needs_b)
+    if ctx.has_copies and needs_a and needs_b and not torch.is_grad_enabled():
+        # Both products can read one BF16 copy, unless it takes the memory that their results need.
+        with contextlib.suppress(*MEMORY_ERRORS):
+            return products(in_bf16_if_able(gradient))
+    return products(gradient)
+
+
+def _products(
+    ctx: Any, a: Any, b: Any, result_dtype: Any, needs_a: bool, needs_b: bool, gradient: Any
+) -> tuple[Any, Any]:
+    forward, multiply, call = ctx.call, ctx.multiply, ctx.call.of_gradient()
+    (a_shape, b_shape), (a_dtype, b_dtype) = ctx.shapes[:2], ctx.dtypes[:2]
 
     def product(left: Any, right: Any, dtype: Any) -> Any:
         # No narrower than the forward result, which met the tolerance, and FP32 where a batch is summed afterwards.
         dtype = torch.promote_types(dtype, result_dtype)
         return multiply(left, right, call.with_result(dtype if shares_b else torch.promote_types(dtype, torch.float32)))
 
-    if len(b_shape) == 1:
-        gradient, b = gradient.unsqueeze(-1), None if b is None else b.unsqueeze(-1)
-    if len(a_shape) == 1:
-        gradient, a = gradient.unsqueeze(-2), None if a is None else a.unsqueeze(0)
-    if ctx.has_copies and needs_a and needs_b and not torch.is_grad_enabled():
-        gradient = in_bf16_if_able(gradient)
     shares_b = len(b_shape) <= 2
     if shares_b:  # one tall product, so that the sum over the batch happens in the accumulator
         gradient, a = _stacked(gradient), _stacked(a) if torch.is_tensor(a) else a

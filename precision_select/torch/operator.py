@@ -16,7 +16,7 @@ from ..runtime.recording.recorders import is_recorded
 from ..runtime.settings.options import resolve
 from ..runtime.validation import Signatures, validate
 from .batching import batched
-from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
+from .bf16_copies import bf16_gradient, copies_to_save, reads_bf16
 from .calls import Call, read, result_shape, text_of
 from .fallback import run_or_fall_back
 from .gradients import Forward, differentiable, requires_grad
@@ -88,7 +88,7 @@ def _gradient_rule(keys: Any, *arguments: Any) -> Any:
     if not (has_tangents or internals.is_transformed() or internals.may_be_differentiated_later()):
         route = route_by_outline(Operands(a, b, c, bias, None, alpha, beta, call.linear), call.keywords, call.settings)
         if bf16_gradient(a, b, call, route):
-            copies = copy_for_gradient(a, b), copy_for_gradient(b, a)
+            copies = copies_to_save(a, b, call)
             if reads_bf16(route):
                 left, right = (x if copy is None else copy for x, copy in zip((a, b), copies, strict=True))
                 arguments = _arguments(left, right, c, bias, call.with_result(route.decision.out_dtype))

@@ -19,12 +19,12 @@ from ..runtime.recording.recorders import is_measured, recorders, timed
 from ..runtime.routes import Route
 from ..runtime.settings.options import Keywords, with_site
 from ..runtime.settings.snapshots import Snapshot, snapshot
-from .bf16_copies import bf16_gradient, copy_for_gradient, reads_bf16
+from .bf16_copies import bf16_gradient, copies_to_save, reads_bf16
 from .calls import Call
 from .fallback import run_or_fall_back
 from .gradients import Forward, differentiable, requires_grad
 from .indirect import seen_by_pytorch, with_hidden_values
-from .recomputation import is_journaled, notice_checkpoints
+from .recomputation import notice_checkpoints
 
 
 @never_compiled
@@ -97,8 +97,8 @@ def multiply_under(a: Any, b: Any, call: Call) -> Any:
 def _with_gradients(route: Route, operands: Operands, addresses: Addresses, call: Call) -> Any:
     a, b, copies = operands.a, operands.b, None
     if bf16_gradient(a, b, call, route):
-        copies = copy_for_gradient(a, b), copy_for_gradient(b, a)
-    if copies and not is_journaled.get() and reads_bf16(route) and not (recorders and is_measured()):
+        copies = copies_to_save(a, b, call)
+    if copies and any(map(torch.is_tensor, copies)) and reads_bf16(route) and not (recorders and is_measured()):
         compute = functools.partial(_run_on_copies, route, operands, call, *copies)
     else:
         compute = functools.partial(run_or_fall_back, route, operands, addresses, call.keywords.op)

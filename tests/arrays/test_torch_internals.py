@@ -78,6 +78,32 @@ def test_a_backward_pass_is_told_from_the_rest():
     assert passes[0] >= 0 and internals.backward_pass() == -1
 
 
+def test_which_gradients_are_wanted():
+    answers = []
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, number, b, fixed):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, gradient):
+            answers.append(internals.wanted_gradients(ctx, (True, False, True, True)))
+            return gradient, None, gradient, None
+
+    a, b = (torch.ones((), requires_grad=True) for _ in range(2))
+    twice = b * 2
+    total, other = (Sum.apply(a, 1, twice, torch.ones(())) for _ in range(2))
+    for asked in ([a], [b], [twice], [a, b]):
+        torch.autograd.grad(other, asked, retain_graph=True)
+    other.backward(retain_graph=True)
+    total.grad_fn.apply(torch.ones(()))
+    (outer := a * 2).register_hook(lambda gradient: total.grad_fn.apply(gradient)[0])
+    outer.backward()
+    assert [(of_a, of_b) for of_a, _, of_b, _ in answers] == [(True, False), *[(False, True)] * 2, *[(True, True)] * 4]
+    assert not any(answer[1] or answer[3] for answer in answers)
+
+
 def test_no_other_module_has_private_names():
     private = re.compile(r"\b(torch|forward_ad|tensor)(?!\.ops)(\.\w+)*\._(?!_)\w+|def _apply\(self")
     found = {path.name for path in (ROOT / "precision_select").rglob("*.py") if private.search(path.read_text())}

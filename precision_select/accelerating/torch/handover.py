@@ -4,6 +4,7 @@ They take the host less time than ours, and the compiler can fuse the casts and 
 written in FP32, but for `_writes_bf16`. Nothing is handed over while a recording is open, as that must see it.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from ...arrays import torch_internals as internals
-from ...arrays.torch_tensors import torch_dtype
+from ...arrays.torch_tensors import MEMORY_ERRORS, torch_dtype
 from ...backends.resources import resources_of
 from ...caches import cached
 from ...dtypes import BF16
@@ -25,7 +26,7 @@ from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import is_recorded
 from ...runtime.routes import Route
 from ...torch import scaled_sums
-from ...torch.bf16_copies import bf16_copy, bf16_gradient, in_bf16_if_able, reads_bf16, rounded_to_bf16
+from ...torch.bf16_copies import bf16_copy, bf16_gradient, reads_bf16, rounded_to_bf16
 from ...torch.calls import Call
 from ...torch.gradients import requires_grad
 from ...torch.products import multiply_under
@@ -41,6 +42,9 @@ class _Layer(NamedTuple):
     call: Call
     forward: Callable[[Any, Any, Any], Any]  # of `a`, `b` and the bias
     reads_copies: bool  # `forward` takes the BF16 copies, and not the originals
+
+    def run(self, a: Any, b: Any, bias: Any) -> Any:
+        return self.forward(_cast(a), _cast(b), bias) if self.reads_copies else self.forward(a, b, bias)
 
 
 def suits(operands: Operands) -> bool:
@@ -93,9 +97,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
             observe(call.keywords.op, route.decision, None, route.prints)
             if gradient:
                 observe(gradient_of(call.keywords.op), gradient, None, route.prints)
-        if trains:
-            return _DifferentiableLayer.apply(a, b, bias, layer)[0]
-        return layer.forward(_cast(a), _cast(b), bias) if layer.reads_copies else layer.forward(a, b, bias)
+        return _DifferentiableLayer.apply(a, b, bias, layer) if trains else layer.run(a, b, bias)
 
     return run
 
@@ -151,47 +153,44 @@ def _in_cublas(call: Call, a: Any, b: Any, bias: Any) -> Any:
 
 
 class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]
-    """The copies are saved in place of the operands. They are outputs too, so a second derivative reaches through."""
+    """It saves the operands, as PyTorch's own layer does. The compiler saves their casts where that is cheaper."""
 
     @staticmethod
     def forward(ctx: Any, a: Any, b: Any, bias: Any, layer: _Layer) -> Any:
         needs_a, needs_b = ctx.needs_input_grad[:2]
-        of_a = _cast(a) if layer.reads_copies or needs_b else None
-        of_b = _cast(b) if layer.reads_copies or needs_a else None
-        ctx.call, ctx.shape = layer.call, a.shape
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(of_a if needs_b else None, of_b if needs_a else None)
-        result = layer.forward(of_a, of_b, bias) if layer.reads_copies else layer.forward(a, b, bias)
-        # A saved copy needs a gradient only if both operands do.
-        is_linked = needs_a and needs_b
-        return result, of_a if is_linked and of_a is not a else None, of_b if is_linked and of_b is not b else None
+        ctx.call, ctx.shape, ctx.has_bias = layer.call, a.shape, bias is not None
+        ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
+        return layer.run(a, b, bias)
 
     @staticmethod
     @internals.never_compiled
-    def backward(ctx: Any, gradient: Any, *of_copies: Any) -> tuple[Any, ...]:
-        found = [None] * 3 if gradient is None else _gradients(ctx, gradient)
-        for place, of_copy in enumerate(of_copies):
-            if of_copy is not None:
-                found[place] = of_copy.float() if found[place] is None else found[place] + of_copy
-        return (*found, None)
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
+        needs_a, needs_b, needs_bias = internals.wanted_gradients(ctx, (True, True, ctx.has_bias))
+        (a, b), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.shape[-1])
+        of_a, of_b = _gradients(ctx.call, rows, a if needs_b else None, b if needs_a else None)
+        of_bias = rows.sum(0, dtype=torch.float32) if needs_bias else None
+        return of_a if of_a is None else of_a.reshape(ctx.shape), of_b, of_bias, None
 
 
-def _gradients(ctx: Any, gradient: Any) -> list[Any]:
-    (a, b), call, is_traced = ctx.saved_tensors, ctx.call, internals.is_intercepted()
-    is_seen = torch.is_grad_enabled() or is_recorded() or (is_traced and not internals.is_only_compiled())
-    rows = wide = gradient.reshape(-1, gradient.shape[-1])
-    if not (torch.is_grad_enabled() or (a is None and b is None)):
-        rows = rounded_to_bf16(wide) if is_traced else in_bf16_if_able(wide)
+def _gradients(call: Call, rows: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Those of `a` and `b`, from the result's. An operand is None if the other one's gradient is not wanted."""
+    is_seen = is_recorded() or (internals.is_intercepted() and not internals.is_only_compiled())
 
-    def product(left: Any, right: Any) -> Any:
-        if is_seen or rows.dtype is not torch.bfloat16 or not _is_sound(left):
-            return multiply_under(left, right, call.of_gradient().with_result(torch.float32))
-        return _mm(left, right)
+    def by_us(left: Any, right: Any) -> Any:
+        return multiply_under(left, right, call.of_gradient().with_result(torch.float32))
 
-    of_a = of_b = None
-    if b is not None:
-        of_a = product(rows, b if call.linear else b.t()).reshape(ctx.shape)
-    if a is not None:
-        a = a.flatten(0, -2)
-        of_b = product(rows.t(), a) if call.linear else product(a.t(), rows)
-    return [of_a, of_b, wide.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None]
+    def by_pytorch(left: Any, right: Any) -> Any:
+        return _mm(left, right) if _is_sound(left) else by_us(left, right)
+
+    def both(product: Callable[[Any, Any], Any], cast: Callable[[Any], Any]) -> tuple[Any, Any]:
+        left = cast(rows)
+        of_a = None if b is None else product(left, cast(b) if call.linear else cast(b).t())
+        if a is None:
+            return of_a, None
+        right = cast(a).flatten(0, -2)
+        return of_a, product(left.t(), right) if call.linear else product(right.t(), left)
+
+    if not (is_seen or torch.is_grad_enabled() or (a is None and b is None)):
+        with contextlib.suppress(*MEMORY_ERRORS):  # our product can do without copies
+            return both(by_pytorch, _cast)
+    return both(by_us, lambda tensor: tensor)

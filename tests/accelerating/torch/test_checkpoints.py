@@ -202,6 +202,15 @@ def test_a_selective_policy_may_keep_a_batch(products):
     assert worst_miss(loss, (x @ x).tanh().sum(), x) < 5e-2 and products.tried == 3
 
 
+@both_devices
+@pytest.mark.parametrize("rules", LIMITS)
+def test_a_gradient_that_nobody_asked_for_takes_no_product(slow_h100, products, device, rules):
+    model, x = layers(device), torch.randn(256, 256, device=device, requires_grad=True)
+    with ps.accelerate(), ps.override(rules, gpu=slow_h100), ps.record():
+        found = torch.autograd.grad(model(x).sum(), x)[0]
+    assert products.tried == 4 and miss(found, torch.autograd.grad(model(x).sum(), x)[0]) < LIMITS[rules]
+
+
 TIGHT_STEP = """
 import contextlib, sys, torch, precision_select as ps
 from torch.utils.checkpoint import checkpoint

@@ -1,6 +1,7 @@
 """Layers that PyTorch's own casts and products run, and the compiled form of those with FP16 accumulation."""
 
 import logging
+from unittest.mock import Mock
 
 import pytest
 
@@ -72,14 +73,47 @@ def test_results_and_gradients_are_those_of_rounded_operands(device, layer, how,
 
 @both_devices
 @pytest.mark.parametrize("card", ["H100", "RTX 4090"])
-def test_only_the_copies_that_are_needed_are_saved(device, card, products):
-    model, x = Layer(device), torch.randn(16, 40, device=device, requires_grad=True)
-    for trains, expected in ((True, [(16, 40), (24, 40)]), (False, [(24, 40)])):
+@pytest.mark.parametrize("n", [24, 20])  # the second is not handed over
+def test_only_what_pytorch_would_save_is_saved(device, card, n, products):
+    model, x = Layer(device, n=n), torch.randn(16, 40, device=device, requires_grad=True)
+    for trains, expected in ((True, [x, model.weight]), (False, [model.weight])):
         with saved_tensors() as saved, ps.accelerate(model.requires_grad_(trains)), ps.override("class", gpu=card):
-            y = model(x).relu_()
-        assert [tensor.shape for tensor in saved if tensor.dtype is torch.bfloat16] == expected
-        assert miss(torch.autograd.grad(y.sum(), x)[0], (y > 0).float() @ model.weight) < 5e-3
-    assert products
+            y = model(x)
+        assert [tensor.data_ptr() for tensor in saved] == [tensor.data_ptr() for tensor in expected]
+        assert 1e-4 < miss(torch.autograd.grad(y.relu_().sum(), x)[0], (y > 0).float() @ model.weight) < 5e-3
+    assert bool(products) == (n == 24)
+
+
+@both_devices
+def test_under_autocast_an_activation_is_saved_in_16_bits(device):
+    model, x = Layer(device), torch.randn(16, 40, device=device, requires_grad=True)
+    with saved_tensors() as saved, ps.accelerate(), ps.override("bf16"), ps.record() as recording:
+        torch.autocast(device, torch.float16)(model.forward)(x)
+    assert [row["precision"] for row in recording.rows] == ["bf16_f32"]
+    assert [tensor.dtype for tensor in saved] == [torch.bfloat16, torch.float32]
+
+
+@both_devices
+def test_a_gradient_that_nobody_asked_for_is_not_computed(device, products):
+    model, x = Layer(device, "with a bias"), torch.randn(16, 40, device=device, requires_grad=True)
+    with ps.accelerate(model), ps.override("bf16"):
+        y = model(x).sum()
+    products.clear()
+    found = torch.autograd.grad(y, x, retain_graph=True)[0]
+    y.backward(inputs=[model.weight])
+    assert products == [(16, 24), (24, 16)] and miss(found, model.weight.sum(0).expand(16, 40)) < 5e-3
+    assert miss(model.weight.grad, x.sum(0).expand(24, 40)) < 5e-3
+
+
+@both_devices
+def test_gradients_that_lack_the_memory_for_casts(device, products, monkeypatch):
+    model, x = Layer(device, "with a bias"), torch.randn(16, 40, device=device, requires_grad=True)
+    with ps.accelerate(model), ps.override("bf16"):
+        y = model(x)
+    monkeypatch.setattr(handover, "_mm", Mock(side_effect=torch.OutOfMemoryError))
+    exact, upstream = with_gradients(model, x)
+    found = y, *torch.autograd.grad(y, [x, *model.parameters()], upstream)
+    assert handover._mm.called and all(miss(*pair) < 5e-3 for pair in zip(found, exact, strict=True))
 
 
 @both_devices
