@@ -289,7 +289,7 @@ def large_cases(dtype):
     yield torch.linalg.cholesky, [definite_on_gpu(n)]
     yield torch.cholesky_solve, [new(8192, 4096), definite_on_gpu(8192)]
     yield torch.linalg.qr, [ill(60_000, 512)]
-    yield torch.linalg.qr, [ill(8192, 1024)]
+    yield torch.linalg.qr, [ill(8192 if dtype is torch.float32 else 16384, 1024)]
     yield lambda a: torch.linalg.svd(a, False), [ill(100_000, 512)]
     yield torch.linalg.lstsq, [ill(200_000, 512), new(200_000, 2)]
     if dtype is torch.float64:

@@ -9,6 +9,7 @@ import pytest
 
 import precision_select as ps
 from precision_select.runtime.routes import Route
+from precision_select.versions import version_of
 
 from ...support import run_python
 
@@ -191,7 +192,11 @@ def test_a_selective_policy_sees_pytorchs_operators(products, device, how, bias,
     with ps.accelerate(), ps.override("bf16"):
         loss = run(x)
     assert 1e-4 < worst_miss(loss, model(x).sum(), x, *model.parameters()) < 2e-2
-    assert products.tried == count and policy.shapes == ({(256, 256)} if count == 6 else set())
+    assert policy.shapes == ({(256, 256)} if count == 6 else set())
+    if how == "eager" or (count == 6 and version_of("torch") >= (2, 8)):
+        assert products.tried == count
+    else:  # the compiler may keep more than it is told to, and before 2.8 it does not hear the policy's answer
+        assert products.tried in (7, 8)
 
 
 def test_a_selective_policy_may_keep_a_batch(products):
