@@ -39,9 +39,10 @@ def cold_and_warm(call: str) -> list[str]:
 
 
 def start_seconds(*launcher: str) -> float:
-    """Of a program that does nothing."""
-    with tempfile.NamedTemporaryFile(suffix=".py") as empty:
-        command = sys.executable, *launcher, empty.name
+    """Of a program that only imports CuPy."""
+    with tempfile.NamedTemporaryFile(suffix=".py", buffering=0) as program:
+        program.write(b"import cupy")
+        command = sys.executable, *launcher, program.name
         return statistics.median(timeit.repeat(lambda: subprocess.check_call(command), number=1, repeat=5))
 
 

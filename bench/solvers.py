@@ -111,7 +111,7 @@ IN_SLOW_FP64 = [
     ("Cholesky, 8192", CHOLESKY, partial(kernel, 8192, F64)),
     ("triangular solve, 8192 x 8192", TRIANGULAR, partial(system, 8192, 8192, F64)),
     ("`solve`, 8192 x 1", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 1, F64)]),
-    ("`solve`, 8192 x 8192", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 8192, F64)]),
+    ("`solve`, 8192 x 2048", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 2048, F64)]),
     ("QR, 100000 x 512", QR, partial(tall, 100_000, 512, F64)),
 ]
 SIZES = [

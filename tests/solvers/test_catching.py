@@ -294,7 +294,7 @@ def large_cases(dtype):
     yield torch.linalg.lstsq, [ill(200_000, 512), new(200_000, 2)]
     if dtype is torch.float64:
         yield torch.linalg.solve, [new(6144, 6144), new(6144, 1)]
-        yield torch.linalg.solve, [new(6144, 6144), new(6144, 6144)]
+        yield torch.linalg.solve, [new(8192, 8192), new(8192, 2048)]
 
 
 @pytest.mark.gpu
