@@ -18,6 +18,7 @@ NAMES = (
     "sweep",
     "host_time",
     "first_call",
+    "watching",
     "weights",
     "fused_shapes",
     "tolerance",

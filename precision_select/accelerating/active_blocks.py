@@ -31,6 +31,7 @@ class BlockTerms(NamedTuple):
     fast: bool = False
     finds_modules: bool = False  # it names products by the paths of whatever modules are running
     asks_for_fp32: bool = False  # it was entered within `autocast(enabled=False)`
+    only_watches: bool = False  # it is `trial`'s, and hands the calls that it would take to the witness
 
 
 class ActiveBlock:

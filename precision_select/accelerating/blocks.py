@@ -17,9 +17,10 @@ _without_autocast = Cache(KIB // 2)
 
 
 class Block(Scope):
-    def __init__(self, model: Any, fast: bool, finds_modules: bool = False) -> None:
+    def __init__(self, model: Any, fast: bool, finds_modules: bool = False, only_watches: bool = False) -> None:
         super().__init__(blocks, None)
         self._model, self._fast, self._finds_modules = model, fast, finds_modules
+        self._only_watches = only_watches
         self._was_without_autocast: bool | None = None
 
     def _begin(self, entry: Entry) -> None:
@@ -30,8 +31,9 @@ class Block(Scope):
             uncompiled(entry.value.end)
 
     def _activate(self, entry: Entry) -> None:
-        outer = current_block()
-        terms = outer.terms if outer else BlockTerms()
+        if (outer := current_block()) and outer.terms.only_watches:  # the program's own blocks are as without it
+            outer = None
+        terms = outer.terms if outer else BlockTerms(only_watches=self._only_watches)
         terms = terms._replace(models=(*terms.models, *(() if self._model is None else models_in(self._model))))
         asks_for_fp32 = terms.asks_for_fp32 if outer else self._is_within_disabled_autocast()
         fast, finds_modules = terms.fast or self._fast, terms.finds_modules or self._finds_modules

@@ -30,6 +30,7 @@ from ..runtime.settings.snapshots import Snapshot, is_silent_now, snapshot
 from .active_blocks import NOWHERE, ActiveBlock, Origin, current_block
 from .patches import Patches, Replacement, Replacements
 from .verdicts import INTEGERS, UNSUPPORTED, PassedOn, Taken, Verdict
+from .witnesses import awaiting_first, witnesses
 
 Function: TypeAlias = Callable[..., Any]
 # From a call's positional and keyword arguments, all that its verdict may rest on. It is None if that cannot be told,
@@ -131,6 +132,9 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
     origin_of, may_be_checkpointed = catcher.origin, catcher.may_be_checkpointed
 
     def caught(*arguments: Any, **keywords: Any) -> Any:
+        if awaiting_first:
+            for witness in awaiting_first[:]:
+                witness.see_first(None if catcher.is_tracing() else catcher.operands(arguments, keywords)[0])
         is_watched = True if recorders or observers else is_logged(DEBUG)
         if is_negligible and not (is_watched or recomputations) and is_silent_now() and is_negligible(arguments):
             return original(*arguments, **keywords)
@@ -157,6 +161,10 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
             kind = caught, origin and origin.op, block.fast, settings
             verdict = catcher.journaled(kind, catcher.operands(arguments, keywords)[0], verdict)
         if type(verdict) is not PassedOn:
+            for witness in witnesses:
+                if block.terms.only_watches:
+                    return witness.instead(original, describe(*arguments, **keywords), arguments, keywords)
+                witness.see_taken()
             try:
                 call = describe(*arguments, **keywords)
                 if type(verdict := call if type(call) is PassedOn else verdict(call)) is not PassedOn:

@@ -2,7 +2,7 @@
 
 from ..policies.overrides import CLASS
 from ..precisions import FEW_ROWS, TRAITS, Method, Precision
-from ..runtime.routes import Route
+from ..runtime.routes import Decided
 from .verdicts import Native, breaks_floor
 
 _CLEAR_GAIN = 1.15  # the cost model can be off
@@ -13,48 +13,50 @@ _CHECK_LAUNCHES = 12  # with its wait
 _LEAST_PADDED_WORK = 2**31  # multiplications
 
 
-def is_asked_for(route: Route) -> bool:
+def is_asked_for(product: Decided) -> bool:
     """Whether the user has named the precision, or a floor under it, so that time does not count."""
-    chooser = route.executor.chooser
+    chooser = product.chooser
     rule, has_tolerance = chooser.request.rule, chooser.request.tolerance is not None
-    return (route.insists and not (has_tolerance or chooser.is_accurate)) or (rule is not None and rule.value == CLASS)
+    return (product.insists and not (has_tolerance or chooser.is_accurate)) or (
+        rule is not None and rule.value == CLASS
+    )
 
 
-def takes(route: Route, native: Native, has_gradients: bool = False) -> bool:
-    decision, chooser = route.decision, route.executor.chooser
-    if not is_good_enough(route, native):
+def takes(product: Decided, native: Native, has_gradients: bool = False) -> bool:
+    decision, chooser = product.decision, product.chooser
+    if not is_good_enough(product, native):
         return True
     if decision.precision is native.precision:
-        return _needs_padding(route)
+        return _needs_padding(product)
     if native.precision is Precision.F16_F16:  # the program has switched that on, so it has the full rate already
-        return is_asked_for(route) and TRAITS[decision.precision].is_coarse
+        return is_asked_for(product) and TRAITS[decision.precision].is_coarse
     if decision.gpu is None:  # on the host nothing gains time
-        return route.insists and not chooser.is_accurate
+        return product.insists and not chooser.is_accurate
     if native.precision is Precision.TF32_F32 and chooser.is_accurate:  # the program has switched TF32 on
         return False
-    return is_asked_for(route) or gains(route, native, has_gradients)
+    return is_asked_for(product) or gains(product, native, has_gradients)
 
 
-def is_good_enough(route: Route, native: Native) -> bool:
+def is_good_enough(product: Decided, native: Native) -> bool:
     """Whether the library's own product is as accurate as was asked for."""
-    decision, chooser = route.decision, route.executor.chooser
+    decision, chooser = product.decision, product.chooser
     ours, theirs, tolerance = TRAITS[decision.precision], TRAITS[native.precision], chooser.request.tolerance
-    if not chooser.admits(native.precision) or breaks_floor(route, native):
+    if not chooser.admits(native.precision) or breaks_floor(product, native):
         return False
     if tolerance is None:
-        return not (route.insists and theirs.accuracy < ours.accuracy)
+        return not (product.insists and theirs.accuracy < ours.accuracy)
     # The library's FP16 sums have no guard.
-    if decision.precision is native.precision and not (route.is_unproved or theirs.has_narrow_sums):
+    if decision.precision is native.precision and not (product.is_unproved or theirs.has_narrow_sums):
         return True
     # Only IEEE arithmetic in the operands' own type is trusted without a check.
-    is_own = not theirs.tensor_cores and native.precision is route.executor.problem.native_precision
-    return is_own and route.allows(native.precision)
+    is_own = not theirs.tensor_cores and native.precision is product.problem.native_precision
+    return is_own and product.allows(native.precision)
 
 
-def gains(route: Route, native: Native, has_gradients: bool) -> bool:
-    estimates, problem, rows = route.executor.chooser.estimates, route.executor.problem, route.rows
-    ours, theirs = (estimates.time_us(x, rows) for x in (route.decision._method, Method(native.precision, None)))
-    if route.has_tolerance:
+def gains(product: Decided, native: Native, has_gradients: bool) -> bool:
+    estimates, problem, rows = product.chooser.estimates, product.problem, product.rows
+    ours, theirs = (estimates.time_us(x, rows) for x in (product.decision._method, Method(native.precision, None)))
+    if product.has_tolerance:
         values = (
             problem.k * (problem.a.matrices * rows + problem.b.matrices * problem.n) + problem.batch * rows * problem.n
         )
@@ -66,10 +68,10 @@ def gains(route: Route, native: Native, has_gradients: bool) -> bool:
     return theirs > max(_CLEAR_GAIN * ours, ours + extra)
 
 
-def _needs_padding(route: Route) -> bool:
+def _needs_padding(product: Decided) -> bool:
     """The library does as we would, except that it leaves odd 16-bit matrices to cuBLAS's slow kernels."""
-    problem, is_16_bits = route.executor.problem, route.decision.precision.input_dtype.itemsize == 2
-    if not is_16_bits or route.decision.gpu is None or not (problem.n % 8 or problem.k % 8):
+    problem, is_16_bits = product.problem, product.decision.precision.input_dtype.itemsize == 2
+    if not is_16_bits or product.decision.gpu is None or not (problem.n % 8 or problem.k % 8):
         return False
-    rows = route.rows * problem.batch
-    return rows > FEW_ROWS and (is_asked_for(route) or rows * problem.n * problem.k >= _LEAST_PADDED_WORK)
+    rows = product.rows * problem.batch
+    return rows > FEW_ROWS and (is_asked_for(product) or rows * problem.n * problem.k >= _LEAST_PADDED_WORK)

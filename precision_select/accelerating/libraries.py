@@ -13,12 +13,12 @@ from .active_blocks import ActiveBlock
 from .installation import Installation
 from .patches import Patches
 
-_COMPILER = "torch._dynamo"
+COMPILER = "torch._dynamo"
 # For each module that a program may import, ours that puts hooks into it.
 _HOOKS = {
     **dict.fromkeys(("cupy", "cupyx.scipy.linalg", "cupyx.lapack"), ".cupy.hooks"),
     "torch": ".torch.hooks",
-    _COMPILER: ".torch.compiled",
+    COMPILER: ".torch.compiled",
 }
 
 
@@ -46,8 +46,8 @@ def hold_hooks(block: ActiveBlock) -> None:
     if block.terms.models:
         require_version("torch")
     _installation.hold(block.held)
-    if _is_supported(_COMPILER):
-        block.held.callback(_hooks(_COMPILER).join_compiled_call())
+    if _is_supported(COMPILER):
+        block.held.callback(_hooks(COMPILER).join_compiled_call())
 
 
 def models_in(model: Any) -> tuple[tuple[str | None, Any], ...]:
@@ -77,10 +77,10 @@ def is_within_disabled_autocast() -> bool:
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:
-    """Call it, and keep PyTorch's compiler from tracing it."""
-    return _calling_uncompiled()(function) if _COMPILER in sys.modules else function()
+    """Call it, and keep PyTorch's compiler from tracing it. The compiler may be half imported."""
+    return _calling_uncompiled()(function) if hasattr(sys.modules.get(COMPILER), "disable") else function()
 
 
 @functools.cache
 def _calling_uncompiled() -> Callable[..., Any]:
-    return sys.modules[_COMPILER].disable(lambda function: function())
+    return sys.modules[COMPILER].disable(lambda function: function())

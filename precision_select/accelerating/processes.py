@@ -58,12 +58,16 @@ def variables_of_run(gpu: Gpu | None, fast: bool) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(path), _RUN: json.dumps(terms)}
 
 
-def join_run(text: str) -> None:
+def join_run(text: str, only_watches: bool = False) -> None:
     """For startup/sitecustomize.py, with what the variable holds. The block also names products by their modules."""
     terms = json.loads(text)
     if terms["gpu"]:
         override(gpu=gpu_of(terms["gpu"])).enter_everywhere(_held)
-    Block(None, terms["fast"], finds_modules=True).enter_everywhere(_held)
+    Block(None, terms["fast"], finds_modules=True, only_watches=only_watches).enter_everywhere(_held)
+
+
+def leave_run() -> None:
+    _held.close()
 
 
 def _carry_to_workers(patches: Patches) -> None:

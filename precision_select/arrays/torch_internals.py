@@ -387,10 +387,15 @@ def switch_traced_mode(on: bool) -> None:
 # --- Wanted: `torch.compiler.disable` without importing the compiler, which takes seconds.
 
 
+_CAN_SKIP_CALLEES = hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy")
+# What a function of `never_compiled` gives `sys._getframe` to get its caller.
+CALLER_DEPTH = 1 if _CAN_SKIP_CALLEES else 2
+
+
 def never_compiled(function: Function) -> Function:
     """Keep the compiler out of the function, where it is called from code that the compiler has given up on."""
     frames = _C._dynamo.eval_frame
-    if hasattr(frames, "set_code_exec_strategy"):
+    if _CAN_SKIP_CALLEES:
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*[frames._FrameAction.SKIP] * 2))
         return function
 

@@ -15,7 +15,6 @@ from ..diagnostics.compare import compare
 from ..diagnostics.fleet import fleet_report
 from ..diagnostics.report import report
 from ..errors import BadValueError, PrecisionSelectError, must_be, one_of
-from ..hardware.catalogue import CATALOGUE
 from ..hardware.devices import inventory
 from ..hardware.gpu import GpuClass
 from ..policies.overrides import ACCURATE, FASTEST
@@ -73,7 +72,7 @@ class _Parser(argparse.ArgumentParser):
 def _parse(arguments: list[str]) -> argparse.Namespace:
     # Suppressed defaults let these stand before or after the subcommand.
     card = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
-    card.add_argument("--gpu", help=f"decide as if on {one_of([*GpuClass, *CATALOGUE])}")
+    card.add_argument("--gpu", help=f'decide as if on a card, such as "RTX 4060" or H100, or on {one_of(GpuClass)}')
     common = _Parser(add_help=False, argument_default=argparse.SUPPRESS, parents=[card])
     common.add_argument("--json", action="store_true", help="print JSON")
     fleet = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
@@ -107,19 +106,19 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     comparing.add_argument("--plot", metavar="FILE", help="draw error against time, as .png, .svg or .pdf")
     command("calibrate", _calibrate, "measure the current GPU and remember it")
     about = "run a Python program with its CuPy and PyTorch products accelerated"
-    usage = "%(prog)s [--fast] [--report] [--measure] [--json FILE] [--gpu CARD] (script.py | -m module) [arguments]"
-    running = commands.add_parser("run", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False)
+    usage = "%(prog)s [--fast] [--report] [--measure] [--json FILE] [--gpu CARD] PROGRAM [arguments]"
+    programs = "PROGRAM is script.py, -m and a module, python and its arguments, or a command such as torchrun."
+    shared: dict[str, Any] = {"epilog": programs, "parents": [card], "allow_abbrev": False}
+    running = commands.add_parser("run", help=about, description=about, usage=usage, **shared)
     running.add_argument("--fast", action="store_true", help="let every float32 product run in 16 bits")
     running.add_argument("--report", action="store_true", help="print what ran, on standard error, at the end")
     running.add_argument("--measure", action="store_true", help="also measure each product's error, which is slower")
     running.add_argument("--json", metavar="FILE", dest="json_file", help="write what ran to this file")
     running.set_defaults(run=None)
-    about = "run a Python program with and without us, and compare the times and the numbers that it prints"
-    usage = "%(prog)s [--tolerance T] [--gpu CARD] [--json FILE] (script.py | -m module) [arguments]"
-    trying = commands.add_parser(
-        "trial", help=about, description=about, usage=usage, parents=[card], allow_abbrev=False
-    )
-    about = f"the relative difference that a number may have (default: {_DEFAULT_TOLERANCE})"
+    about = "run a Python program with and without us, and compare the times and the values that leave the GPU"
+    usage = "%(prog)s [--tolerance T] [--gpu CARD] [--json FILE] PROGRAM [arguments]"
+    trying = commands.add_parser("trial", help=about, description=about, usage=usage, **shared)
+    about = f"the relative difference that a value may have (default: {_DEFAULT_TOLERANCE})"
     trying.add_argument("--tolerance", metavar="T", type=float, default=_DEFAULT_TOLERANCE, help=about)
     trying.add_argument("--json", metavar="FILE", dest="json_file", help="also write the outcome to this file")
     trying.set_defaults(run=_trial)
@@ -127,7 +126,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _trial(options: argparse.Namespace, program: list[str]) -> int:
-    from .trial.command import trial  # here, so that `run` does not wait for its patterns to compile
+    from .trial.command import trial  # here, so that `run` does not wait for it
 
     return trial(options, program)
 

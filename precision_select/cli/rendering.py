@@ -5,9 +5,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from ..errors import BadValueError
+from ..hardware.catalogue import CATALOGUE
 from ..text import table
 
 Data: TypeAlias = dict[str, Any]
+
+_WAYS = {"default": "run, or a block", "fast": "with fast", "call": "our own call"}
 
 
 def report(data: Data) -> Iterator[str]:
@@ -60,16 +63,20 @@ def fleet(data: Data) -> Iterator[str]:
 
 def decision(data: Data) -> Iterator[str]:
     yield f"{data['a']} ({data['m']}, {data['k']}) @ {data['b']} ({data['k']}, {data['n']}) on {_gpu(data['gpu'])}"
-    yield from table(
-        [
-            ("precision", data["precision"]),
-            ("source", data["source"]),
-            ("reason", data["reason"]),
-            ("result", data["out_dtype"]),
-            ("expected error", f"at most {data['expected_error']:.1e} (an estimate)"),
-            ("needs guard", "yes" if data["needs_guard"] else "no"),
-        ]
-    )
+    ways = {_WAYS[name]: way for name, way in data["ways"].items() if way}
+    header = ("way", "precision", "typical error", "worst case", "gain")
+    rows = [
+        (name, _precision(way), f"{way['typical_error']:.1e}", f"{way['expected_error']:.1e}", _gain(way) or "-")
+        for name, way in ways.items()
+    ]
+    yield from table([header, *rows])
+    yield "Why"
+    yield from table([(name, way["reason"]) for name, way in ways.items()])
+    guard = "needs the guard" if data["needs_guard"] else "needs no guard"
+    yield f"Our own call's source is {data['source']}. It {guard}, and its result is {data['out_dtype']}."
+    if len(ways) == 1:
+        yield "A block takes only products whose operands have one type, and are not quantized."
+    yield _estimates(data)
 
 
 def model(data: Data) -> Iterator[str]:
@@ -128,7 +135,36 @@ def _card(title: str, entry: Data) -> Iterator[str]:
 
 
 def _operations(operations: list[Data]) -> Iterator[str]:
-    return table([(entry["operation"], entry["precision"], _why(entry)) for entry in operations])
+    def cell(way: Data | None) -> str:
+        return ", ".join(filter(None, (_precision(way), f"{way['typical_error']:.0e}", _gain(way)))) if way else "-"
+
+    rows = [(entry["operation"], *(cell(entry["ways"][name]) for name in _WAYS)) for entry in operations]
+    yield from table([("precision, typical error, gain", *_WAYS.values()), *rows])
+    asked = [entry for entry in operations if entry["source"] not in ("class", "shape")]
+    yield from (f"  {entry['operation']}: {_why(entry)}" for entry in asked)
+    if operations:
+        yield f"  {_estimates(operations[0])}"
+        yield "  `precision-select explain M N K` gives the other reasons, and the worst case."
+
+
+def _precision(way: Data) -> str:
+    return f"library's {way['precision']}" if way["passed_on"] else way["precision"]
+
+
+def _gain(way: Data) -> str | None:
+    return None if way["passed_on"] or way["estimated_gain"] is None else f"~{way['estimated_gain']:.1f}x"
+
+
+def _estimates(data: Data) -> str:
+    if not (source := data["rates_from"]):
+        return "Errors are estimates. Without a GPU there is no gain; --gpu decides as if on one."
+    rates = "this card's calibrated rates" if source == "calibration" else f"the catalogue's rates for the {source}"
+    return f"Errors and gains (~) are estimates, by {rates}{', which stand in' * stands_in(data['gpu'], source)}."
+
+
+def stands_in(gpu: Data, model: str) -> bool:
+    """Whether the rates are another card's."""
+    return model in CATALOGUE and CATALOGUE[model].name != gpu["name"]
 
 
 def _why(decision: Data) -> str:

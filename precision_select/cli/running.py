@@ -18,14 +18,15 @@ from ..hardware.catalogue import parse_gpu
 from ..hardware.gpu import Gpu
 from ..runtime.settings.snapshots import parse_settings, snapshot, variables_in
 from ..text import tell
+from .programs import command_for
 from .tracebacks import hide_our_frames
 
-_MAIN = "_PRECISION_SELECT_MAIN"  # startup/sitecustomize.py reads it
+MAIN_VARIABLE = "_PRECISION_SELECT_MAIN"  # startup/sitecustomize.py reads it
 _WITH_VALUES = ("--json", "--gpu", "--scheduler", "--tolerance")
 
 
 def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """Our arguments, and those from the script or `-m` on, which argparse must not see."""
+    """Our arguments, and those from the program on, which argparse must not see."""
     is_run, words = False, enumerate(arguments)
     for place, word in words:
         if is_run and word == "--":
@@ -41,29 +42,20 @@ def split_off_program(arguments: list[str]) -> tuple[list[str], list[str]]:
 
 def run(options: argparse.Namespace, program: list[str], is_whole_process: bool) -> int:
     """The program gets a fresh interpreter, as this one has loaded NumPy, which reads its variables only once."""
-    (target, is_module, arguments), gpu, file = checked_command(options, program, "run")
+    command, gpu, file = checked_command(options, program, "run")
     say_if_no_gpu()
     prints = options.report or (options.measure and not file)
     recording = {"measures": options.measure, "prints": prints, "file": file and str(file)} if prints or file else {}
-    environment = {**os.environ, **variables_of_run(gpu, options.fast), _MAIN: json.dumps(recording)}
+    environment = {**os.environ, **variables_of_run(gpu, options.fast), MAIN_VARIABLE: json.dumps(recording)}
     if (rules := variables_in(snapshot()).get("PRECISION_SELECT", "")).startswith("@"):
         environment["PRECISION_SELECT"] = rules  # the path is absolute now, so it is found from any folder
-    before = ["-m"] if is_module else ["--"] * target.startswith("-")
-    command = [sys.executable, *_interpreter_options(), *before, target, *arguments]
     if is_whole_process and os.name == "posix":
-        os.execve(sys.executable, command, environment)
+        os.execve(command[0], command, environment)
     with subprocess.Popen(command, env=environment) as child:
         while child.returncode is None:
             with contextlib.suppress(KeyboardInterrupt):  # the program gets Ctrl-C too, and decides
                 child.wait()
     return child.returncode
-
-
-def _interpreter_options() -> list[str]:
-    """This interpreter's, but for those under which the program could not join the run."""
-    options = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    options += ["-s", "-P"] * sys.flags.isolated + ["-u"] * getattr(sys.stdout, "write_through", False)
-    return [option for option in options if option not in ("-I", "-E", "-S")]
 
 
 def watch_program(text: str, started: float) -> Callable[[], None]:
@@ -80,25 +72,15 @@ def watch_program(text: str, started: float) -> Callable[[], None]:
 
 def checked_command(
     options: argparse.Namespace, program: list[str], command: str
-) -> tuple[tuple[str, bool, list[str]], Gpu | None, Path | None]:
-    """What `run` and `trial` share: the program, the card, and the file for JSON."""
-    target = _target(program, command)
+) -> tuple[list[str], Gpu | None, Path | None]:
+    """What `run` and `trial` share: the program's command, the card, and the file for JSON."""
+    target = command_for(program, command)
     if options.json is True:
         raise BadValueError(f"--json goes after {command}, with the name of a file")
     gpu = None if options.gpu is None else parse_gpu(options.gpu, "--gpu")
     file = None if options.json_file is None else _writable(options.json_file)
     parse_settings(snapshot())
     return target, gpu, file
-
-
-def _target(program: list[str], command: str) -> tuple[str, bool, list[str]]:
-    is_module = bool(program) and program[0].startswith("-m")
-    words = [*filter(None, [program[0].removeprefix("-m")]), *program[1:]] if is_module else program
-    if not words:
-        raise BadValueError(f"{command} needs a script, or -m and a module (see precision-select {command} --help)")
-    if not is_module:
-        os.stat(words[0])
-    return words[0], is_module, words[1:]
 
 
 def _writable(name: str) -> Path:

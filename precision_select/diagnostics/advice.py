@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
 
+from ..policies.request import Baseline
 from ..precisions import TRAITS
 from ..runtime.recording.recorders import RecordedCall, Tally
 from ..text import duration
@@ -20,6 +21,10 @@ class _Advice(Enum):
     SMALL = "Most of that is in products too small to gain. Try fewer and larger ones, or a CUDA graph."
     DOUBLE = "Most of that is float64 or complex. If fewer digits will do, try a tolerance: PRECISION_SELECT=1e-5."
     SINGLE = "Most of that has FP32's accuracy. If less will do, try fast=True or run --fast; ps.tune finds where."
+    ASKED = (
+        'Most of that keeps FP32 because the program asks for it, with allow_tf32 = False, a precision of "highest" or '
+        "autocast(enabled=False). That beats fast, and PRECISION_SELECT=class beats it."
+    )
     LOWERED = "Most of that is lowered already. To see whether the answer bears it, try ps.tune or run --measure."
 
 
@@ -56,4 +61,6 @@ def _advice_for(call: RecordedCall, each_us: float) -> _Advice:
         return _Advice.SMALL
     if call.decision and not (TRAITS[call.decision.precision].bounds_elements or call.decision._certified):
         return _Advice.LOWERED
+    if call.options and call.options.baseline is Baseline.FP32:
+        return _Advice.ASKED
     return _Advice.DOUBLE if any(name.startswith(("float64", "complex")) for name in call.dtypes) else _Advice.SINGLE

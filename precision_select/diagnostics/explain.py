@@ -12,12 +12,12 @@ from ..text import printable
 from ..weights.gguf.header import Unreadable
 from ..weights.gguf.shards import read_model
 from .json_data import decision_data
+from .ways import described
 
 
 def explain_product(m: int, n: int, k: int, a_type: Any, b_type: Any, keywords: Keywords) -> dict[str, Any]:
     a, b = Spec((m, k), a_type), Spec((k, n), b_type)
-    decision = lookup.select(a, b, keywords)
-    return {"m": m, "n": n, "k": k, "a": a.dtype.name, "b": b.dtype.name, **decision_data(decision)}
+    return {"m": m, "n": n, "k": k, "a": a.dtype.name, "b": b.dtype.name, **described(a, b, keywords)}
 
 
 def explain_model(path: str, tokens: int, activations: Any, keywords: Keywords) -> dict[str, Any]:

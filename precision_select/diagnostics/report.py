@@ -4,17 +4,18 @@ import contextlib
 import os
 from typing import Any, NamedTuple
 
-from .. import api
 from ..errors import OutOfReachError
 from ..hardware.calibration import cache_folder, card_key, measured_rates, read_record
 from ..hardware.catalogue import CLASS_MODELS, parse_gpu
 from ..hardware.devices import inventory
 from ..hardware.gpu import Gpu, class_and_evidence
+from ..runtime.settings.options import Keywords
 from ..runtime.settings.snapshots import parse_settings, snapshot, variables_in
 from ..specs import Spec
 from . import installation
-from .json_data import decision_data, gpu_data
+from .json_data import gpu_data
 from .self_test import self_test
+from .ways import described
 
 
 class _Typical(NamedTuple):
@@ -40,6 +41,8 @@ _TYPICAL = (
     _Typical("q4_k weight, 1 token", 1, 14336, 4096, b="q4_k"),
     _Typical("lm_head, 4096 tokens", 4096, 32000, 4096, op="lm_head"),
     _Typical("router, 4096 tokens", 4096, 64, 4096, op="router"),
+    _Typical("bfloat16, 8192 x 8192 x 8192", 8192, 8192, 8192, a="bf16", b="bf16"),
+    _Typical("float64, 8192 x 8192 x 8192", 8192, 8192, 8192, a="f64", b="f64"),
 )
 # These change cuBLAS's numerics behind our back.
 _FOREIGN_PREFIXES = ("NVIDIA_TF32_OVERRIDE", "CUBLAS_EMULAT")
@@ -91,8 +94,8 @@ def typical_operations(gpu: Gpu | str | None) -> list[dict[str, Any]]:
     operations = []
     for typical in _TYPICAL:
         with contextlib.suppress(OutOfReachError):
-            decision = api.select(*typical.specs, op=typical.op, gpu=gpu)
-            operations.append({"operation": typical.description, **decision_data(decision)})
+            found = described(*typical.specs, Keywords(typical.op, gpu=gpu))
+            operations.append({"operation": typical.description, **found})
     return operations
 
 

@@ -1,11 +1,13 @@
 """A few well-known cards, to decide as if on one of them and to guess the rates of their kin."""
 
+import functools
 import re
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import BadTypeError, BadValueError, must_be, one_of
 from ..precisions import TRAITS, Precision
+from .card_names import other_cards
 from .gpu import Gpu, GpuClass, classify
 from .rates import Rates
 
@@ -22,7 +24,7 @@ class _Model(NamedTuple):
 #   RTX 3090: FP32, BF16    RTX 4090: all    RTX 5090: FP32, TF32, BF16    RTX PRO 6000: FP32, BF16
 #   DGX Spark: BF16, FP64, INT8, memory
 # The rest are estimates from published peaks, cut to the shares that those cards reach: from Ampere on 65% in FP32
-# (the A100 aside), 80% in INT8 and a GeForce's FP16 accumulation, 90% in memory, and for the B200 the H100's 74%.
+# (the A100 aside), 80% in INT8 and a GeForce's FP16 accumulation, 90% in memory, and for the B200 and B300 74%.
 # Where a card has several nearest kin here, the first stands for it.
 _MODELS = (
     _Model("GTX 1660", "NVIDIA GeForce GTX 1660", 5, (7, 5), Rates(1.5, 0, 1.5, 0, 5, 0.16, 192, int8=16)),
@@ -43,7 +45,9 @@ _MODELS = (
     _Model("L4", "NVIDIA L4", 14, (8, 9), Rates(121, 121, 121, 60, 20, 0.47, 270, int8=195)),
     _Model("H100", "NVIDIA H100 80GB HBM3", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 2916, int8=1400)),
     _Model("H200", "NVIDIA H200", 14, (9, 0), Rates(758, 730, 721, 387, 45, 55, 4320, int8=1400)),
+    _Model("H20", "NVIDIA H20", 14, (9, 0), Rates(148, 148, 148, 74, 29, 1, 3600, int8=237)),
     _Model("B200", "NVIDIA B200", 14, (10, 0), Rates(1665, 1665, 1665, 830, 49, 37, 6930, int8=3330)),
+    _Model("B300", "NVIDIA B300", 14, (10, 3), Rates(1665, 1665, 1665, 830, 49, 1.25, 6930, int8=120)),
     _Model(
         "RTX PRO 6000", "NVIDIA RTX PRO 6000 Blackwell", 13, (12, 0), Rates(414, 414, 414, 207, 77, 2, 1613, int8=800)
     ),
@@ -51,11 +55,11 @@ _MODELS = (
 )
 
 # The H100's rate in FP8 is measured too. For the other cards that have it, the published peak is twice BF16's.
-_FP8_ON_HOPPER = 1240
+_FP8_ON_H100 = 1240
 
 
 def _with_fp8(model: _Model) -> Rates:
-    rate = _FP8_ON_HOPPER if model.capability == (9, 0) else 2 * model.rates.bf16_f32
+    rate = _FP8_ON_H100 if model.short_name in ("H100", "H200") else 2 * model.rates.bf16_f32
     return replace(model.rates, f8_f32=rate if model.capability >= TRAITS[Precision.F8_F32].min_capability else 0)
 
 
@@ -65,31 +69,38 @@ CLASS_MODELS = {GpuClass.GEFORCE: "RTX 4090", GpuClass.PROFESSIONAL: "H100", Gpu
 
 
 def _spelling(name: str) -> str:
-    return re.sub(r"nvidia|geforce(?=.*\d)|tesla|[rg]tx(?=.*\d)|[\s_'\"-]", "", name.lower())
+    name = re.sub(r"mobile|notebook", "laptop", name.lower())
+    filler = r"nvidia|geforce(?=.*\d)|tesla|quadro|[rg]tx(?=.*\d)|\b(gpu|generation|edition|with|design)\b"
+    return re.sub(rf"{filler}|[\s_'\"()-]", "", name)
 
 
-_BY_SPELLING = {
-    **{_spelling(name): gpu for model, gpu in CATALOGUE.items() for name in (model, gpu.name)},
-    **{gpu_class.value: CATALOGUE[model] for gpu_class, model in CLASS_MODELS.items()},
-    GpuClass.UNKNOWN.value: classify("Unknown GPU", compute_capability=(9, 0)),
-}
+@functools.cache
+def _by_spelling() -> dict[str, Gpu]:
+    others = [classify(*card) for card in other_cards()]
+    return {
+        **{_spelling(re.sub(r"-PCIE.*| \d+GB", "", gpu.name)): gpu for gpu in others},  # as people shorten them
+        **{_spelling(gpu.name): gpu for gpu in others},
+        **{_spelling(name): gpu for model, gpu in CATALOGUE.items() for name in (model, gpu.name)},
+        **{gpu_class.value: CATALOGUE[model] for gpu_class, model in CLASS_MODELS.items()},
+        GpuClass.UNKNOWN.value: classify("Unknown GPU", compute_capability=(9, 0)),
+    }
 
 
 def parse_gpu(value: object, argument: str) -> Gpu:
-    """A `Gpu`, a class or a model from the catalogue."""
+    """A `Gpu`, a class or a card's name."""
     if isinstance(value, Gpu):
         return value
-    accepted = f"a class ({one_of(GpuClass)}), a model ({one_of(CATALOGUE)}) or a Gpu"
+    accepted = f"a class ({one_of(GpuClass)}), a card (any GeForce RTX, or one such as {one_of(CATALOGUE)}) or a Gpu"
     if not isinstance(value, str):
         raise BadTypeError(must_be(argument, accepted, value))
-    if (gpu := _BY_SPELLING.get(_spelling(value))) is None:
+    if (gpu := _by_spelling().get(_spelling(value))) is None:
         raise BadValueError(must_be(argument, accepted, value))
     return gpu
 
 
-def typical_rates(gpu: Gpu) -> Rates:
-    """The rates of the catalogue's card that is most like this one."""
-    major, minor = gpu.compute_capability
+def _nearest(gpu: Gpu) -> Gpu:
+    """The catalogue's card that is most like this one."""
+    (major, minor), words = gpu.compute_capability, f" {gpu.name} ".replace("-", " ")
 
     def distance(known: Gpu) -> tuple[object, ...]:
         return (
@@ -99,6 +110,17 @@ def typical_rates(gpu: Gpu) -> Rates:
             abs(known.compute_capability[0] - major),
             abs(known.compute_capability[1] - minor),
             known.name != gpu.name,
+            f" {known.name} " not in words,  # as in "NVIDIA H20-3e"
         )
 
-    return _RATES[min(_RATES, key=distance)]
+    return min(_RATES, key=distance)
+
+
+def nearest_model(gpu: Gpu) -> str:
+    """The name of the card whose rates `typical_rates` gives."""
+    nearest = _nearest(gpu)
+    return next((model for model, known in CATALOGUE.items() if known == nearest), nearest.name)
+
+
+def typical_rates(gpu: Gpu) -> Rates:
+    return _RATES[_nearest(gpu)]

@@ -18,7 +18,7 @@ from .operands import NO_OVERLAPS, Operands, find_overlaps, flags_of
 from .recording.observers import observe
 from .requests import NO_DEVICE, chooser_for, decide
 from .route_building import route_for
-from .routes import Route
+from .routes import Decided, Route
 from .settings.options import Keywords, Options, checked_options, reject_unhashable, resolve, with_site
 from .settings.snapshots import Snapshot, snapshot
 from .validation import Signatures, validate
@@ -85,12 +85,24 @@ def route_by_shapes(library: Library, like: Sequence[Any], shapes: Sequence[Shap
 
 def select(a: Any, b: Any, keywords: Keywords) -> Decision:
     of_a, of_b = outline(a, "a"), outline(b, "b")
-    options, device = checked_options(snapshot(), keywords), None
-    if isinstance(a, Spec) and isinstance(b, Spec):  # they live nowhere, so the current GPU is meant
-        device = NO_DEVICE if options.code_gpu or options.env_gpu else current_device()
+    options = checked_options(snapshot(), keywords)
+    device = _device_of_specs(options) if isinstance(a, Spec) and isinstance(b, Spec) else None
     decision = _selection(of_a, of_b, device, options)
     observe(keywords.op, decision, None, options.prints)
     return decision
+
+
+def decided(a: Spec, b: Spec, keywords: Keywords) -> Decided:
+    """As `select`, with all that the decision rests on. Nobody is told of it."""
+    options = checked_options(snapshot(), keywords)
+    problem = validate(Signatures(a, b), options.out_dtype).problem
+    chooser = chooser_for(problem, _device_of_specs(options), options)
+    return Decided(chooser, problem.m, decide(chooser))
+
+
+def _device_of_specs(options: Options) -> int | None:
+    """They live nowhere, so the current GPU is meant."""
+    return NO_DEVICE if options.code_gpu or options.env_gpu else current_device()
 
 
 def parse_factor(value: Any, argument: str) -> complex:

@@ -8,6 +8,7 @@ from ..cuda.views import Addresses
 from ..planning.plan import Plan
 from ..policies.measurement import measured_error
 from ..policies.op_names import Op
+from ..policies.order import Chooser
 from ..policies.problem import Decision
 from ..precisions import TRAITS, Precision
 from .executors import Execute, Executor
@@ -22,17 +23,45 @@ PAUSED_CALLS = 64
 NO_MEMORY = "there was no memory for its conversions"
 
 
-class Route:
-    """A call that is validated and decided. It is planned when it first runs, which a caught call may never do."""
+class Decided:
+    """A product and its decision. That is enough to say whether a block would take it from its library."""
 
     is_unproved = False  # whether only a check can show that it is within its tolerance, underflow aside
+
+    def __init__(self, chooser: Chooser, rows: int, decision: Decision) -> None:
+        self.chooser, self.problem, self.rows, self.decision = chooser, chooser.request.problem, rows, decision
+
+    @property
+    def insists(self) -> bool:
+        """Whether its precision was asked for."""
+        return self.chooser.insists_on(self.decision)
+
+    @property
+    def has_tolerance(self) -> bool:
+        return self.chooser.request.tolerance is not None
+
+    def allows(self, precision: Precision) -> bool:
+        """Whether the library's own product in this precision is as accurate as was asked for, with no check."""
+        chooser = self.chooser
+        if not chooser.admits(precision):
+            return False
+        if (tolerance := chooser.request.tolerance) is not None:
+            return chooser.estimates.model(precision).expected_error(None) <= tolerance
+        if chooser.is_accurate and precision is self.problem.native_precision:
+            return True
+        return not (self.insists and TRAITS[precision].accuracy < TRAITS[self.decision.precision].accuracy)
+
+
+class Route(Decided):
+    """A call that is validated and decided. It is planned when it first runs, which a caught call may never do."""
+
     paused_calls = 0  # still to go to the library, beneath autograd
     _recorded: RecordedCall | None = None
     _has_run = False
 
     def __init__(self, executor: Executor, rows: int, decision: Decision, ignores_out: bool = False) -> None:
-        self.executor, self.rows, self.decision, self._ignores_out = executor, rows, decision, ignores_out
-        self.prints = executor.options.prints
+        super().__init__(executor.chooser, rows, decision)
+        self.executor, self._ignores_out, self.prints = executor, ignores_out, executor.options.prints
 
     @functools.cached_property
     def execute(self) -> Execute:
@@ -42,26 +71,6 @@ class Route:
     @functools.cached_property
     def plan(self) -> Plan | None:
         return self.executor.plan(self.decision._method, self.rows, self._ignores_out)
-
-    @property
-    def insists(self) -> bool:
-        """Whether its precision was asked for."""
-        return self.executor.chooser.insists_on(self.decision)
-
-    @property
-    def has_tolerance(self) -> bool:
-        return self.executor.chooser.request.tolerance is not None
-
-    def allows(self, precision: Precision) -> bool:
-        """Whether the library's own product in this precision is as accurate as was asked for, with no check."""
-        chooser = self.executor.chooser
-        if not chooser.admits(precision):
-            return False
-        if (tolerance := chooser.request.tolerance) is not None:
-            return chooser.estimates.model(precision).expected_error(None) <= tolerance
-        if chooser.is_accurate and precision is self.executor.problem.native_precision:
-            return True
-        return not (self.insists and TRAITS[precision].accuracy < TRAITS[self.decision.precision].accuracy)
 
     def run(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         if recorders:

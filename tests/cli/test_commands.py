@@ -2,6 +2,7 @@ import importlib.metadata
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import precision_select as ps
 from precision_select.cli import main, plot
 from precision_select.diagnostics import installation
 from precision_select.diagnostics.compare import errors_against
+from precision_select.runtime.recording import recorders
 
 from ..emulator import blas, modules
 from ..support import ROOT, limit, normal, on_gpu, run_python
@@ -44,7 +46,7 @@ def test_report_without_a_gpu(no_gpu, run, monkeypatch):
 def test_diagnostics_under_a_floor_and_a_tolerance(no_gpu, run, monkeypatch):
     monkeypatch.setenv("PRECISION_SELECT", "1e-6,require=f32")
     operations = [entry["operation"] for entry in run("--json")["as_if"][0]["operations"]]
-    assert len(operations) == 7 and not any("float16" in name for name in operations)
+    assert len(operations) == 8 and not any("float16" in name for name in operations)
     assert "got 1e-06 from PRECISION_SELECT" in run("explain 4 4 4 --dtype f16 --gpu h100", status=2)
     assert [row["precision"] for row in run("compare --json")["precisions"]] == ["f32_f32", "split_f64", "f64_f64"]
 
@@ -103,6 +105,35 @@ def test_report_and_compare_on_a_gpu(place, run):
 def test_explain(no_gpu, run, line, expected):
     data = run(f"{line} --json")
     assert f"{data['precision']} {data['source']}" == expected and data["reason"] in run(line)
+
+
+@pytest.mark.parametrize("card", ["4090", "h100", "h20", "2060"])
+@pytest.mark.parametrize(("dtype", "side"), [("float32", 8192), ("float32", 64), ("float16", 8192), ("float64", 8192)])
+def test_explain_says_what_a_block_does(no_gpu, run, monkeypatch, card, dtype, side):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr("precision_select.runtime.routes.Route.execute", lambda *_: None)
+    ways = run(f"explain {side} {side} {side} --dtype {dtype} --gpu {card} --json")["ways"]
+    a, b = torch.empty(2, side, side, dtype=getattr(torch, dtype))
+    monkeypatch.setattr("precision_select.accelerating.catching.timed", note_only)
+    for name in ("default", "fast"):
+        with ps.accelerate(fast=name == "fast"), ps.override(gpu=card), ps.record() as recording:
+            a @ b
+        (row,) = recording.rows
+        assert (row["precision"], bool(row["passed_on"])) == (ways[name]["precision"], ways[name]["passed_on"])
+
+
+def note_only(op, library, call, work):
+    """A product that is passed on is recorded, and not run."""
+    recorders.timed(op, library, call, lambda: None)
+
+
+def test_three_ways_with_the_typical_error_first(no_gpu, run):
+    text = run("explain 8192 8192 8192 --gpu 4060")
+    assert re.search(r"block +library's f32_f32 .*\n.*fast +f16_f16 +2.4e-03 +1.3e-01 +~3.8x\n.*call +f16_f16", text)
+    assert "estimates, by the catalogue's rates for the RTX 4090, which stand in" in text
+    text = run("--gpu 4090")
+    assert re.search(r"float64.* split_f64, 3e-16, ~\S+ +split_f64.* f64_f64", text) and "stand in" not in text
+    assert run("explain 1 4096 4096 --b q4_k --gpu 4090 --json")["ways"]["default"] is None
 
 
 def test_compare(no_gpu, run):

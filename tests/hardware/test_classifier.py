@@ -1,9 +1,11 @@
 import csv
+import dataclasses
 import pickle
 
 import pytest
 
 import precision_select as ps
+from precision_select.hardware.catalogue import nearest_model, parse_gpu, typical_rates
 
 from ..emulator import modules
 from ..support import ROOT
@@ -89,3 +91,37 @@ def test_devices_that_cuda_hides_are_not_listed(fake_modules):
 
 def test_without_anything(no_gpu):
     assert ps.detect() == []
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card["name"])
+def test_every_real_card_can_be_named(card):
+    named, real = parse_gpu(card["name"], "gpu"), classify(card, int(card["brand"]))
+    assert dataclasses.replace(named, name=real.name) == real and nearest_model(named) == nearest_model(real)
+
+
+@pytest.mark.parametrize(
+    ("typed", "capability", "model"),
+    [
+        ("RTX 5070 Laptop", (12, 0), "RTX 5090"),
+        ("NVIDIA GeForce RTX 5090 Laptop GPU", (12, 0), "RTX 5090"),
+        ("RTX 4060", (8, 9), "RTX 4090"),
+        ("rtx4070ti super", (8, 9), "RTX 4070 Ti"),
+        ("4050", (8, 9), "RTX 4090"),
+        ("RTX 3060 Mobile", (8, 6), "RTX 3060"),
+        ("RTX 2050", (8, 6), "RTX 3090"),
+        ("RTX 2070 Max-Q", (7, 5), "RTX 2080 Ti"),
+        ("RTX 6000 Ada", (8, 9), "L40S"),
+        ("P100", (6, 0), "GTX 1660"),
+        ("GH200", (9, 0), "H100"),
+        ("GB300", (10, 3), "B300"),
+    ],
+)
+def test_cards_as_people_type_them(typed, capability, model):
+    gpu = parse_gpu(typed, "gpu")
+    assert (gpu.compute_capability, nearest_model(gpu)) == (capability, model)
+
+
+def test_data_centre_cards_with_slow_fp64():
+    names = "NVIDIA H20", "NVIDIA H20-3e", "NVIDIA H200 NVL", "NVIDIA H800"
+    assert [typical_rates(ps.classify(name, 14, (9, 0))).has_slow_fp64 for name in names] == [True, True, False, False]
+    assert typical_rates(ps.classify("NVIDIA B300 SXM6 AC", 14, (10, 3))).has_slow_fp64

@@ -25,6 +25,7 @@ class _Run:
     def __init__(self) -> None:
         # They are read now, as the process may clear its environment. Only the program itself gets the second.
         self._terms, self._of_main = os.environ["_PRECISION_SELECT_RUN"], os.environ.pop("_PRECISION_SELECT_MAIN", "")
+        self._trial = os.environ.get("_PRECISION_SELECT_TRIAL")
         self._process, self._started = os.getpid(), time.perf_counter()
         self._hand_over: Callable[[], None] = lambda: None
 
@@ -32,6 +33,8 @@ class _Run:
         sys.meta_path.insert(0, self)
         if self._of_main:
             atexit.register(self._end)  # so it runs after the program's threads and exit handlers
+        if self._trial:
+            _module_at(_FOLDER, "seeding.py").seed_generators(self._trial, bool(self._of_main))
         if path := os.environ.pop("_PRECISION_SELECT_PLACES", None):
             sampling, installed = _module_at(_FOLDER, "sampling.py"), _module_at(_PACKAGE, "installed_code.py")
             atexit.register(sampling.start_sampling(path, installed.is_installed))
@@ -57,9 +60,11 @@ class _Run:
         """Another release counts as this one if it is started in the same way."""
         import json
 
-        found = None if self._of_main else importlib.util.find_spec(_OURS)
+        is_same_python = json.loads(self._terms)["prefix"] == sys.prefix
+        found = None if self._of_main and is_same_python else importlib.util.find_spec(_OURS)
         if found is None or found.origin is None:  # it may have been run from a clone
-            is_same_python = json.loads(self._terms)["prefix"] == sys.prefix
+            if self._of_main and not is_same_python:
+                _tell(f"{sys.executable!r} does not have our package")
             return PathFinder.find_spec(_OURS, [os.path.dirname(_PACKAGE)]) if is_same_python else None
         theirs = os.path.join(os.path.dirname(found.origin), os.path.relpath(__file__, _PACKAGE))
         if os.path.isfile(theirs) and _content(theirs) == _content(__file__):
@@ -80,8 +85,14 @@ class _Run:
     def _load(self, execute: "Callable[[ModuleType], None]", module: ModuleType) -> None:
         del module.__spec__.loader.exec_module  # type: ignore[union-attr]
         self._stop_waiting()
+        importlib.import_module("numpy")  # the program needs it anyway, so its time is not ours
+        began = time.time()
         execute(module)
-        importlib.import_module(f"{_OURS}.accelerating.processes").join_run(self._terms)
+        if self._trial:
+            joining = importlib.import_module(f"{_OURS}.cli.trial.inside.joining")
+            joining.join_trial(self._trial, self._terms, bool(self._of_main), began)
+        else:
+            importlib.import_module(f"{_OURS}.accelerating.processes").join_run(self._terms)
         if self._of_main:
             running = importlib.import_module(f"{_OURS}.cli.running")
             self._hand_over = running.watch_program(self._of_main, self._started)

@@ -24,6 +24,7 @@ from ...torch.module_stack import first_of, renamed
 from ...torch.recomputation import notice_checkpoints
 from ..active_blocks import NOWHERE, ActiveBlock, BlockTerms, Origin, current_block
 from ..patches import Patches, owner_of
+from ..witnesses import awaiting_first
 from . import compiled_names
 from .fp32_requests import devices_in_fp32
 from .hooks import NATIVE, catcher
@@ -113,12 +114,16 @@ def _node(name: str, fields: Any, terms: str, place: Any, text: str, /, *argumen
         origin = origin._replace(op=renamed(origin.op, origin.within), within=None)
     if not (origin.op and origin.in_model) and resolve(settings, Keywords()).needs_site:
         origin = origin._replace(op=Site(*place)._replace(path=fields[0]))
-    with restored(settings), Scope(blocks, ActiveBlock(BlockTerms(fast=json.loads(terms)["fast"]), node=origin)):
+    of_block = json.loads(terms)
+    block = ActiveBlock(BlockTerms(fast=of_block["fast"], only_watches=of_block["only_watches"]), node=origin)
+    with restored(settings), Scope(blocks, block):
         function = catcher.of_native(name) if name in NATIVE else getattr(*owner_of(name.removeprefix(_WRAPPER)))
         return function(*arguments, **keywords)
 
 
 def _around_call() -> Callable[[], object]:
+    for witness in awaiting_first[:]:
+        witness.see_first(None)
     if not current_block():
         return lambda: None
     notice_checkpoints()  # the graph may have nothing of ours in it, but a recomputation must find the same one

@@ -28,10 +28,10 @@ def __getattr__(name: str) -> str:
     if name not in ("terms", "layer"):
         raise AttributeError(name)
     if (block := current_block()) is None:
-        return _text_of("", False, False, (), False, False) if name == "terms" else ""
+        return _text_of("", False, False, False, (), False, False) if name == "terms" else ""
     if name == "terms":
         terms, flags = block.terms, (devices_in_fp32(block), accumulates_in_fp16(), counts_as_recorded())
-        return _text_of(block.naming, terms.fast, terms.finds_modules, *flags)
+        return _text_of(block.naming, terms.fast, terms.finds_modules, terms.only_watches, *flags)
     if (module := running_in(block)) is None:
         return ""
     if torch.is_grad_enabled() and counts_as_recorded():  # a backward pass could not tell whose gradient it records
@@ -42,11 +42,9 @@ def __getattr__(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def _text_of(
-    naming: str, fast: bool, finds_modules: bool, in_fp32: tuple[str, ...], in_fp16: bool, is_recorded: bool
-) -> str:
-    fields = {"naming": naming, "fast": fast, "finds_modules": finds_modules, "in_fp32": in_fp32}
-    return json.dumps({**fields, "accumulates_in_fp16": in_fp16, "is_recorded": is_recorded})
+def _text_of(*values: Any) -> str:
+    names = "naming", "fast", "finds_modules", "only_watches", "in_fp32", "accumulates_in_fp16", "is_recorded"
+    return json.dumps(dict(zip(names, values, strict=True)))
 
 
 def _rules_within(layer: Any, block: ActiveBlock, settings: Snapshot) -> str:

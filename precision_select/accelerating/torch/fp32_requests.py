@@ -23,8 +23,13 @@ _NOT_THE_PROGRAM = (
 _asked_for_highest = False  # within a block, where PyTorch cannot show it
 
 
+def is_highest() -> bool:
+    """`allow_tf32 = False` sets that precision too."""
+    return _asked_for_highest or internals.fp32_precision() == "ieee"
+
+
 def devices_in_fp32(block: ActiveBlock) -> tuple[str, ...]:
-    if block.terms.asks_for_fp32 or _asked_for_highest or internals.fp32_precision() == "ieee":
+    if block.terms.asks_for_fp32 or is_highest():
         return _ALL_DEVICES
     return (entered := without_autocast.get()) and tuple(filter(None, entered))
 

@@ -5,13 +5,19 @@ from typing import Any
 import torch
 
 from ...arrays import torch_internals as internals
+from ...caches import cached
+from ...policies.overrides import AUTO
 from ...policies.request import Baseline
 from ...precisions import TRAITS, Precision
 from ...runtime.routes import Route
+from ...runtime.settings.options import Options
+from ...text import tell
 from ...torch.flags import PRECISIONS, has_narrow_reductions, pytorch_precision
 from .. import gains
 from ..catching import Caller
 from ..verdicts import Native
+from ..witnesses import witnesses
+from .fp32_requests import is_highest
 
 _CAST_BY_AUTOCAST = {torch.float16, torch.bfloat16, torch.float32}
 
@@ -34,7 +40,25 @@ def native_for(caller: Caller, *tensors: Any) -> Native | None:
 
 def baseline_for(caller: Caller, native: Native, tensor: Any, is_layer: bool) -> Baseline:
     is_asked = native.dtype is torch.float32 and ("cuda" if tensor.is_cuda else "cpu") in caller.origin.asks_for_fp32
+    if is_asked and caller.fast and is_highest() and not _names_a_precision(caller.options):
+        _say_that_fast_is_cancelled()
     return caller.baseline(is_layer, is_asked, native.by_autocast)
+
+
+def _names_a_precision(options: Options) -> bool:
+    rule = options.code_rule or options.env_rule
+    return rule is not None and rule.value != AUTO and not isinstance(rule.value, float)
+
+
+@cached()
+def _say_that_fast_is_cancelled() -> None:
+    text = (
+        'the program sets allow_tf32 = False, or a matmul precision of "highest", so fast does not lower its float32 '
+        "products; PRECISION_SELECT=class lowers them all the same"
+    )
+    tell(text)
+    for witness in witnesses:
+        witness.note(text)
 
 
 def takes(route: Route, native: Native, has_gradients: bool) -> bool:

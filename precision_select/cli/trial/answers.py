@@ -1,115 +1,97 @@
-"""How far the numbers of some runs are from those on which two plain runs agree."""
+"""Whether a way kept the program's answers, by its values beside those of the plain run and the control."""
 
 import itertools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from .outputs import Line, Printed, lines_of
+from .pools import Move, Watched, distance, move_of, split_by_argument, takes_of
+from .records import Sample
 
-# A residual is noise around zero, and no two ways agree on its digits. So under SMALL, up to FLOOR is no difference.
-FLOOR, SMALL = 1e-5, 1e-2
+# Noise that moves so many times as far as in the control leaves a way in doubt, or fails it.
+DOUBTFUL, FAILING = 3, 30
+# The first operands may have come through sums whose order is not fixed.
+_REPEATS_WITHIN = 1e-5
 
 
-@dataclass
-class Counts:
-    compared: int = 0
-    varying: int = 0
-    timings: int = 0
-    # Of those that were compared:
-    under_floor: int = 0
-    whole: int = 0
+class Finding(NamedTuple):
+    """Of one pool of values."""
+
+    line: str
+    move: Move
+    control: Move | None  # if the values are noise
 
     @property
-    def has_only_counters(self) -> bool:
-        """Where results vary and only whole numbers repeat, those are likely steps and sizes, and no answers."""
-        return self.varying > 0 and self.whole == self.compared
+    def times_control(self) -> float:
+        assert self.control is not None
+        if math.isinf(self.move.absolute):  # not even a control that is as far off excuses that
+            return FAILING if math.isinf(self.control.absolute) else math.inf
+        return self.move.absolute / self.control.absolute
 
 
-class Difference(NamedTuple):
-    excess: float  # over what it may be
-    relative: float
-    found: Printed
-    plain: str
+class Answers(NamedTuple):
+    """Of one way."""
+
+    within: bool | None
+    doubt: str | None = None  # why `within` is None
+    worst: Finding | None = None
+    worst_noise: Finding | None = None
+    compared: int = 0  # pools
+    noise: int = 0
 
 
-@dataclass
-class Answers:
-    """Of one run."""
-
-    largest: Difference | None = None
-    failure: str | None = None
-    failed_at: Printed | None = None
-
-    def fail(self, failure: str, at: Printed | None) -> None:
-        if self.failure is None:
-            self.failure, self.failed_at = failure, at
-
-    def note(self, found: Printed, plain: str, tolerance: float) -> None:
-        ours, theirs = _value(found.text), _value(plain)
-        if not (math.isfinite(ours) and math.isfinite(theirs)):
-            if str(ours) != str(theirs):
-                self.fail(f"{found.text} in place of {plain}", found)
-            return
-        distance = abs(ours - theirs)
-        if distance == 0 or (abs(theirs) < SMALL and distance <= FLOOR):
-            return
-        allowed = max(tolerance * abs(theirs), min(_last_digit(found.text), _last_digit(plain)))
-        excess = distance / (allowed * (1 + 1e-6)) if allowed else math.inf  # decimals do not subtract exactly
-        if self.largest is None or excess > self.largest.excess:
-            size = max(abs(ours), abs(theirs))
-            self.largest = Difference(excess, abs(ours / size - theirs / size), found, plain)
+def judged(way: Watched, plain: Watched, control: Watched | None, tolerance: float) -> Answers:
+    """`control` is None if it crashed. Then no value counts as noise."""
+    if math.isinf(way.changed_at):
+        return Answers(None, "it changed no call")
+    findings = list(_findings(way, plain, control, tolerance))
+    noise = [finding for finding in findings if finding.control]
+    others = [finding for finding in findings if not finding.control and finding.move.has_finite]
+    worst = max(others, key=lambda finding: finding.move.relative, default=None)
+    worst_noise = max(noise, key=lambda finding: finding.times_control, default=None)
+    times = worst_noise.times_control if worst_noise else 0
+    skipped = [x.line for x in plain.pools if x not in way.pools and (control is None or x in control.pools)]
+    doubt = None
+    if (worst and worst.move.relative > tolerance) or times > FAILING:
+        return Answers(False, None, worst, worst_noise, len(others), len(noise))
+    if times > DOUBTFUL:
+        doubt = f"noise moved over {DOUBTFUL} times as far as in the control"
+    elif skipped:
+        doubt = f"it never came to {skipped[0]}, where the plain run took a value"
+    elif not others:
+        doubt = f"{'only noise' if noise else 'no value'} left the GPU after a call that it changed"
+    return Answers(None if doubt else True, doubt, worst, worst_noise, len(others), len(noise))
 
 
-def compare_outputs(plain: Sequence[Path], others: Sequence[Path], tolerance: float) -> tuple[Counts, list[Answers]]:
-    counts, answers, keep_step = Counts(), [Answers() for _ in others], None
-    for first, second, *lines in itertools.zip_longest(*map(lines_of, (*plain, *others))):
-        is_steady = keep_step is not False and _wording(first) == _wording(second)
-        if not is_steady and keep_step is None:
-            # If the plain runs have more or fewer lines, those from here on cannot be paired.
-            keep_step = len({sum(1 for _ in lines_of(path)) for path in plain}) == 1
-        pairs = zip(first.numbers, second.numbers, strict=True) if first and is_steady else ()
-        steady = [one.text == other.text for one, other in pairs]
-        if first:
-            _count(counts, first, steady)
-        for found, line in zip(answers, lines, strict=True):
-            if is_steady and _wording(line) != _wording(first):
-                found.fail("it prints other text" if line else "its output ends early", line.start if line else None)
-            elif line and first and is_steady:
-                for number, of_plain, is_compared in zip(line.numbers, first.numbers, steady, strict=True):
-                    if is_compared and number.text != of_plain.text:
-                        found.note(number, of_plain.text, tolerance)
-            new = _not_finite(line)
-            if len(new) > max(len(_not_finite(first)), len(_not_finite(second))):
-                found.fail(f"a new {new[0].text}", new[0])
-    return counts, answers
+def _findings(way: Watched, plain: Watched, control: Watched | None, tolerance: float) -> Iterator[Finding]:
+    callers = Counter(line for line, _ in {(taker.line, taker.caller) for taker in plain.pools})
+    for taker, theirs in plain.pools.items():
+        line = f"{taker.line} from {taker.caller}" if taker.caller and callers[taker.line] > 1 else taker.line
+        pools = way.pools.get(taker), theirs, control.pools.get(taker) if control else None
+        for ours, of_plain, shaken in split_by_argument(taker, pools):
+            if ours and of_plain and any(take.time >= way.changed_at for take in takes_of(ours)):
+                by_rounding = move_of(shaken, of_plain) if shaken else None
+                is_noise = by_rounding is not None and by_rounding.relative > tolerance
+                yield Finding(line, move_of(ours, of_plain), by_rounding if is_noise else None)
 
 
-def _count(counts: Counts, line: Line, steady: list[bool]) -> None:
-    compared = list(itertools.compress(line.numbers, steady))
-    counts.compared += len(compared)
-    counts.varying += len(line.numbers) - len(compared)
-    counts.timings += line.timings
-    counts.whole += sum(number.text.lstrip("+-").isdigit() for number in compared)
-    counts.under_floor += sum(0 < abs(_value(number.text)) < FLOOR for number in compared)
+def repeats(runs: list[Watched]) -> bool | None:
+    """Whether all runs gave their first caught call the same operands. None if none of them could see those."""
+    *others, plain = (run.fingerprints for run in runs)
+    if not (plain or any(others)):
+        return None
+    # Which worker gets which task may vary, but the first task is always some worker's first.
+    return all(
+        other.keys() == plain.keys()
+        and all(any(itertools.starmap(_are_alike, itertools.product(other[key], plain[key]))) for key in plain)
+        for other in others
+    )
 
 
-def _wording(line: Line | None) -> tuple[int, int] | None:
-    return (line.wording, len(line.numbers)) if line else None
-
-
-def _not_finite(line: Line | None) -> list[Printed]:
-    return [number for number in line.numbers if number.text[-1].isalpha()] if line else []
-
-
-def _value(text: str) -> float:
-    return float(text.replace(",", "").removesuffix("j"))
-
-
-def _last_digit(text: str) -> float:
-    """Its unit. A whole number is taken for a count or an index, which rounding does not move by one."""
-    digits, _, exponent = text.lower().partition("e")
-    decimals = len(digits.partition(".")[2])
-    return float(f"1e{int(exponent or 0) - decimals}") if decimals or exponent else 0
+def _are_alike(one: list[Sample], other: list[Sample]) -> bool:
+    if [x.shape for x in one] != [x.shape for x in other]:
+        return False
+    return all(
+        distance([pair]).relative <= _REPEATS_WITHIN for pair in zip(one, other, strict=True) if pair[0].values.size
+    )

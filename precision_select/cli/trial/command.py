@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import dataclasses
+import json
 import math
-import shlex
+import re
 import signal
 import sys
 import tempfile
@@ -12,24 +12,31 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ...accelerating.processes import lack_of_gpu
+from ...accelerating.processes import lack_of_gpu, variables_of_run
 from ...accelerating.startup.sampling import STARTING
 from ...diagnostics.json_data import gpu_data
 from ...errors import BadValueError, must_be
+from ...hardware.catalogue import nearest_model
+from ...hardware.gpu import Gpu
 from ...text import printable, tell
+from ..programs import for_the_shell
 from ..rendering import show
-from ..running import checked_command, write_json
-from .answers import FLOOR, Answers, compare_outputs
+from ..running import MAIN_VARIABLE, checked_command, write_json
+from .answers import Answers, Finding, judged, repeats
+from .records import TRIAL_VARIABLE
 from .runs import Run, place_in_input, run_once
-from .summary import summary
+from .summary import LABELS, summary
 
-FORMAT = 1  # of the file that --json writes
+FORMAT = 2  # of the file that --json writes
 _WAYS = {"default": [], "fast": ["--fast"]}
+_ORDER = ("control", *_WAYS, "plain")  # the last one's files stay
 # Processes that do the same work differ by about this much.
 _LEAST_GAIN, _LEAST_SAVED_SECONDS = 1.1, 0.1
 # A solver may never converge in fewer bits. The seconds are for whatever a first run compiles.
-_MOST_TIMES_PLAIN, _SPARE_SECONDS = 10, 120
+_MOST_TIMES_EARLIER, _SPARE_SECONDS = 10, 120
 _INTERRUPTED = 130
+_EXCEPTION = re.compile(r"[\w.]+(Error|Exception)\b")
+_LEFT_BEHIND = re.compile(r"FileExistsError|already exists|File exists|is not empty", re.IGNORECASE)
 # With `-m`, the user's own modules in the current folder could hide those that we need.
 _LAUNCH = (
     f"import sys; sys.path[:] = [entry or {str(Path(__file__).parents[3])!r} for entry in sys.path]; "
@@ -38,41 +45,46 @@ _LAUNCH = (
 
 
 def trial(options: argparse.Namespace, program: list[str]) -> int:
-    _, gpu, file = checked_command(options, program, "trial")
+    command, gpu, file = checked_command(options, program, "trial")
     if not 0 <= options.tolerance < math.inf:
         raise BadValueError(must_be("--tolerance", "a relative difference such as 1e-3", options.tolerance))
     no_gpu, card = lack_of_gpu(), ["--gpu", options.gpu] * bool(gpu)
-    is_imitated = bool(gpu and no_gpu)
     if program[0].startswith("-") and not program[0].startswith("-m"):  # a script whose name looks like an option
         program = ["--", *program]
+    runs, is_imitated = dict[str, Run](), bool(gpu and no_gpu)
+    tell(f"running {for_the_shell(program)} four times. Whatever it writes or sends, it will each time.")
     try:
         with contextlib.ExitStack() as stack:
             _end_as_on_ctrl_c(stack)
-            runs = _runs(program, card, is_imitated, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            if len(runs) <= 2:
-                return _tell_plain_failure(runs[-1])
-            outputs = [run.output for run in runs]
-            counts, answers = compare_outputs(outputs[:2], outputs[2:], options.tolerance)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
+            _run_all(runs, command, [*card, *program], gpu, is_imitated, folder)
     except KeyboardInterrupt:
-        tell("interrupted")
+        tell(f"interrupted. {_whose_files(runs)}")
         return _INTERRUPTED
-    plain, is_compared = min(runs[:2], key=lambda run: run.seconds), counts.compared > counts.under_floor
-    ways = [
-        _way(name, run, found, None if is_imitated else plain.seconds, is_compared)
-        for name, run, found in zip(("plain", *_WAYS), (plain, *runs[2:]), (None, *answers), strict=True)
-    ]
-    best = None if no_gpu else _best(ways[:2] if counts.has_only_counters else ways)
+    if "plain" not in runs or runs["plain"].failure:
+        return _tell_plain_failure(runs)
+    control, plain = runs["control"], runs["plain"]
+    is_repeated = repeats([run.watched for run in runs.values() if not run.failure])
+    ways = [_way("plain", plain, None, None if is_imitated else plain.seconds)]
+    for name in _WAYS:
+        answers = judged(
+            runs[name].watched, plain.watched, None if control.failure else control.watched, options.tolerance
+        )
+        answers = Answers(None, "the program does not repeat") if is_repeated is False else answers
+        ways.append(_way(name, runs[name], answers, ways[0]["seconds"]))
+    best = None if no_gpu else _best(ways)
     data = {
         "version": FORMAT,
         "program": program,
         "tolerance": options.tolerance,
-        "floor": FLOOR,
         "gpu": gpu_data(gpu),
+        "rates_from": gpu and nearest_model(gpu),
         "no_gpu": no_gpu,
-        "numbers": dataclasses.asdict(counts),
+        "repeats": is_repeated,
+        "control_failure": _failure(control),
         "ways": ways,
-        "command": best and shlex.join(["precision-select", "run", *_WAYS[best], *card, *program]),
-        "places": [] if is_imitated else _largest_places(runs[2]),
+        "command": best and for_the_shell(["precision-select", "run", *_WAYS[best], *card, *program]),
+        "places": [] if is_imitated else _largest_places(runs["default"]),
     }
     if file:
         write_json(file, data)
@@ -87,59 +99,104 @@ def _end_as_on_ctrl_c(held: contextlib.ExitStack) -> None:
             held.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
 
 
-def _runs(program: list[str], card: list[str], is_imitated: bool, folder: Path) -> list[Run]:
-    """All four, unless a plain one fails."""
-    ours = {name: ["-c", _LAUNCH, "run", *flags, *card, *program] for name, flags in _WAYS.items()}
-    commands, input_at = {"plain": program, "plain again": program, **ours}, place_in_input()
-    how = f"four times{', with no input' * (input_at is None)}: plain twice, by default and with --fast"
-    tell(f"running {shlex.join(program)} {how}. Whatever it writes or sends, it will each time.")
-    runs: list[Run] = []
-    for name, arguments in commands.items():
-        tell(f"run {len(runs) + 1} of {len(commands)}: {name}")
-        is_limited = name in ours and not is_imitated
-        limit = _MOST_TIMES_PLAIN * runs[0].seconds + _SPARE_SECONDS if is_limited else None
-        runs.append(run := run_once(arguments, folder / name, input_at, limit))
-        if run.failure and name not in ours:
-            break
-    return runs
+def _run_all(
+    runs: dict[str, Run], command: list[str], of_run: list[str], gpu: Gpu | None, is_imitated: bool, folder: Path
+) -> None:
+    """Each is added to `runs` as it ends. `of_run` is what `run` gets after its flags."""
+    if (input_at := place_in_input()) is None:
+        tell("it gets no input, as only a file can be read more than once")
+    for number, name in enumerate(_ORDER, 1):
+        tell(f"run {number} of {len(_ORDER)}: {LABELS[name]}")
+        terms = {"way": name, "folder": str(folder / name), "is_imitated": is_imitated}
+        variables, limit, started = {TRIAL_VARIABLE: json.dumps(terms)}, None, command
+        if name in _WAYS:  # through `run` itself, so that its start is counted
+            started = [sys.executable, "-c", _LAUNCH, "run", *_WAYS[name], *of_run]
+            if not is_imitated and (earlier := [run.seconds for run in runs.values() if not run.failure]):
+                limit = _MOST_TIMES_EARLIER * max(earlier) + _SPARE_SECONDS
+        else:
+            variables |= variables_of_run(gpu, True) if name == "control" else variables_of_run(None, False)
+            variables[MAIN_VARIABLE] = "{}"
+        runs[name] = run = run_once(started, variables, folder / name, input_at, limit)
+        if name == "control" and run.failure and math.isinf(run.watched.changed_at):
+            return  # nothing was shaken yet, so it was a plain run
 
 
-def _tell_plain_failure(run: Run) -> int:
+def _whose_files(runs: dict[str, Run]) -> str:
+    if len(runs) == len(_ORDER):
+        return "The files that the program wrote are the plain run's."
+    stopped, before = LABELS[_ORDER[len(runs)]], f", or the {LABELS[list(runs)[-1]]} run's" if runs else ""
+    return f"The files that the program wrote are the unfinished {stopped} run's{before}, so don't rely on them."
+
+
+def _tell_plain_failure(runs: dict[str, Run]) -> int:
+    *earlier, (_, last) = runs.items()
     if sys.stderr is not None:
-        sys.stderr.writelines(f"{printable(line)}\n" for line in run.last_errors)
-    tell(f"the program fails without us ({run.failure}), so there is nothing to compare")
+        sys.stderr.writelines(f"{printable(line)}\n" for line in last.last_errors)
+    worked = [LABELS[name] for name, run in earlier if not run.failure]
+    if earlier and _met_leftovers(last) and not _met_leftovers(runs["control"]):
+        tell(
+            "a later run failed only because an earlier one left that folder or file behind; the program is not at "
+            "fault. For a trial it has to run again in the same place, as with exist_ok=True or a new name each time."
+        )
+    elif worked:
+        tell(f"the plain run failed ({last.failure}) after others worked, so one may have left something in its way.")
+    else:
+        tell(f"the program fails without us ({last.failure}), so there is nothing to compare")
+    if earlier:
+        tell(f"the files that it wrote may be the {worked[-1] if worked else 'control'} run's, so don't rely on them.")
     return 1
 
 
-def _way(
-    name: str, run: Run, answers: Answers | None, plain_seconds: float | None, is_compared: bool
-) -> dict[str, Any]:
-    failure, largest, at = None, None, None
-    if run.failure:
-        failure = ": ".join([run.failure, *(line[:200] for line in run.last_errors[-1:])])
-    elif answers:
-        failure, largest = answers.failure, None if answers.failure else answers.largest
-        at = answers.failed_at or (largest and largest.found)
-    is_within = not failure and not (largest and largest.excess > 1)
+def _met_leftovers(run: Run) -> bool:
+    return bool(run.failure) and any(map(_LEFT_BEHIND.search, run.last_errors))
+
+
+def _failure(run: Run) -> str | None:
+    lines = [line for line in run.last_errors if _EXCEPTION.match(line)] or run.last_errors
+    return run.failure and ": ".join([run.failure, *(line[:200] for line in lines[-1:])])
+
+
+def _way(name: str, run: Run, answers: Answers | None, plain_seconds: float | None) -> dict[str, Any]:
+    if run.failure and _met_leftovers(run):
+        answers = Answers(None, "it failed only because an earlier run left a folder or a file behind")
+    elif run.failure:
+        answers = Answers(False)
+    answers = answers or Answers(None)
+    noise = answers.worst_noise
     return {
         "way": name,
         "seconds": plain_seconds and run.seconds,
         "compiling_seconds": plain_seconds and run.compiling,
         "gain": None if run.failure else plain_seconds and plain_seconds / run.seconds,
-        "within": None if answers is None or (is_within and not is_compared) else is_within,
-        "failure": failure,
-        "difference": largest.relative if largest else 0.0 if answers and is_compared and not failure else None,
-        "plain_number": largest and largest.plain,
-        "line": at and at.line,
-        "text": at and at.in_context(),
+        "within": answers.within,
+        "failure": _failure(run),
+        "doubt": answers.doubt,
+        **_finding(answers.worst),
+        "noise": noise and {**_finding(noise), "times_control": _plain_number(noise.times_control)},
+        "pools": {"compared": answers.compared, "noise": answers.noise},
+        "notes": list(run.watched.notes),
     }
+
+
+def _finding(finding: Finding | None) -> dict[str, Any]:
+    if finding is None:
+        return dict.fromkeys(("difference", "line", "value", "plain_value"))
+    difference, value, plain = map(_plain_number, finding.move[:3])
+    return {"difference": difference, "line": finding.line, "value": value, "plain_value": plain}
+
+
+def _plain_number(value: Any) -> Any:
+    """What JSON has no number for becomes text."""
+    if isinstance(value, complex):
+        return f"{value:.9g}"
+    return value if isinstance(value, str) or math.isfinite(value) else str(value)
 
 
 def _best(ways: list[dict[str, Any]]) -> str | None:
     """`fast` has to have passed. The default keeps the program's accuracy, and so has only not to have failed."""
     best = ways[0]
     for way in ways[1:]:
-        is_sound = way["within"] or (way["within"] is None and way["way"] == "default")
+        is_sound = way["within"] or (way["within"] is None and way["way"] == "default" and not way["failure"])
         if is_sound and best["seconds"] >= max(_LEAST_GAIN * way["seconds"], way["seconds"] + _LEAST_SAVED_SECONDS):
             best = way
     return None if best is ways[0] else best["way"]

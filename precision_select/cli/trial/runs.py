@@ -1,4 +1,4 @@
-"""One run of the program in a fresh process, with its output in files."""
+"""One run of the program in a fresh process."""
 
 import contextlib
 import json
@@ -10,19 +10,21 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ...accelerating.startup.sampling import PLACES_VARIABLE
 from ...backends.waiting import WAITS_VARIABLE
+from .pools import Watched, read_run
 
 _GRACE_SECONDS = 2
 _TAIL_BYTES = 4096
 
 
 class Run(NamedTuple):
-    output: Path
-    seconds: float  # without `compiling`
+    watched: Watched
+    seconds: float  # without `compiling`, and without what only the trial made it do
     compiling: float
     failure: str | None
     last_errors: list[str]  # the end of its standard error
@@ -37,24 +39,28 @@ def place_in_input() -> int | None:
     return None
 
 
-def run_once(arguments: list[str], folder: Path, input_at: int | None, most_seconds: float | None) -> Run:
-    """`arguments` are Python's, and `folder` is made for this run."""
+def run_once(
+    command: list[str], variables: dict[str, str], folder: Path, input_at: int | None, most_seconds: float | None
+) -> Run:
+    """`folder` is made for this run. The program's standard output is dropped."""
     folder.mkdir()
-    output, errors, waits, places = (folder / name for name in ("output", "errors", "waits", "places"))
-    # One seed for hashes, so that sets print in one order.
-    variables = {"PYTHONHASHSEED": "0", **os.environ, WAITS_VARIABLE: str(waits), PLACES_VARIABLE: str(places)}
+    errors, waits, places = (folder / name for name in ("errors", "waits", "places"))
+    # One seed for hashes, so that sets have one order.
+    variables = {"PYTHONHASHSEED": "0", **os.environ, **variables, "PYTHONIOENCODING": "utf-8:backslashreplace"}
+    variables |= {WAITS_VARIABLE: str(waits), PLACES_VARIABLE: str(places)}
     if input_at is not None:
         os.lseek(0, input_at, os.SEEK_SET)
-    with output.open("wb") as out, errors.open("wb") as err:
+    with errors.open("wb") as file:
         start, given = time.perf_counter(), subprocess.DEVNULL if input_at is None else None
         # In a session of its own, it can be ended together with all that it has started.
         child = subprocess.Popen(
-            [sys.executable, *arguments], stdin=given, stdout=out, stderr=err, env=variables, start_new_session=True
+            command, stdin=given, stdout=subprocess.DEVNULL, stderr=file, env=variables, start_new_session=True
         )
         failure = _failure_of(child, most_seconds)
         seconds = time.perf_counter() - start
-    compiling = _seconds_covered(waits)
-    return Run(output, seconds - compiling, compiling, failure, _last_lines(errors), _places(places))
+    watched, waited = read_run(folder), [tuple(map(float, line.split())) for line in _text(waits).splitlines()]
+    seconds -= _seconds_covered([*waited, *watched.asides])
+    return Run(watched, seconds, _seconds_covered(waited), failure, _last_lines(errors), _places(places))
 
 
 def _failure_of(child: subprocess.Popen[bytes], most_seconds: float | None) -> str | None:
@@ -85,10 +91,10 @@ def _end(child: subprocess.Popen[bytes]) -> None:
             os.killpg(child.pid, signal.SIGKILL)
 
 
-def _seconds_covered(path: Path) -> float:
-    """By the waits in this file. Those of a program's workers may overlap."""
+def _seconds_covered(spans: Sequence[tuple[float, ...]]) -> float:
+    """Each has a start and an end. Those of a program's workers may overlap."""
     total, reached = 0.0, -math.inf
-    for start, end in sorted(tuple(map(float, line.split())) for line in _text(path).splitlines()):
+    for start, end in sorted(spans):
         total, reached = total + max(0, end - max(start, reached)), max(end, reached)
     return total
 

@@ -5,6 +5,8 @@ import contextlib
 import pytest
 
 import precision_select as ps
+from precision_select import caches
+from precision_select.diagnostics.advice import _advice_for
 
 from ...support import run_python
 
@@ -220,6 +222,20 @@ def test_its_request_ends_with_its_scope_and_counts_from_outside(slow_h100):
     with in_fp32:
         assert ran(lambda: x @ x, slow_h100, fast=True) == [ACCURATE]
     assert ran(lambda: x @ x, slow_h100, fast=True) == [LOWERED]
+
+
+@pytest.mark.parametrize(
+    ("rules", "fast", "is_told"), [(None, True, True), ("class", True, False), (None, False, False)]
+)
+def test_a_flag_that_cancels_fast_is_named_with_the_override_that_beats_it(slow_h100, capsys, rules, fast, is_told):
+    caches.clear()
+    with ps.accelerate(fast=fast), ps.override(rules, gpu=slow_h100), ps.record() as recording:
+        highest()
+        x = square()
+        x @ x @ x
+    told = capsys.readouterr().err
+    assert told.count("allow_tf32 = False") == told.count("PRECISION_SELECT=class") == is_told
+    assert _advice_for(recording._tallies()[0].call, 1e6).name == ("LOWERED" if rules else "ASKED")
 
 
 @needs_torch(2, 9, reason="PyTorch cannot show an earlier call")

@@ -1,132 +1,164 @@
+"""From values as a watcher takes them to a verdict."""
+
+import itertools
+import math
+import sys
+import time
 import tracemalloc
 
 import numpy as np
 import pytest
 
-from precision_select.cli.trial.answers import compare_outputs
+from precision_select.cli.trial.answers import judged, repeats
+from precision_select.cli.trial.inside import watcher as watching
+from precision_select.cli.trial.pools import read_run
+from precision_select.cli.trial.records import Changed, Fingerprint, Sample, sampled_places
+
+from ...support import normal
 
 
 @pytest.fixture
-def compared(tmp_path):
-    def compare(plain, other, again=None, tolerance=1e-3):
-        paths = [tmp_path / name for name in "abc"]
-        for path, content in zip(paths, (plain, plain if again is None else again, other), strict=True):
-            path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        counts, (answers,) = compare_outputs(paths[:2], paths[2:], tolerance)
-        answers.passes = not answers.failure and not (answers.largest and answers.largest.excess > 1)
-        return counts, answers
+def watched(tmp_path, monkeypatch):
+    """A run whose processes each take a list of values, at one call."""
+    monkeypatch.setattr(watching.atexit, "register", lambda function: None)
+    monkeypatch.setattr(watching.os, "register_at_fork", lambda **handlers: None, raising=False)
+    monkeypatch.setattr(watching.multiprocessing.util, "Finalize", lambda *arguments, **keywords: None)
+    numbers = itertools.count()
 
-    return compare
+    def run(*processes):
+        (folder := tmp_path / str(next(numbers))).mkdir()
+        for values in processes:
+            watcher = watching.Watcher(folder, is_main=False, is_imitated=False)
+            watcher.write(Changed(time.time()))
+            for value in values:
+                watcher.take(sys._getframe(), value, watching.sample_on_host, np.size(value) <= watching.SMALL)
+            watcher.write_last_takes()
+        run.bytes = sum(path.stat().st_size for path in folder.iterdir())
+        return read_run(folder)
 
-
-@pytest.mark.parametrize(
-    ("plain", "other", "passes"),
-    [
-        ("loss 1.00000", "loss 1.00090", True),
-        ("loss 1.00000", "loss 1.00110", False),
-        ("acc 0.97", "acc 0.98", True),
-        ("acc 0.97", "acc 0.99", False),
-        ("0.5", "0.54321", False),
-        ("1.2e+05", "1.3e+05", True),
-        ("residual 1e-07", "residual 3.21e-07", True),
-        ("residual 0.0", "residual -8e-06", True),
-        ("residual 1.0e-07", "residual 3.0e-04", False),
-        ("label 7", "label 8", False),
-        ("count 100000", "count 100001", True),
-        ("total 1,234.50", "total 1,234.90", True),
-        ("1,234,5.0", "1,235,5.0", False),
-        ("(1.5+1e-09j)", "(1.5-2e-09j)", True),
-        ("x=5 s=3", "x=6 s=3", False),
-        ("max 3.25 min 0.1", "max 4.25 min 0.1", False),
-        ("mean 2.50 std 1", "mean 2.70 std 1", False),
-        ("nan inf 1.5", "nan inf 1.5", True),
-        ("1e308", "-1e308", False),
-        ("\x1b[32m1.000\x1b[0m at 0x7f3a", "\x1b[31m1.001\x1b[0m at 0x55bc", True),
-        ("value\t1.5\r\n", "value 1.5\n\n", True),
-        ("10%\r50%\rdone 2.5\n", "70%\rdone 2.5\n", True),
-        (b"\xff\xfe caf\xe9 1.25", b"\xff\xfe caf\xe9 1.35", False),
-        ("x 1.2500\n".encode("utf-16"), "x 1.2501\n".encode("utf-16"), True),
-    ],
-)
-def test_what_counts_as_the_same_answer(compared, plain, other, passes):
-    counts, answers = compared(plain, other)
-    assert answers.passes == passes and counts.compared and not answers.failure
+    return run
 
 
-def test_a_tight_tolerance_is_not_hidden_by_the_floor(compared):
-    assert not compared("1.000001000", "1.000002000", tolerance=1e-9)[1].passes
-    assert compared("residual 1.0e-07", "residual 3.0e-07", tolerance=1e-9)[1].passes
+@pytest.fixture
+def judge(watched):
+    def run(way, plain, control=None, workers=False):
+        runs = [watched(*(x if workers else [x])) for x in (way, plain, plain if control is None else control)]
+        return judged(*runs, 1e-3)
+
+    return run
 
 
 @pytest.mark.parametrize(
-    ("plain", "other"),
+    ("way", "plain", "control", "within"),
     [
-        ("1.5 s", "950 ms"),
-        ("took 12.31ms.", "took 4.02ms."),
-        ("3.1 µs ± 0.2 µs per loop", "1.1 µs ± 9 ns per loop"),
-        ("12.3 +/- 0.2 ms", "4.1 +/- 0.1 ms"),
-        ("1m 3s", "45s"),
-        ("2 min", "1 min"),
-        ("1.3 Seconds", "0.2 Seconds"),
-        ("00:01:03.5", "00:00:20.1"),
-        ("45.1 tokens/s", "90.7 tokens/s"),
-        ("1.2s/it", "3.4it/s"),
-        ("31 images per second", "77 images per second"),
-        ("51.2 TFLOPS", "140.0 TFLOPS"),
-        ("51.2 TFLOP/s", "140.0 TFLOP/s"),
-        ("30 fps", "61 fps"),
-        ("time (s): 3.1", "time (s): 1.2"),
-        ("step_ms=31", "step_ms=12"),
-        ("tokens/sec: 45", "tokens/sec: 91"),
+        ([11.546], [3.263], None, False),
+        ([1e-13], [7e-21], None, False),
+        ([1e300, 1e-3], [1.0005e300, -1e-3], None, True),
+        ([2e-320], [1e-320], None, False),
+        ([5.0, 1e-4], [5.0, -1e-4], None, True),  # in norm
+        ([1 + 1j], [1 - 1j], None, False),
+        ([0.0], [0.0], None, True),
+        ([1e-30], [0.0], None, False),
+        ([math.nan], [1.0], None, False),
+        ([1.0], [math.inf], None, False),
+        ([math.nan, -math.inf, 1.0], [math.nan, -math.inf, 1.0], None, True),
+        ([math.nan], [math.nan], None, None),
+        ([2**40 + 1], [2**40], None, True),
+        ([np.array([True, False])], [np.array([True, True])], None, False),
+        ([1.0, 0.1, 0.01, 1e-3, 1e-7], [1.0, 0.1, 0.01, 2e-6], None, True),  # one more cycle
+        ([1.0, 0.1, 0.5], [1.0, 0.1], None, False),
+        ([np.arange(41.0)], [np.arange(40.0)], None, True),
+        ([np.ones((4, 5))], [np.ones((4, 6))], None, False),
+        ([np.ones(0), 1.0], [np.ones(0), 1.0], None, True),
+        # Noise cannot vouch, and fails a way only beyond thirty times the control's move.
+        ([3e-7], [1e-7], [2e-7], None),
+        ([2e-6], [1e-7], [2e-7], None),
+        ([4e-6], [1e-7], [2e-7], False),
+        ([1e-7], [0.0], [1e-7], None),
+        ([1e-3], [0.0], [1e-7], False),
+        ([math.nan], [1.0], [2.0], False),
+        ([math.nan], [1.0], [math.nan], None),
     ],
 )
-def test_times_and_rates_are_left_out_though_the_plain_runs_agree(compared, plain, other):
-    counts, answers = compared(f"norm 2.500, {plain}\n", f"norm 2.500, {other}\n")
-    assert answers.passes and counts.compared == 1 and counts.timings >= 1
+def test_verdicts(judge, way, plain, control, within):
+    assert judge(way, plain, control).within is within
 
 
-@pytest.mark.parametrize(
-    ("other", "failure"),
-    [
-        ("converged\nloss nan, seed 5\n", "nan in place of 0.5"),
-        ("converged\nloss 0.5, seed -inf\n", "a new -inf"),
-        ("diverged\nloss 0.5, seed 5\n", "it prints other text"),
-        ("converged\nloss 0.5, seed 5\nagain\n", "it prints other text"),
-        ("converged\n", "its output ends early"),
-    ],
-)
-def test_failures(compared, other, failure):
-    counts, answers = compared("converged\nloss 0.5, seed 1\n", other, "converged\nloss 0.5, seed 2\n")
-    assert answers.failure == failure and (counts.compared, counts.varying) == (1, 1)
+def test_noise_leaves_a_way_in_doubt_that_other_values_would_pass(watched):
+    def run(residual):
+        found, other = watched([residual]), watched([1.0])
+        found.pools.update({taker._replace(place="elsewhere"): pool for taker, pool in other.pools.items()})
+        return found
+
+    plain, control, *ways = map(run, (1e-7, 2e-7, 3e-7, 5e-7, 4e-6))
+    assert [judged(way, plain, control, 1e-3).within for way in ways] == [True, None, False]
+    assert judged(ways[0], plain, None, 1e-3).within is False  # without a control, by the tolerance alone
+    del ways[0].pools[next(iter(plain.pools))]
+    assert "never came to test_answers.py" in judged(ways[0], plain, control, 1e-3).doubt
 
 
-def test_text_that_varies_takes_only_its_own_line_out(compared):
-    text = "saved 3 to /tmp/{}\nloss {}\n".format
-    counts, answers = compared(text("ab", "0.500"), text("ef", "0.600"), text("cd", "0.500"))
-    assert (counts.compared, counts.varying) == (1, 1) and answers.largest.found.line == 2 and not answers.passes
+def test_the_worst_element_is_shown_beside_plains(judge):
+    plain = normal(100, 50).astype(float)
+    way = plain.copy()
+    way[70, 3] += 1
+    move = judge([way], [plain]).worst.move
+    assert (move.value, move.plain) == (way[70, 3], plain[70, 3])
+    assert move.relative == pytest.approx(1 / np.linalg.norm(plain))
 
 
-def test_after_plain_runs_of_different_lengths_nothing_is_paired(compared):
-    text = "start 1.5\n{}end 2.5\n".format
-    counts, answers = compared(text("retry\n"), text("retry\n" * 3), text("retry\n" * 2))
-    assert (counts.compared, counts.varying) == (1, 1) and answers.passes
+@pytest.mark.parametrize("spoiled", [np.s_[:, 17], np.s_[2047], np.s_[:64, :64]])
+def test_a_sample_finds_a_column_a_row_and_a_tile(judge, spoiled):
+    plain = normal(2048, 1024)
+    way = plain.copy()
+    way[spoiled] *= 2
+    exact = np.linalg.norm(way - plain) / np.linalg.norm(plain)
+    assert judge([way], [np.asfortranarray(plain)]).worst.move.relative == pytest.approx(exact, rel=0.4)
 
 
-def test_an_array_may_wrap_otherwise(compared):
-    values = np.linspace(1, 2, 30)
-    counts, answers = compared(np.array2string(values), np.array2string(values + 1e-9, precision=12))
-    assert counts.compared == 30 and answers.passes
+def test_a_large_array_counts_for_more_than_a_small_one(judge):
+    large, small = normal(2000, 1000), normal(10, 100)
+    assert (
+        judge([large, small * 1.02], [large, small]).within and not judge([large * 1.002, small], [large, small]).within
+    )
 
 
-def test_one_endless_line_takes_little_memory_and_the_difference_is_shown(compared):
-    values = [f"v{i % 7}: {1 + i / 7:.{3 + i % 4}f} took {i % 13} ms" for i in range(9000)]
-    others = [value.replace(" took", "0 took 1") if i % 3 else value for i, value in enumerate(values)]
-    others = [value.replace("took 1 ", "took 1") for value in others]
-    others[7000] = others[7000].replace("1001.", "2958.")
-    plain, other = (b"x" * 2**23 + " ".join(found).encode() for found in (["", *values], ["", *others]))
+@pytest.mark.parametrize("size", [1, 2, 12, 1000, 4096])
+def test_a_small_array_is_sampled_whole(size):
+    assert sorted(sampled_places(size, 4096)) == list(range(size))
+
+
+def test_the_last_of_many_values_counts(judge):
+    assert judge([1e-3] * 30_000 + [2.0], [1e-3] * 30_001 + [1.0]).worst.move[1:3] == (2, 1)
+
+
+def test_many_and_large_values_take_little_memory(watched):
+    large = np.broadcast_to(np.float32(1), (2**15, 2**15))
     tracemalloc.start()
-    counts, answers = compared(plain, other)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert (counts.compared, counts.timings, answers.failure) == (9000, 9000, None) and peak < len(plain)
-    assert "2958." in answers.largest.found.in_context() and len(answers.largest.found.in_context()) < 120
+    try:
+        watched(itertools.chain(itertools.repeat(large, 200), map(float, range(50_000))))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**23 and watched.bytes < 2**21
+
+
+@pytest.mark.parametrize("shape", [(), (30,)])
+def test_workers_may_share_their_tasks_in_any_way(judge, shape):
+    a, b, c, d = np.random.default_rng(0).normal(size=(4, *shape))
+    assert judge([[d], [c * 1.0001, a, b]], [[a, c], [b, d]], workers=True).within
+    assert judge([[d], [c * 1.1, a, b]], [[a, c], [b, d]], workers=True).within is False
+
+
+def test_each_rank_may_take_one_more_cycle(judge):
+    assert judge([[1, 0.1, 0.01, 1e-5], [2, 0.2, 0.02, 0]], [[1, 0.1, 1e-4], [2, 0.2, 0]], workers=True).within
+
+
+def test_whether_a_program_repeats(tmp_path):
+    def run(*of_workers):
+        found = read_run(tmp_path)
+        for value in of_workers:
+            found.fingerprints.setdefault(False, []).append(Fingerprint([Sample((1,), np.array([value]))]).samples)
+        return found
+
+    assert repeats([run(1.0, 2.0), run(3.0, 1.0000001)]) and repeats([run(), run()]) is None
+    assert repeats([run(1.0), run(1.001)]) is repeats([run(1.0), run()]) is False

@@ -1,4 +1,5 @@
-import json
+"""The runs and the advice, with programs that use no GPU. test_programs.py has the verdicts."""
+
 import os
 import signal
 import subprocess
@@ -12,26 +13,13 @@ from precision_select.cli import main
 from precision_select.cli.trial import command
 from precision_select.cli.trial.runs import _seconds_covered
 
+from ...support import ROOT
+
 # It stands in for a program that we speed up or spoil.
 WAY = """
 import json, os, sys, time
-terms = os.environ.get("_PRECISION_SELECT_RUN")
-way = "plain" if not terms else "fast" if json.loads(terms)["fast"] else "default"
+way = json.loads(os.environ["_PRECISION_SELECT_TRIAL"])["way"]
 """
-
-
-@pytest.fixture
-def trial(tmp_path, monkeypatch, capfd):
-    monkeypatch.chdir(tmp_path)
-
-    def run(code, *options, arguments=(), no_gpu=None):
-        monkeypatch.setattr(command, "lack_of_gpu", lambda: no_gpu)
-        (tmp_path / "script.py").write_text(WAY + code)
-        run.status = main(["trial", "--json", "out.json", *options, "script.py", *arguments])
-        run.out, run.err = capfd.readouterr()
-        return json.loads((tmp_path / "out.json").read_text()) if run.status == 0 else None
-
-    return run
 
 
 @pytest.fixture
@@ -40,27 +28,14 @@ def any_time_will_do(monkeypatch):
     monkeypatch.setattr(command, "_LEAST_SAVED_SECONDS", -600)
 
 
-def test_it_runs_four_times_and_names_a_way_that_passes(trial, tmp_path, any_time_will_do):
-    (tmp_path / "secrets.py").write_text("answers = dict(plain=2.5, default=2.5001, fast=2.6)")
-    code = """
-from secrets import answers
-print(way, sys.argv[1:], file=open("runs", "a"))
-print(f"first 1\\nnorm {answers[way]:.4f} in {time.time() % 1:.6f} s, process {os.getpid()}")
-"""
-    data = trial(code, arguments=["--json", "a b"])
+def test_the_plain_run_is_last_and_fast_needs_a_verdict(trial, tmp_path, any_time_will_do):
+    (tmp_path / "secrets.py").write_text("answer = 2.5")
+    data = trial(WAY + 'import secrets\nprint(way, sys.argv[1:], file=open("runs", "a"))', arguments=["--json", "a b"])
     assert (tmp_path / "runs").read_text().splitlines() == [
-        f"{way} ['--json', 'a b']" for way in ("plain", "plain", "default", "fast")
+        f"{way} ['--json', 'a b']" for way in ("control", "default", "fast", "plain")
     ]
-    assert "four times" in trial.err.splitlines()[0] and "run 4 of 4" in trial.err
-    assert data["version"] == 1 and data["numbers"] == {
-        "compared": 2,
-        "varying": 1,
-        "timings": 1,
-        "under_floor": 0,
-        "whole": 1,
-    }
-    assert [way["within"] for way in data["ways"]] == [None, True, False]
-    assert data["ways"][2]["difference"] == pytest.approx(0.1 / 2.6) and "--fast: line 2: norm 2.6000" in trial.out
+    assert "four times" in trial.err.splitlines()[0] and "run 4 of 4: plain" in trial.err
+    assert [way["within"] for way in data["ways"]] == [None] * 3 and "does NOT vouch" in trial.out
     assert trial.out.splitlines()[-1] == "Use: precision-select run script.py --json 'a b'"
 
 
@@ -77,38 +52,68 @@ print(f"first 1\\nnorm {answers[way]:.4f} in {time.time() % 1:.6f} s, process {o
 )
 def test_which_way_is_recommended(seconds, within, best):
     rows = zip(("plain", "default", "fast"), seconds, (None, *within), strict=True)
-    assert command._best([{"way": way, "seconds": time, "within": passes} for way, time, passes in rows]) == best
-
-
-def test_counters_alone_do_not_vouch_for_fast(trial, any_time_will_do):
-    data = trial("import random\nprint('epoch 1 loss', random.random())")
-    assert data["command"] == "precision-select run script.py" and "may NOT have been compared" in trial.out
+    ways = [{"way": way, "seconds": time, "within": passes, "failure": None} for way, time, passes in rows]
+    assert command._best(ways) == best
 
 
 def test_without_a_gain_it_says_where_the_time_went(trial, monkeypatch):
     monkeypatch.setattr(command, "_LEAST_GAIN", 100)
-    data = trial("import threading\nthreading.Event().wait(1)\nprint(threading.active_count() * 1e-9)")
-    assert "no gain" in trial.out and "NOT compared" in trial.out and data["command"] is None
-    assert "script.py:6, in threading's wait" in [place["place"] for place in data["places"]]
-    assert [way["failure"] or way["within"] for way in data["ways"]] == [None] * 3
+    data = trial("import threading\nthreading.Event().wait(1)\nassert threading.active_count() == 1")
+    assert "no gain" in trial.out and "not compared" in trial.out and data["command"] is None
+    assert "script.py:2, in threading's wait" in [place["place"] for place in data["places"]]
 
 
-def test_a_crash_is_a_row_and_output_is_shown_as_text(trial):
-    code = 'if way == "fast": sys.exit("no \\x1b[2J luck")\nprint("\\x07", 1.5 if way == "plain" else "nan")'
-    data = trial(code)
-    assert [way["failure"] for way in data["ways"]] == [None, "nan in place of 1.5", "exit status 1: no \x1b[2J luck"]
-    assert trial.out.count("FAILS") == 2 and not {"\x1b", "\x07"} & set(trial.out) and r"\x07" in trial.out
+def test_a_crash_is_a_row_and_is_shown_as_text(trial, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")  # as on Windows
+    data = trial(
+        WAY + 'open("result", "w").write(way)\nprint("\u03bb")\nif way == "fast": sys.exit("no \\x1b[2J \u03bb")'
+    )
+    assert [way["failure"] for way in data["ways"]] == [None, None, "exit status 1: no \x1b[2J \u03bb"]
+    assert trial.out.count("FAILS") == 1 and "\x1b" not in trial.out and (tmp_path / "result").read_text() == "plain"
 
 
 def test_a_run_that_never_ends_is_stopped(trial, monkeypatch):
-    monkeypatch.setattr(command, "_SPARE_SECONDS", 1)
-    assert trial('time.sleep(600 * (way == "fast"))')["ways"][2]["failure"].startswith("stopped after")
+    monkeypatch.setattr(command, "_SPARE_SECONDS", 3)
+    monkeypatch.setattr(command, "_MOST_TIMES_EARLIER", 0)
+    assert trial(WAY + 'time.sleep(600 * (way == "fast"))')["ways"][2]["failure"].startswith("stopped after")
 
 
-def test_if_the_plain_run_fails_that_is_the_error(trial, tmp_path):
+def test_a_program_that_fails_by_itself_runs_once(trial, tmp_path):
     trial("1 / 0")
     assert (trial.status, trial.out) == (1, "") and "ZeroDivisionError" in trial.err and "run 2" not in trial.err
-    assert not (tmp_path / "out.json").exists()
+    assert "fails without us" in trial.err and not (tmp_path / "out.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ('os.mkdir("results")', "only because an earlier one left"),
+        ('assert not os.path.exists("results")\nos.mkdir("results")', "may have left something"),
+    ],
+)
+def test_a_folder_that_an_earlier_run_left_is_not_the_programs_fault(trial, code, message):
+    trial(WAY + code)
+    assert trial.status == 1 and message in trial.err and "fails without us" not in trial.err
+    assert "may be the control run's" in trial.err
+
+
+def test_each_process_has_a_seed_of_its_own_that_is_the_same_in_every_run(trial, tmp_path):
+    code = """
+import multiprocessing, numpy, random, subprocess, sys
+
+def draw(name):
+    print(name, random.random(), numpy.random.rand(), file=open("draws", "a"))
+
+if __name__ == "__main__":
+    draw("main")
+    for method in () if sys.argv[1:] else ("spawn", "spawn", multiprocessing.get_all_start_methods()[0]):
+        (worker := multiprocessing.get_context(method).Process(target=draw, args=[method])).start()
+        worker.join()
+    sys.argv[1:] or subprocess.run([sys.executable, __file__, "again"])
+"""
+    trial(code)
+    draws = (tmp_path / "draws").read_text().splitlines()
+    assert draws == draws[:5] * 4 and len({word for line in draws for word in line.split()[1:]}) == 10
 
 
 def test_compiling_is_not_counted(trial):
@@ -118,26 +123,13 @@ if way == "default":
     with side_by_side([lambda: time.sleep(1)] * 2):
         pass
 """
-    plain, default, fast = trial(code)["ways"]
+    plain, default, fast = trial(WAY + code)["ways"]
     assert default["compiling_seconds"] > 0.9 and plain["compiling_seconds"] == fast["compiling_seconds"] == 0
     assert "compiling our kernels took" in trial.out
 
 
-def test_the_waits_of_workers_overlap(tmp_path):
-    (tmp_path / "waits").write_text("5 7\n1 3\n2 2.5\n2 4\n")
-    assert _seconds_covered(tmp_path / "waits") == 5
-
-
-@pytest.mark.slow
-def test_a_card_is_imitated_and_gets_no_times(trial):
-    pytest.importorskip("torch")
-    code = "import torch\ntorch.manual_seed(0)\nx = torch.randn(2048, 2048)\nprint((x @ x.flip(0))[0, :4].tolist())"
-    data = trial(code, "--gpu", "RTX 4090", "--tolerance", "1e-5", no_gpu="none")
-    assert [(way["seconds"], way["gain"], way["within"]) for way in data["ways"][1:]] == [
-        (None, None, True),
-        (None, None, False),
-    ]
-    assert "imitating" in trial.out and "no gain" not in trial.out
+def test_the_waits_of_workers_overlap():
+    assert _seconds_covered([(5, 7), (1, 3), (2, 2.5), (2, 4)]) == 5
 
 
 @pytest.mark.parametrize(
@@ -155,8 +147,10 @@ def test_bad_commands(capsys, arguments, message):
 def test_each_run_reads_the_same_input(tmp_path):
     (tmp_path / "input.json").write_text("[1.5, 2.5]")
     with open(tmp_path / "input.json") as given:
-        arguments = sys.executable, "-m", "precision_select", "trial", "-m", "json.tool"
-        assert "Numbers compared: 2;" in subprocess.check_output(arguments, stdin=given, text=True)
+        code = "print(input(), file=open('read', 'a'))"
+        arguments = sys.executable, "-m", "precision_select", "trial", "python", "-c", code
+        subprocess.run(arguments, stdin=given, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+    assert (tmp_path / "read").read_text() == "[1.5, 2.5]\n" * 4
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it sends signals")
@@ -179,5 +173,7 @@ time.sleep(600)
         time.sleep(0.05)
     children = trial.children(recursive=True)
     trial.send_signal(sent)
-    assert b"Traceback" not in trial.communicate()[1] and trial.returncode == 130 and len(children) == 2
+    told = trial.communicate()[1].decode()
+    assert "Traceback" not in told and "unfinished control run's" in told
+    assert trial.returncode == 130 and len(children) == 2
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in psutil.wait_procs(children, 2)[1])

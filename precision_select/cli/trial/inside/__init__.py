@@ -1,0 +1,1 @@
+"""The part of `trial` that runs in the program's processes. Start with `joining.py`."""
