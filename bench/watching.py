@@ -17,7 +17,7 @@ from precision_select.cli.trial.inside.watcher import Watcher
 
 from .tables import print_table
 
-ROUNDS = 20
+ROUNDS = 15
 
 
 def works(folder: Path) -> dict[str, tuple[Callable[[], object], int]]:
@@ -26,7 +26,7 @@ def works(folder: Path) -> dict[str, tuple[Callable[[], object], int]]:
     number, array = x[0], cupy.asarray(x)
     model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, device="cuda") for _ in range(4)))
     batch = torch.randn(256, 1024)
-    state = {str(place): torch.randn(2**22, device="cuda") for place in range(8)}
+    state = {str(place): torch.randn(2**21, device="cuda") for place in range(8)}
 
     def step() -> float:
         model.zero_grad()
@@ -40,11 +40,12 @@ def works(folder: Path) -> dict[str, tuple[Callable[[], object], int]]:
         "`float(x.sum())` in CuPy": (lambda: float(array.sum()), 3000),
         "`cpu().numpy()` of 1 MB": (lambda: rows.cpu().numpy(), 300),
         "a small forward and backward pass, with `item()`": (step, 50),
-        "`torch.save` of 128 MB": (lambda: torch.save(state, folder / "state.pt"), 1),
+        "`torch.save` of 64 MB": (lambda: torch.save(state, folder / "state.pt"), 1),
     }
 
 
 def microseconds(work: Callable[[], object], calls: int) -> float:
+    work()  # Python forgets what it knew of a class whose methods were replaced
     start = time.perf_counter()
     for _ in range(calls):
         work()

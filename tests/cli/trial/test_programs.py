@@ -75,9 +75,11 @@ def test_units_and_small_values_hide_nothing(verdicts):
 
 @in_both
 def test_labels_and_indices(verdicts):
-    code = "print(c.reshape(-1, 4).argmax(1).tolist()[:3], c[0].argmax().item())"
-    assert verdicts(PRODUCT + code, "--tolerance", "5e-3") == (True, False)
-    assert verdicts.fast["value"] in range(4) and verdicts.default["difference"] == 0
+    code = """scores = randn(2048, 2048) @ (randn(2048, 1) + 0.02 * randn(2048, 2048))
+print(scores.reshape(-1, 4).argmax(1).tolist()[:3], scores[0, :4].argmax().item())
+"""
+    assert verdicts(code, "--tolerance", "4e-2") == (True, False)
+    assert verdicts.fast["value"] in range(4) and verdicts.fast["value"] != verdicts.fast["plain_value"]
 
 
 @in_both
@@ -157,11 +159,11 @@ if __name__ == "__main__":
 TRAINING = """
 torch = xp
 model = torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Linear(2048, 8)).to(device)
-optimizer, x, y = torch.optim.SGD(model.parameters(), 2), randn(2048, 2048) + 300, randn(2048, 8)
+optimizer, x, y = torch.optim.SGD(model.parameters(), 2), randn(2048, 2048) + 3000, randn(2048, 8)
 
 def step():
     optimizer.zero_grad()
-    loss = (model[1]((model[0](x) - 300 * model[0].weight.sum(1)).tanh()) - y).square().mean()
+    loss = (model[1]((model[0](x) - 3000 * model[0].weight.sum(1)).tanh()) - y).square().mean()
     loss.backward()
     optimizer.step()
     return loss
@@ -178,7 +180,7 @@ REPORTS = {
 @in_torch
 @pytest.mark.parametrize("report", REPORTS)
 def test_training(verdicts, report):
-    assert verdicts(TRAINING + REPORTS[report], "--tolerance", "5e-5") == (True, False)
+    assert verdicts(TRAINING + REPORTS[report], "--tolerance", "2e-3") == (True, False)
     assert verdicts.fast["line"] == f"script.py:{len((TRAINING + REPORTS[report]).splitlines()) + 1}"
 
 
@@ -203,13 +205,13 @@ def test_compiled_code_is_shaken_and_watched(verdicts):
 def products(a, b):
     c, x = (a.to(xp.float32) @ b).clone(), b[0]
     c[0] = c[1]
-    return c, (c @ x - a @ (b @ x))[1:].abs().mean().cpu()
+    return c, (c @ x - a @ (b @ x))[1:].abs().mean()
 
 c, residual = products(randn(2048, 2048), randn(2048, 2048))
 print(residual.item())
 print(xp.compile(lambda c: (c * c).mean().item() + 1, backend="aot_eager")(c))
 xp._dynamo.config.capture_scalar_outputs = True
-xp.compile(lambda x: x * x.sum().item(), backend="aot_eager", fullgraph=True)(c[0])
+xp.compile(lambda x: x * x.argmax().item(), backend="aot_eager", fullgraph=True)(c[0])
 """
     assert verdicts(code) == (True, False) and verdicts.fast["noise"]["times_control"] > 30
     assert verdicts.fast["line"] == "script.py:10"

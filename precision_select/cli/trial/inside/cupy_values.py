@@ -45,7 +45,7 @@ def install(patches: Patches, module: str, watcher: Watcher) -> None:
     def watched_get(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = get(self, *arguments, **keywords)
         # With `out` the memory is the program's, and with `blocking=False` the copy is still under way.
-        if keywords.get("out") is not None or not keywords.get("blocking", True) or arguments[2:]:
+        if arguments[2:] or (keywords and (keywords.get("out") is not None or not keywords.get("blocking", True))):
             stream = (arguments[0] if arguments else keywords.get("stream")) or cupy.cuda.get_current_stream()
             watcher.take(sys._getframe(1), result, functools.partial(_when_copied, stream), False)
         else:

@@ -38,6 +38,8 @@ def sample(tensor: Any, count: int) -> Sample | None:
     tensor = tensor.detach().as_subclass(torch.Tensor)
     if tensor.layout is not torch.strided:
         tensor = tensor.coalesce().values() if tensor.is_sparse else tensor.values()
+    if tensor.is_cpu and tensor.dtype in _IN_NUMPY:
+        return sample_on_host(tensor.numpy(force=True), count)
     places = torch.from_numpy(sampled_places(tensor.numel(), count)).to(tensor.device)
     try:
         values = tensor.take(places)
@@ -116,12 +118,13 @@ def _as_array(original: Function, watcher: Watcher) -> Function:
 
 
 def _take_copy(watcher: Watcher, frame: Any, source: Any, copy: Any) -> None:
-    if internals.is_fake(source) or source.is_nested:
+    if type(source) is not torch.Tensor and internals.is_fake(source):
         return
-    is_small = source.numel() <= (_SHORT_LIST if isinstance(copy, list) else SMALL)
+    is_list = type(copy) is list
+    is_small = source.numel() <= (_SHORT_LIST if is_list else SMALL)
     if isinstance(copy, torch.Tensor):
         watcher.take(frame, copy.detach() if copy.requires_grad else copy, sample, is_small)
-    elif is_small or not isinstance(copy, list):
+    elif is_small or not is_list:
         watcher.take(frame, copy, sample_on_host, is_small)
     else:
         watcher.take(frame, source, sample, False)

@@ -1,7 +1,7 @@
 """Sampling the values that leave the GPU, in little time and bounded memory.
 
-Of each call's takes, the first 128 are kept, then ever fewer, and the last. A million make about 1,300. Which ones
-depends only on their number, so all runs keep the same. They are written at once, as a worker may be ended by force.
+Of each call's takes, the first 128 are kept, then ever fewer, and the last. A million make about 420. Which ones
+depends only on their number, so all runs keep the same. A worker writes them at once, as it may be ended by force.
 """
 
 import atexit
@@ -24,7 +24,9 @@ from .takers import is_programs, taker_of
 # It takes an array or a number, and the most elements to sample. It gives None for what has no values to compare.
 Sampler: TypeAlias = Callable[[Any, int], Sample | None]
 
-_DENSE_TAKES, _MOST_CALLS = 128, 2**14
+_DENSE_TAKES, _THINNING, _MOST_CALLS = 128, 32, 2**14
+# The main process collects a call's takes after so many, up to so many bytes, as a write may cost more than a step.
+_URGENT_TAKES, _MOST_PENDING = 8, 2**18
 # Elements of a call's first take, and at least of a later one. Past the last number in all, only a few are kept.
 _FIRST_VALUES, _LATER_VALUES, _FEW_VALUES, _MOST_VALUES = 2**15, 256, 16, 2**23
 SMALL = 2**18  # elements. Sampling a smaller array would add much to its transfer, so it is held until the next.
@@ -68,6 +70,7 @@ class Watcher:
     def _begin(self, is_main: bool) -> None:
         self._is_main, self._started, self._values = is_main, time.time(), 0
         self._path: Path | None = None
+        self._pending, self._lock = bytearray(), threading.RLock()
         self._pools: dict[Taker, Pool] = {}
         self._codes: list[CodeType] = []  # they are kept alive, so that no other code gets their ids
         self.pools_at.clear()
@@ -87,7 +90,7 @@ class Watcher:
 
     def keep(self, pool: Pool, value: Any, sampler: Sampler) -> None:
         number = pool.count
-        pool.next_kept = number + 1 + number // _DENSE_TAKES
+        pool.next_kept = number + 1 + (number // _THINNING if number >= _DENSE_TAKES else 0)
         count = max(_FIRST_VALUES // number, _LATER_VALUES) if self._values < _MOST_VALUES else _FEW_VALUES
         self._write_take(pool, sampler(value, count))
 
@@ -95,12 +98,14 @@ class Watcher:
         for pool in list(self._pools.values()):
             if pool.count > pool.written and (last := pool.last) is not None:
                 self._write_take(pool, last if type(last) is Sample else pool.sampler(last, _LATER_VALUES))
+        self._flush()
 
     def _write_take(self, pool: Pool, sample: Sample | None) -> None:
         pool.written, pool.last = pool.count, None
         if sample and sample.values.size:
             self._values += sample.values.size
-            self.write(Take(pool.taker, pool.count, threading.current_thread().name, time.time(), sample))
+            take = Take(pool.taker, pool.count, threading.current_thread().name, time.time(), sample)
+            self.write(take, may_wait=self._is_main and pool.count > _URGENT_TAKES)
 
     def _pool_for(self, frame: FrameType, is_method: bool) -> Pool | None:
         if (taker := taker_of(frame, is_method)) is None:
@@ -112,14 +117,23 @@ class Watcher:
             self.pools_at[key_of(frame)] = pool
         return pool
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Record, may_wait: bool = False) -> None:
+        with self._lock:
+            if self._path is None:
+                self._path = self._folder / f"{os.getpid()}-{time.time_ns()}{SUFFIX}"
+                role = f"{multiprocessing.current_process().name} {os.environ.get('RANK', '')}"
+                self._pending += pickle.dumps(Process(role, self._is_main, self._started))
+                # A forked worker of `multiprocessing` runs no `atexit` handlers.
+                multiprocessing.util.Finalize(None, self.write_last_takes, exitpriority=0)
+            self._pending += pickle.dumps(record)
+            if not may_wait or len(self._pending) > _MOST_PENDING:
+                self._flush()
+
+    def _flush(self) -> None:
         """The file is opened each time, as a program may close descriptors that it does not know."""
-        data = pickle.dumps(record)
-        if self._path is None:
-            role = f"{multiprocessing.current_process().name} {os.environ.get('RANK', '')}"
-            data = pickle.dumps(Process(role, self._is_main, self._started)) + data
-            self._path = self._folder / f"{os.getpid()}-{time.time_ns()}{SUFFIX}"
-            # A forked worker of `multiprocessing` runs no `atexit` handlers.
-            multiprocessing.util.Finalize(None, self.write_last_takes, exitpriority=0)
-        with contextlib.suppress(FileNotFoundError), open(self._path, "ab", buffering=0) as file:  # it outlived us
-            file.write(data)
+        with self._lock:
+            data, self._pending = self._pending, bytearray()
+            # The folder is gone if the process has outlived the trial.
+            if data and self._path:
+                with contextlib.suppress(FileNotFoundError), open(self._path, "ab") as file:
+                    file.write(data)
