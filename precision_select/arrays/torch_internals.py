@@ -228,6 +228,7 @@ _is_inference_mode, _are_tangents_enabled = torch.is_inference_mode_enabled, _C.
 # Before 2.8 the hooks cannot be seen, so they are assumed wherever gradients are recorded.
 _top_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
 _saving_hooks = _top_hooks or (lambda _: () if torch.is_grad_enabled() else None)
+_CHECKPOINTING = ("checkpoint", "_checkpoint_impl")  # from 2.14 on, the second has the generator
 _COMPOSABLE = "torch.distributed._composable.contract"
 
 
@@ -267,7 +268,7 @@ def checkpoints_of(frame: FrameType | None, until: CodeType) -> Iterator[Checkpo
     asker = frame
     while frame is not None and frame.f_code is not until:
         code = frame.f_code
-        if code.co_name == "checkpoint" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
+        if code.co_name in _CHECKPOINTING and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
             generator = frame.f_locals.get("gen")
             if generator and generator.gi_frame and "new_frame" in (names := generator.gi_frame.f_locals):
                 yield Checkpoint(names["new_frame"], "recompute_fn", frame)
