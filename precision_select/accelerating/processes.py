@@ -17,7 +17,7 @@ from .installation import Installation
 from .patches import Patches
 
 _SPAWN = "multiprocessing.spawn"
-_RUN = "_PRECISION_SELECT_RUN"  # startup/sitecustomize.py reads it
+_RUN, _PREFIX = "_PRECISION_SELECT_RUN", "_PRECISION_SELECT_PREFIX"  # startup/sitecustomize.py reads them
 _held = contextlib.ExitStack()
 
 
@@ -54,8 +54,8 @@ def unload_ipython_extension(shell: Any) -> None:
 def variables_of_run(gpu: Gpu | None, fast: bool) -> dict[str, str]:
     """With these, a Python process joins the run: it imports `sitecustomize`, and ours comes first on the path."""
     path = filter(None, (str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")))
-    terms = {"gpu": gpu and dataclasses.astuple(gpu), "fast": fast, "prefix": sys.prefix}
-    return {"PYTHONPATH": os.pathsep.join(path), _RUN: json.dumps(terms)}
+    terms = {"gpu": gpu and dataclasses.astuple(gpu), "fast": fast}
+    return {"PYTHONPATH": os.pathsep.join(path), _RUN: json.dumps(terms), _PREFIX: sys.prefix}
 
 
 def join_run(text: str, only_watches: bool = False) -> None:

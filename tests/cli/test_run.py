@@ -316,3 +316,22 @@ def test_it_names_products_by_their_modules(python, tmp_path, compiles):
     assert ran().items() >= {"up": "split_tf32", "down": "split_tf32"}.items()
     found = ran("--fast", PRECISION_SELECT="script.forward:9=f16_f32")
     assert (found["up"], found.get("router", "f32_f32"), found["down"]) == ("bf16_f32", "f32_f32", "f16_f32")
+
+
+def test_joining_does_not_hold_up_an_import_on_another_thread(python):
+    """Our package is imported as the program imports PyTorch, while another thread is within NumPy's import."""
+    pytest.importorskip("torch")
+    python.write(
+        "script.py",
+        """
+        import faulthandler, sys, threading, time
+        faulthandler.dump_traceback_later(60, exit=True)
+        (thread := threading.Thread(target=__import__, args=["numpy"])).start()
+        while "numpy" not in sys.modules:
+            time.sleep(0)
+        import torch
+        thread.join()
+        print("precision_select" in sys.modules)
+        """,
+    )
+    assert python("-m", "precision_select", "run", "script.py").stdout == "True\n"

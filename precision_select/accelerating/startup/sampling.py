@@ -35,6 +35,7 @@ def start_sampling(path: str, is_installed: Callable[[str], bool]) -> Callable[[
             running.release()
             Path(path).write_text(json.dumps(dict(seconds)), encoding="ascii")
 
+    is_installed("")  # its first call imports, which the thread must not be doing when the program forks
     running.acquire()
     _thread.start_new_thread(sample, ())  # a `threading.Thread` would be among those that the program counts or joins
     return finish

@@ -25,7 +25,8 @@ class _Run:
     def __init__(self) -> None:
         # They are read now, as the process may clear its environment. Only the program itself gets the second.
         self._terms, self._of_main = os.environ["_PRECISION_SELECT_RUN"], os.environ.pop("_PRECISION_SELECT_MAIN", "")
-        self._trial = os.environ.get("_PRECISION_SELECT_TRIAL")
+        self._trial, self._prefix = map(os.environ.get, ("_PRECISION_SELECT_TRIAL", "_PRECISION_SELECT_PREFIX"))
+        self._is_searching = False
         self._process, self._started = os.getpid(), time.perf_counter()
         self._hand_over: Callable[[], None] = lambda: None
 
@@ -40,16 +41,19 @@ class _Run:
             atexit.register(sampling.start_sampling(path, installed.is_installed))
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if name not in ("cupy", "torch", _OURS) or self not in sys.meta_path:
+        """Python holds a lock on all imports meanwhile. So this imports nothing, and leaves that to the loader."""
+        if name not in ("cupy", "torch", _OURS) or self._is_searching or self not in sys.meta_path:
             return None
-        if name != _OURS:
-            self._join()
-            return importlib.util.find_spec(name)
-        self._stop_waiting()
-        if spec := self._find_this_release():
-            sys.meta_path = [self, *sys.meta_path]  # a program may look for the package, and not import it
-            execute = spec.loader.exec_module  # type: ignore[union-attr]
-            spec.loader.exec_module = lambda module: self._load(execute, module)  # type: ignore
+        self._is_searching = True
+        try:
+            spec = self._find_this_release() if name == _OURS else importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec and spec.loader:  # a program may look for a package, and not import it
+            load, execute = self._load if name == _OURS else self._load_library, spec.loader.exec_module
+            spec.loader.exec_module = lambda module: load(execute, module)  # type: ignore[method-assign]
+        elif name == _OURS:
+            self._stop_waiting()
         return spec
 
     def _stop_waiting(self) -> None:
@@ -58,9 +62,7 @@ class _Run:
 
     def _find_this_release(self) -> "ModuleSpec | None":
         """Another release counts as this one if it is started in the same way."""
-        import json
-
-        is_same_python = json.loads(self._terms)["prefix"] == sys.prefix
+        is_same_python = self._prefix == sys.prefix
         found = None if self._of_main and is_same_python else importlib.util.find_spec(_OURS)
         if found is None or found.origin is None:  # it may have been run from a clone
             if self._of_main and not is_same_python:
@@ -72,14 +74,16 @@ class _Run:
         _tell(f"{found.origin!r} is another release")
         return None
 
+    def _load_library(self, execute: "Callable[[ModuleType], None]", module: ModuleType) -> None:
+        execute(module)
+        self._join()
+
     def _join(self) -> None:
-        if not (spec := self.find_spec(_OURS)):
+        if not self.find_spec(_OURS):
             return
-        sys.modules[_OURS] = module = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)  # type: ignore[union-attr]
+            importlib.import_module(_OURS)
         except ImportError as error:
-            sys.modules.pop(_OURS)
             _tell(f"ours cannot be imported ({error!r})")
 
     def _load(self, execute: "Callable[[ModuleType], None]", module: ModuleType) -> None:

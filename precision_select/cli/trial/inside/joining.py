@@ -55,6 +55,7 @@ def join_trial(trial: str, run: str, is_main: bool, began: float) -> None:
             importlib.import_module(_LIBRARIES[name], __package__).install(patches, name, watcher)
         set_aside()
 
+    set_aside()
     # When a library is imported, these three hear of it in this order.
     Installation(dict.fromkeys(_LIBRARIES, start_clock)).hold(_held)
     join_run(run, only_watches=way in ("control", "plain"))
