@@ -44,9 +44,7 @@ def install(patches: Patches, module: str, watcher: Watcher) -> None:
     @functools.wraps(get)
     def watched_get(self: Any, *arguments: Any, **keywords: Any) -> Any:
         result = get(self, *arguments, **keywords)
-        # With `out` the memory is the program's, and with `blocking=False` the copy is still under way.
-        if arguments[2:] or (keywords and (keywords.get("out") is not None or not keywords.get("blocking", True))):
-            stream = (arguments[0] if arguments else keywords.get("stream")) or cupy.cuda.get_current_stream()
+        if stream := _unsettled_on(*arguments, **keywords):
             watcher.take(sys._getframe(1), result, functools.partial(_when_copied, stream), False)
         else:
             watcher.take(sys._getframe(1), result, sample_on_host, result.size <= SMALL, is_method=False)
@@ -55,6 +53,16 @@ def install(patches: Patches, module: str, watcher: Watcher) -> None:
     patches.put(cupy.ndarray, "get", watched_get)
     # The test of an `if` or a `while` is no answer. From this frame of ours, its `get` does not count.
     patches.put(cupy.ndarray, "__bool__", lambda self: truth(self))
+
+
+def _unsettled_on(
+    stream: Any = None, order: Any = "C", out: Any = None, blocking: Any = True, *_: Any, **__: Any
+) -> Any:
+    """The copy's stream, if its result may yet change. It takes what `get` does, which CuPy itself passes by position.
+
+    With `out` the memory is the program's, and with `blocking=False` the copy is still under way.
+    """
+    return None if out is None and blocking else stream or cupy.cuda.get_current_stream()
 
 
 def _when_copied(stream: Any, result: Any, count: int) -> Sample | None:
