@@ -9,7 +9,7 @@ import functools
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from logging import DEBUG
 from types import FrameType
@@ -232,6 +232,12 @@ class _Pause:
         if self._calls >= PAUSED_CALLS:
             self._known.verdict = self._taken
         return self.theirs
+
+
+def flattened(arguments: Sequence[Any]) -> Iterator[Any]:
+    """With the items of each tuple or list in its place, as `einsum` gets its arrays so."""
+    for argument in arguments:
+        yield from argument if type(argument) in (tuple, list) else (argument,)
 
 
 def _caller(original: Function, origin: Origin, block: ActiveBlock, settings: Snapshot, is_watched: bool) -> Caller:

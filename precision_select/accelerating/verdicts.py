@@ -56,7 +56,7 @@ class Native(NamedTuple):
 
 def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
     """For a product that has been decided, and that we have no reason to run ourselves."""
-    decision, chooser = route.decision, route.executor.chooser
+    decision, chooser = route.decision, route.chooser
     if native.precision is Precision.TF32_F32 and chooser.is_accurate:
         cause = _TF32_IS_ON
     elif native.precision is Precision.F16_F16:

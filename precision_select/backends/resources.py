@@ -10,8 +10,7 @@ from ..arrays.base import Library
 from ..cuda.compiler import compile_kernel, load_compiler
 from ..cuda.launches import Kernel
 from ..dtypes import DType
-from ..hardware.calibration import card_key
-from ..hardware.cublas_faults import stray_accesses
+from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
 from .blas import BlasApi, BlasSession
 from .waiting import side_by_side
@@ -95,8 +94,7 @@ class DeviceResources:
 
     def cublas_fault(self, input_dtype: DType) -> str | None:
         """Why cuBLAS must not get inputs of this type here, if it must not."""
-        card = card_key(self.index)
-        return stray_accesses(self.gpu, card.cublas_version, input_dtype) if card else None
+        return stray_accesses_on(self.index, input_dtype)
 
     def session(self, api: BlasApi) -> BlasSession:
         with self._lock:

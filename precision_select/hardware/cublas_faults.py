@@ -5,6 +5,8 @@ A version is written as 130100 for 13.1.0. The faults of INT8 products are in ba
 
 from ..caches import cached
 from ..dtypes import BF16, F8, F16, DType
+from .calibration import card_key
+from .devices import inventory
 from .gpu import Gpu, GpuClass
 
 SPLIT_K_ALGORITHM = 66
@@ -46,3 +48,9 @@ def stray_accesses(gpu: Gpu, version: int, dtype: DType) -> str | None:
         return None
     inputs = "FP8" if dtype == F8 else "16-bit"
     return f"cuBLAS before 13.3 may access memory illegally with {inputs} inputs on {gpu.name}; upgrade nvidia-cublas"
+
+
+def stray_accesses_on(device: int, dtype: DType) -> str | None:
+    """The same for one of this machine's cards, with the cuBLAS that is loaded."""
+    card = card_key(device)
+    return stray_accesses(inventory().devices[device].gpu, card.cublas_version, dtype) if card else None

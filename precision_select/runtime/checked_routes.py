@@ -74,7 +74,7 @@ class CheckedRoute(Route):
 
     def _redo(self, route: Route, error: float | None, operands: Operands, addresses: Addresses) -> tuple[Route, Any]:
         """The route that passes after this one has missed, and its result."""
-        chooser = self.executor.chooser
+        chooser = self.chooser
         while error is not None:
             better = None if chooser.fixed else chooser.after_miss(route.decision._method, error, self.rows)
             if better is None:
@@ -86,7 +86,7 @@ class CheckedRoute(Route):
 
     def _first_attempt(self, is_capturing: bool, least: Method | None) -> Route:
         """For a site that has needed `least` before. A graph cannot be checked, so it goes by the upper estimate."""
-        chooser, decision = self.executor.chooser, self.decision
+        chooser, decision = self.chooser, self.decision
         if is_capturing:
             decision = decide(Chooser(chooser.request._replace(checked=False)), self.rows)
         if least and not chooser.fixed:
@@ -100,7 +100,7 @@ class CheckedRoute(Route):
 
     def _error(self, decision: Decision, operands: Operands, addresses: Addresses, result: Any) -> float | None:
         """None if the result is within the tolerance."""
-        executor, chooser = self.executor, self.executor.chooser
+        executor, chooser = self.executor, self.chooser
         if decision is not self.decision and not needs_check(chooser, decision):
             return None
         assert chooser.request.tolerance is not None
@@ -122,7 +122,7 @@ class CheckedRoute(Route):
         )
 
     def _complaint(self, decision: Decision, error: float) -> str:
-        request = self.executor.chooser.request
+        request = self.chooser.request
         assert request.tolerance is not None
         relation = "over" if error > request.tolerance else "too near to be sure of"
         found = (
@@ -132,6 +132,6 @@ class CheckedRoute(Route):
             found = f"the values are beyond the range in which {decision.precision} can be held to a tolerance"
         if request.prepared:
             return f"{found}; prepare the weight for a more accurate precision, or pass the array itself"
-        if self.executor.chooser.fixed:
+        if self.chooser.fixed:
             return f"{found}; name a more accurate precision, or none, so that the product can be redone"
         return f"{found}, and no precision is more accurate; a wider result than {decision.out_dtype.name} may reach it"

@@ -4,7 +4,7 @@ import warnings
 
 from ..caches import cached
 from ..hardware.calibration import card_key, measured_rates
-from ..hardware.cublas_faults import stray_accesses
+from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
 from ..policies.defaults import lack
 from ..policies.order import Chooser
@@ -35,8 +35,8 @@ def chooser_for(
     rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
     if rule and rule.is_coarse:
         is_lacking = lack(gpu, precision := Precision(str(rule.value))) or lack(real_gpu, precision)
-        if real_gpu and device is not None and (card := card_key(device)):
-            is_lacking = is_lacking or stray_accesses(real_gpu, card.cublas_version, TRAITS[precision].input_dtype)
+        if real_gpu and device is not None:
+            is_lacking = is_lacking or stray_accesses_on(device, TRAITS[precision].input_dtype)
         if is_lacking or (options.skips_coarse and not rule.forced):
             rule = options.finer_code_rule or (options.finer_env_rule if gpu or real_gpu else None)
     prepared = weight.prepared if weight and not weight.thawed else None

@@ -83,7 +83,7 @@ class Route(Decided):
         """What a recording says of it. Without `operands`, the shapes and types are left to the caller."""
         if operands and self._recorded:
             return self._recorded
-        executor, problem = self.executor, self.executor.problem
+        executor, problem = self.executor, self.problem
         dtypes = [problem.a.type.name, problem.b.type.name]
         call = RecordedCall(
             shapes=[tuple(operands.a.shape), tuple(operands.b.shape)] if operands else None,
@@ -119,7 +119,7 @@ class Route(Decided):
         # `out` is written last, as it may be an input that the probes must read.
         executor, problem, out, operands = (
             self.executor,
-            self.executor.problem,
+            self.problem,
             operands.out,
             operands.without_out(),
         )

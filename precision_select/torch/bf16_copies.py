@@ -11,7 +11,7 @@ import torch
 
 from ..arrays.base import SignatureKey, parse_signature
 from ..arrays.torch_internals import empty_strided, is_compiled, is_intercepted, parameter_behind
-from ..arrays.torch_tensors import MEMORY_ERRORS, TORCH
+from ..arrays.torch_tensors import TORCH
 from ..backends.bound_plans import BoundPlan
 from ..backends.resources import resources_of
 from ..caches import KIB, Cache, cached
@@ -39,7 +39,7 @@ def reads_bf16(route: Route) -> bool:
     """Whether the product is the same on BF16 copies. A check needs the originals, and so does centring."""
     traits, is_centred = (
         TRAITS[route.decision.precision],
-        route.executor.problem.is_centred_in(route.decision.precision),
+        route.problem.is_centred_in(route.decision.precision),
     )
     return traits.input_dtype == BF16 and traits.guard is Guard.NONE and not (route.has_tolerance or is_centred)
 
@@ -104,10 +104,7 @@ def rounded_to_bf16(tensor: Any) -> Any:
 
 
 def in_bf16_if_able(tensor: Any) -> Any:
-    """For an operand that a product would convert anyway. Without the memory for a copy, it is left to that."""
-    with contextlib.suppress(*MEMORY_ERRORS):
-        return tensor if (copy := bf16_copy(tensor)) is None else copy
-    return tensor
+    return tensor if (copy := bf16_copy(tensor)) is None else copy
 
 
 def _is_transposed(strides: tuple[Any, ...]) -> bool:

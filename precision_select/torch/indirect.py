@@ -13,7 +13,7 @@ from ..precisions import TRAITS
 from ..runtime.lookup import route_by_outline
 from ..runtime.operands import Operands
 from ..runtime.requests import warn_once
-from ..runtime.settings.options import checked_options, resolve
+from ..runtime.settings.options import Options, checked_options, resolve
 from ..weights.weight import Weight
 from .bf16_copies import in_bf16_if_able, reads_bf16
 from .calls import Call
@@ -55,7 +55,7 @@ def _by_pytorch(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
     options = resolve(call.settings, call.keywords)
     wrappers = [x for x in (a, b, c, bias) if torch.is_tensor(x) and internals.is_wrapper(x)]
     if wrappers:
-        _require_what_was_asked(call.operands(a, b, c, bias), call, wrappers)
+        _require_what_was_asked(call.operands(a, b, c, bias), call, options, wrappers)
     a, b = (x._values(TORCH) if isinstance(x, Weight) else x for x in (a, b))
     dtype = torch.promote_types(a.dtype, b.dtype)
     a, b = (x if x.dtype is dtype else x.to(dtype) for x in (a, b))
@@ -67,16 +67,15 @@ def _by_pytorch(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
     return result if options.out_dtype is None else result.to(torch_dtype(options.out_dtype))
 
 
-def _require_what_was_asked(operands: Operands, call: Call, wrappers: list[Any]) -> None:
+def _require_what_was_asked(operands: Operands, call: Call, options: Options, wrappers: list[Any]) -> None:
     """A DTensor is multiplied in its own type. Another class may use fewer bits than its type says, as torchao's do."""
-    options = resolve(call.settings, call.keywords)
     tolerances = [rule for rule in (options.code_rule, options.env_rule) if rule and isinstance(rule.value, float)]
     if not (
         options.tolerance or options.precision or options.accurate or options.require or options.imposed or tolerances
     ):
         return
     route = route_by_outline(operands, call.keywords, call.settings)
-    request, name = route.executor.chooser.request, type(wrappers[0]).__name__
+    request, name = route.chooser.request, type(wrappers[0]).__name__
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in (operands.a, operands.b) if torch.is_tensor(x)))
     theirs, floor = pytorch_precision(dtype, wrappers[0].is_cuda), strongest(request.require, request.imposed)
     is_opaque = not all(type(x).__module__.startswith("torch.distributed.tensor") for x in wrappers)

@@ -35,7 +35,7 @@ _library.define(
 
 
 def suits(route: Route) -> bool:
-    decision, problem = route.decision, route.executor.problem
+    decision, problem = route.decision, route.problem
     if route.executor.device is None or route.has_tolerance or not TRAITS[decision.precision].has_narrow_sums:
         return False
     piece = TRAITS[decision.precision].longest_piece or 0

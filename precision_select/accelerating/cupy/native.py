@@ -75,7 +75,7 @@ def is_too_small(threshold: Threshold, a: Shape, b: Shape, is_batched: bool) -> 
 
 
 def takes(route: Route, native: Native, threshold: Threshold, is_batched: bool) -> bool:
-    problem = route.executor.problem
+    problem = route.problem
     is_tiny = is_batched and problem.out_dtype == F32 and is_tiny_batch(problem.batch, route.rows, problem.n, problem.k)
     if is_tiny and threshold.needs_gain:
         return True

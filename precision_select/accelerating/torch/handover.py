@@ -71,7 +71,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     # Gradients come in FP32, which only the compiler can narrow without a further pass.
     dtype = torch_dtype(route.decision.out_dtype)
     is_narrowed = not (is_compiled or a.dtype is b.dtype is dtype is torch.float32)
-    if route.executor.problem.is_empty or is_narrowed or (trains and not gradient) or not _is_sound(a):
+    if route.problem.is_empty or is_narrowed or (trains and not gradient) or not _is_sound(a):
         return ours
     if reads_bf16(route) and is_compiled:
         layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
@@ -136,7 +136,7 @@ def _in_pytorch(is_linear: bool, a: Any, b: Any, bias: None) -> Any:
 
 def _writes_bf16(route: Route, call: Call) -> bool:
     """Whether a model's layer widens so much that FP32 sums would cost compiled code its race with autocast."""
-    options, problem = route.executor.options, route.executor.problem
+    options, problem = route.executor.options, route.problem
     has_say = route.insists or options.built_in or options.imposed or options.out_dtype is not None
     is_layer = call.linear or call.keywords.is_layer
     return is_layer and not has_say and problem.n >= 2 * problem.k

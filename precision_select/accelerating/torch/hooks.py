@@ -19,14 +19,14 @@ from ...runtime.requests import warn_once
 from ...torch import module_stack
 from ...torch.module_stack import innermost
 from ..active_blocks import ActiveBlock, current_block
-from ..catching import Catcher, Function, catching
+from ..catching import Catcher, Function, catching, flattened
 from ..listed import listed
 from ..patches import Patches, Replacement
 from ..verdicts import Verdict
 from . import attention, composites, factorizations, fp32_requests, products
 from .checkpoints import JournalEntry, journaled
 from .keys import key_of
-from .origins import flattened, origin_of, origins_of, running_path
+from .origins import origin_of, origins_of, running_path
 from .wrappers import around_wrapper, is_native
 
 OPERATIONS = [*products.OPERATIONS, *composites.OPERATIONS, attention.OPERATION]

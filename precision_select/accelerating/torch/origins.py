@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -10,6 +10,7 @@ from ...arrays.torch_internals import outline_of_modules, parameter_behind
 from ...caches import KIB, Cache, charge
 from ...torch.module_stack import innermost, running_modules
 from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block
+from ..catching import flattened
 from .fp32_requests import devices_in_fp32
 
 # The modules that `run` has seen running, by their ids.
@@ -66,11 +67,6 @@ def has_weight(block: ActiveBlock, origin: Origin, operands: Iterable[Any]) -> b
         ):
             return True
     return False
-
-
-def flattened(operands: Sequence[Any]) -> Iterator[Any]:
-    for operand in operands:
-        yield from operand if type(operand) in (tuple, list) else (operand,)
 
 
 def origin_among(modules: Sequence[Any]) -> tuple[Origin, Any]:

@@ -65,12 +65,9 @@ def trial(options: argparse.Namespace, program: list[str]) -> int:
         return _tell_plain_failure(runs)
     control, plain = runs["control"], runs["plain"]
     is_repeated = repeats([run.watched for run in runs.values() if not run.failure])
-    ways = [_way("plain", plain, None, None if is_imitated else plain.seconds)]
+    ways = [_way("plain", plain, Answers(None), None if is_imitated else plain.seconds)]
     for name in _WAYS:
-        answers = judged(
-            runs[name].watched, plain.watched, None if control.failure else control.watched, options.tolerance
-        )
-        answers = Answers(None, "the program does not repeat") if is_repeated is False else answers
+        answers = _answers(runs[name], plain, control, is_repeated, options.tolerance)
         ways.append(_way(name, runs[name], answers, ways[0]["seconds"]))
     best = None if no_gpu else _best(ways)
     data = {
@@ -156,12 +153,17 @@ def _failure(run: Run) -> str | None:
     return run.failure and ": ".join([run.failure, *(line[:200] for line in lines[-1:])])
 
 
-def _way(name: str, run: Run, answers: Answers | None, plain_seconds: float | None) -> dict[str, Any]:
-    if run.failure and _met_leftovers(run):
-        answers = Answers(None, "it failed only because an earlier run left a folder or a file behind")
-    elif run.failure:
-        answers = Answers(False)
-    answers = answers or Answers(None)
+def _answers(run: Run, plain: Run, control: Run, is_repeated: bool | None, tolerance: float) -> Answers:
+    if _met_leftovers(run):
+        return Answers(None, "it failed only because an earlier run left a folder or a file behind")
+    if run.failure:
+        return Answers(False)
+    if is_repeated is False:
+        return Answers(None, "the program does not repeat")
+    return judged(run.watched, plain.watched, None if control.failure else control.watched, tolerance)
+
+
+def _way(name: str, run: Run, answers: Answers, plain_seconds: float | None) -> dict[str, Any]:
     noise = answers.worst_noise
     return {
         "way": name,

@@ -14,7 +14,7 @@ from ...specs import Shape
 
 TRIAL_VARIABLE = "_PRECISION_SELECT_TRIAL"  # startup/sitecustomize.py reads it
 SUFFIX = ".records"
-_GOLDEN = (math.sqrt(5) - 1) / 2
+GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly between whole numbers
 
 
 class Sample(NamedTuple):
@@ -78,7 +78,7 @@ Record: TypeAlias = Process | Take | Fingerprint | Changed | Aside | Note
 @functools.lru_cache(64)
 def sampled_places(size: int, count: int) -> Any:
     """Flat indices that are spread evenly, and that follow no row or column. A smaller count gives the first ones."""
-    step = max(round(_GOLDEN * size), 1)
+    step = max(round(GOLDEN * size), 1)
     while math.gcd(step, size) > 1:
         step += 1
     return np.arange(min(size, count)) * step % max(size, 1)

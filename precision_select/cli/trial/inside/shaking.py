@@ -8,8 +8,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ....accelerating.catching import flattened
 from ....accelerating.factorizing import SolverCall
 from ....runtime.operands import Operands
+from ..records import GOLDEN
 
 # By a type's name, the size of a shake, and the magnitude under which a value can take it without overflowing.
 _OPERANDS = {"float32": (2e-6, 1e38), "float64": (1e-15, 1e308)}
@@ -17,18 +19,17 @@ _COMPLEX = ("complex64", "complex128")
 # By a 16-bit type's name, the bits of its significand.
 _RESULTS, _OF_RESULT = {"float16": 11, "bfloat16": 8}, 3e-4
 _LARGEST_WHOLE = 2**24  # above it every float32 is a whole number, and few of them are counts
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def run_shaken(
     original: Callable[..., Any], call: Any, arguments: Sequence[Any], keywords: Any, library_of: Callable[[Any], Any]
 ) -> Any:
     """`call` is the same call as we describe it. `library_of` gives our module for an array's library, or None."""
-    given = [x for value in (*arguments, *keywords.values()) for x in (value if _is_sequence(value) else [value])]
+    given = list(flattened((*arguments, *keywords.values())))
     pending = _factors(call, [x for x in given if library_of(x)])
 
     def shaken(value: Any) -> Any:
-        if _is_sequence(value):
+        if type(value) in (list, tuple):
             return type(value)(map(shaken, value))
         if (place := next((place for place, x in enumerate(pending) if x is value), None)) is None:
             return value
@@ -40,10 +41,6 @@ def run_shaken(
     if (library := library_of(result)) and _name(result) in _RESULTS and not any(x is result for x in given):
         return shaken_result(library, result)
     return result
-
-
-def _is_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple)
 
 
 def _factors(call: Any, arrays: list[Any]) -> list[Any]:
@@ -90,7 +87,7 @@ def _pattern(library: Any, like: Any, variant: int) -> Any:
     """Sines of unrelated angles, for the last two axes."""
     rows, columns = (1, 1, *like.shape)[-2:]
     down, across = (
-        library.cast(10 + 90 * ((library.counting(size, like) * _GOLDEN * variant + 0.3) % 1), like.dtype)
+        library.cast(10 + 90 * ((library.counting(size, like) * GOLDEN * variant + 0.3) % 1), like.dtype)
         for size in (rows, columns)
     )
     return library.xp.sin(down[:, None] * across).reshape(like.shape[-2:])

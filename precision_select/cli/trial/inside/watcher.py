@@ -50,11 +50,11 @@ def key_of(frame: FrameType) -> tuple[int, ...]:
 class Pool:
     """The takes of one call."""
 
-    __slots__ = ("count", "last", "next_kept", "sampler", "taker", "written")
+    __slots__ = ("count", "last", "next_kept", "sampler", "taker")
 
     def __init__(self, taker: Taker) -> None:
-        self.taker, self.count, self.next_kept, self.written = taker, 0, 1, 0
-        self.last: Any = None
+        self.taker, self.count, self.next_kept = taker, 0, 1
+        self.last: Any = None  # the latest take, unless that is written already
         self.sampler: Sampler = sample_on_host
 
 
@@ -82,13 +82,13 @@ class Watcher:
             return
         pool.count += 1
         if pool.count >= pool.next_kept:
-            self.keep(pool, value, sampler)
+            self._keep(pool, value, sampler)
         elif is_held:
             pool.last, pool.sampler = value, sampler
         else:
             pool.last = sampler(value, _LATER_VALUES)
 
-    def keep(self, pool: Pool, value: Any, sampler: Sampler) -> None:
+    def _keep(self, pool: Pool, value: Any, sampler: Sampler) -> None:
         number = pool.count
         pool.next_kept = number + 1 + (number // _THINNING if number >= _DENSE_TAKES else 0)
         count = max(_FIRST_VALUES // number, _LATER_VALUES) if self._values < _MOST_VALUES else _FEW_VALUES
@@ -96,12 +96,12 @@ class Watcher:
 
     def write_last_takes(self) -> None:
         for pool in list(self._pools.values()):
-            if pool.count > pool.written and (last := pool.last) is not None:
+            if (last := pool.last) is not None:
                 self._write_take(pool, last if type(last) is Sample else pool.sampler(last, _LATER_VALUES))
         self._flush()
 
     def _write_take(self, pool: Pool, sample: Sample | None) -> None:
-        pool.written, pool.last = pool.count, None
+        pool.last = None
         if sample and sample.values.size:
             self._values += sample.values.size
             take = Take(pool.taker, pool.count, threading.current_thread().name, time.time(), sample)
