@@ -85,6 +85,7 @@ def forget_the_hardware():
 def clean_settings(monkeypatch, tmp_path):
     for name in snapshots.VARIABLES:
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # a pytest that a test starts may not know our options
     monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
     calibration._known.clear()
     caches.clear()
