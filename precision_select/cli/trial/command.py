@@ -24,14 +24,12 @@ from ..rendering import show
 from ..running import MAIN_VARIABLE, checked_command, write_json
 from .answers import Answers, Finding, judged, repeats
 from .records import TRIAL_VARIABLE
-from .runs import Run, place_in_input, run_once
+from .runs import Run, is_faster, place_in_input, run_once
 from .summary import LABELS, summary
 
 FORMAT = 2  # of the file that --json writes
 _WAYS = {"default": [], "fast": ["--fast"]}
 _ORDER = ("control", *_WAYS, "plain")  # the last one's files stay
-# Processes that do the same work differ by about this much.
-_LEAST_GAIN, _LEAST_SAVED_SECONDS = 1.1, 0.1
 # A solver may never converge in fewer bits. The seconds are for whatever a first run compiles.
 _MOST_TIMES_EARLIER, _SPARE_SECONDS = 10, 120
 _INTERRUPTED = 130
@@ -199,7 +197,7 @@ def _best(ways: list[dict[str, Any]]) -> str | None:
     best = ways[0]
     for way in ways[1:]:
         is_sound = way["within"] or (way["within"] is None and way["way"] == "default" and not way["failure"])
-        if is_sound and best["seconds"] >= max(_LEAST_GAIN * way["seconds"], way["seconds"] + _LEAST_SAVED_SECONDS):
+        if is_sound and is_faster(way["seconds"], best["seconds"]):
             best = way
     return None if best is ways[0] else best["way"]
 

@@ -20,6 +20,8 @@ from .pools import Watched, read_run
 
 _GRACE_SECONDS = 2
 _TAIL_BYTES = 4096
+# Processes that do the same work differ by about this much.
+_LEAST_GAIN, _LEAST_SAVED_SECONDS = 1.1, 0.1
 
 
 class Run(NamedTuple):
@@ -29,6 +31,10 @@ class Run(NamedTuple):
     failure: str | None
     last_errors: list[str]  # the end of its standard error
     places: dict[str, float]  # where its time went, in seconds
+
+
+def is_faster(seconds: float, other_seconds: float) -> bool:
+    return other_seconds >= max(_LEAST_GAIN * seconds, seconds + _LEAST_SAVED_SECONDS)
 
 
 def place_in_input() -> int | None:

@@ -7,6 +7,7 @@ from ...text import table
 from ..programs import for_the_shell
 from ..rendering import stands_in
 from .answers import DOUBTFUL
+from .runs import is_faster
 
 LABELS = {"control": "control", "plain": "plain", "default": "default", "fast": "--fast"}
 
@@ -87,7 +88,8 @@ def _advice(data: dict[str, Any]) -> Iterator[str]:
             yield "This trial does NOT vouch for the default's answers, though it is made to keep their accuracy."
         yield f"Use: {data['command']}"
     elif not data["no_gpu"]:
-        is_held_back = any(way["within"] is not True and (way["gain"] or 2) > 1.1 for way in data["ways"][1:])
+        plain, *others = data["ways"]
+        is_held_back = any(way["failure"] or is_faster(way["seconds"], plain["seconds"]) for way in others)
         yield f"There is no gain{' with answers that are known to hold' * is_held_back}."
         yield from _places(data)
     elif not gpu:

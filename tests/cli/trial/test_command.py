@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from precision_select.cli import main
-from precision_select.cli.trial import command
+from precision_select.cli.trial import command, runs, summary
 from precision_select.cli.trial.runs import _seconds_covered
 
 from ...support import ROOT
@@ -24,8 +24,8 @@ way = json.loads(os.environ["_PRECISION_SELECT_TRIAL"])["way"]
 
 @pytest.fixture
 def any_time_will_do(monkeypatch):
-    monkeypatch.setattr(command, "_LEAST_GAIN", 0)
-    monkeypatch.setattr(command, "_LEAST_SAVED_SECONDS", -600)
+    monkeypatch.setattr(runs, "_LEAST_GAIN", 0)
+    monkeypatch.setattr(runs, "_LEAST_SAVED_SECONDS", -600)
 
 
 def test_the_plain_run_is_last_and_fast_needs_a_verdict(trial, tmp_path, any_time_will_do):
@@ -56,8 +56,18 @@ def test_which_way_is_recommended(seconds, within, best):
     assert command._best(ways) == best
 
 
+@pytest.mark.parametrize(
+    ("plain", "fast", "failure", "is_blamed"),
+    [(10, 2, None, True), (10, 10, "exit status 1", True), (10, 9.5, None, False), (0.2, 0.15, None, False)],
+)
+def test_the_answers_are_blamed_only_where_they_cost_a_gain(plain, fast, failure, is_blamed):
+    ways = [{"seconds": plain, "failure": None}] * 2 + [{"seconds": fast, "failure": failure}]
+    data = {"gpu": None, "no_gpu": None, "command": None, "places": [], "program": ["job.py"], "ways": ways}
+    assert ("answers that are known to hold" in next(summary._advice(data))) == is_blamed
+
+
 def test_without_a_gain_it_says_where_the_time_went(trial, monkeypatch):
-    monkeypatch.setattr(command, "_LEAST_GAIN", 100)
+    monkeypatch.setattr(runs, "_LEAST_GAIN", 100)
     data = trial("import threading\nthreading.Event().wait(1)\nassert threading.active_count() == 1")
     assert "no gain" in trial.out and "not compared" in trial.out and data["command"] is None
     assert "script.py:2, in threading's wait" in [place["place"] for place in data["places"]]
