@@ -1,15 +1,13 @@
 """Hooks are in place while any block is open, for each library that the program has imported or comes to import."""
 
 import contextlib
-import importlib.util
+import importlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
+from .import_notices import ImportNotices
 from .patches import Patches
 
 _lock = threading.RLock()
@@ -19,22 +17,20 @@ if hasattr(os, "register_at_fork"):
 
 
 class Installation:
-    """It also sits in `sys.meta_path`, which is how it learns that a library is being imported."""
-
     def __init__(self, installers: Mapping[str, Callable[[Patches], None]]) -> None:
         """`installers` are by the name of the module that they wait for."""
         self._installers = installers
         self._installed: dict[str, Patches] = {}
         self._holders: set[contextlib.ExitStack] = set()
-        self._sought: set[tuple[int, str]] = set()
+        self._finder = ImportNotices(installers, self._install)
 
     def hold(self, held: contextlib.ExitStack) -> None:
         """Keep the hooks in place until `held` is closed. That also undoes a `hold` that was interrupted."""
         held.callback(self._release, held)
         with _lock:
             self._holders.add(held)
-            if self not in sys.meta_path:
-                sys.meta_path.insert(0, self)
+            if self._finder not in sys.meta_path:
+                sys.meta_path.insert(0, self._finder)
         for name in self._installers:
             if sys.modules.get(name) is not None:
                 importlib.import_module(name)  # this waits for another thread that is still importing it
@@ -52,7 +48,7 @@ class Installation:
             self._holders.discard(held)
             if not self._holders:
                 # It is a new list, as an import on another thread would skip a finder if this one got shorter.
-                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
                 for name in reversed(list(self._installed)):
                     self._uninstall(name)
 
@@ -69,32 +65,3 @@ class Installation:
         if name in self._installed:
             self._installed[name].undo()
             del self._installed[name]
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        search = threading.get_ident(), name
-        if name not in self._installers or search in self._sought:
-            return None
-        self._sought.add(search)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._sought.remove(search)
-        if spec and spec.loader:
-            spec.loader = _Announcing(spec.loader, lambda: self._install(name))  # type: ignore[assignment]
-        return spec
-
-
-class _Announcing:
-    """A loader that says when its module has been run."""
-
-    def __init__(self, loader: Any, announce: Callable[[], None]) -> None:
-        self._loader, self._announce = loader, announce
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._announce()

@@ -5,34 +5,33 @@ that drew the same numbers would spoil its results. It is loaded before our pack
 """
 
 import functools
-import importlib.util
 import itertools
 import json
 import os
 import random
 import sys
 import zlib
-from importlib.machinery import ModuleSpec
-from types import ModuleType
+from collections.abc import Callable
+from typing import Any
 
 _SEEDERS = {"numpy.random": "seed", "torch": "manual_seed"}
 _GIVEN = "_PRECISION_SELECT_CUPY_SEED"  # it tells our CUPY_SEED from the user's
 
 
-def seed_generators(trial: str, is_main: bool) -> None:
+def seed_generators(trial: str, is_main: bool, import_notices: Callable[..., Any]) -> None:
+    """`import_notices` is the class of that name."""
     seeder = _Seeder(json.loads(trial)["folder"], is_main)
     random.seed(seeder.seed())
     if hasattr(os, "register_at_fork"):  # Python seeds a forked child afresh, and the libraries don't
         os.register_at_fork(before=seeder.count_fork, after_in_child=seeder.seed_fork)
-    sys.meta_path.insert(0, seeder)
+    sys.meta_path[:0] = seeder, import_notices(_SEEDERS, seeder.seed_module)
 
 
 class _Seeder:
-    """It waits in `sys.meta_path` for the libraries to be imported."""
+    """It sits in `sys.meta_path` to give CuPy its seed before CuPy is imported."""
 
     def __init__(self, folder: str, is_main: bool) -> None:
         self._folder, self._is_main, self._forks = folder, is_main, [0]
-        self._sought: set[str] = set()
 
     def seed(self) -> int:
         if self._is_main:
@@ -49,25 +48,12 @@ class _Seeder:
         random.seed(str((self.seed(), self._forks)))
         self._forks.append(0)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def seed_module(self, name: str) -> None:
+        getattr(sys.modules[name], _SEEDERS[name])(self.seed())
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "cupy" and os.environ.get("CUPY_SEED") == os.environ.get(_GIVEN):
             os.environ["CUPY_SEED"] = os.environ[_GIVEN] = str(self.seed())  # `cupy.random.seed` would start CUDA
-        if name not in _SEEDERS or name in self._sought:
-            return None
-        self._sought.add(name)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._sought.remove(name)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def load_and_seed(module: ModuleType) -> None:
-                execute(module)
-                getattr(module, _SEEDERS.get(module.__name__, ""), lambda seed: None)(self.seed())
-
-            spec.loader.exec_module = load_and_seed  # type: ignore[method-assign]
-        return spec
 
 
 @functools.cache

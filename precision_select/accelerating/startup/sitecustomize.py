@@ -35,7 +35,8 @@ class _Run:
         if self._of_main:
             atexit.register(self._end)  # so it runs after the program's threads and exit handlers
         if self._trial:
-            _module_at(_FOLDER, "seeding.py").seed_generators(self._trial, bool(self._of_main))
+            notices = _module_at(os.path.dirname(_FOLDER), "import_notices.py").ImportNotices
+            _module_at(_FOLDER, "seeding.py").seed_generators(self._trial, bool(self._of_main), notices)
         if path := os.environ.pop("_PRECISION_SELECT_PLACES", None):
             sampling, installed = _module_at(_FOLDER, "sampling.py"), _module_at(_PACKAGE, "installed_code.py")
             atexit.register(sampling.start_sampling(path, installed.is_installed))
