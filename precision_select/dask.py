@@ -69,7 +69,7 @@ def matmul(
         keywords = keywords._replace(tolerance=options.tolerance - spent)
     factors, of_result, wholes = (left, axes[0], right, axes[1]), (*batch, m, n), ()
     rule = options.code_rule or options.env_rule
-    if left.numblocks[-1] > 1 and check and (tolerance is not None or (rule and isinstance(rule.value, float))):
+    if left.numblocks[-1] > 1 and check and (tolerance is not None or (rule and rule.tolerance is not None)):
         # The blocks of these two are records and not arrays.
         sketches = da.blockwise(_sketch, (*batch, m, k, n), *factors, meta=np.empty((0,) * (len(batch) + 3), object))
         whole = functools.partial(_whole, keywords._replace(tolerance=tolerance), saved)

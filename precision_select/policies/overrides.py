@@ -30,6 +30,10 @@ class Rule:
     def is_coarse(self) -> bool:
         return isinstance(self.value, Precision) and TRAITS[self.value].is_coarse
 
+    @property
+    def tolerance(self) -> float | None:
+        return self.value if isinstance(self.value, float) else None
+
     def __str__(self) -> str:
         scope = f" for {self.pattern}" if self.pattern else ""
         return f"{self.label} {'forces' if self.forced else 'asks for'} {self.value}{scope}"

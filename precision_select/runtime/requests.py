@@ -45,8 +45,8 @@ def chooser_for(
         options.precision or options.accurate or prepared
     ):  # these beat a rule, though a forced rule still removes a built-in floor
         fastest = False
-    elif rule and isinstance(rule.value, float):
-        tolerance, fastest = min(rule.value, tolerance or rule.value), options.baseline is not Baseline.FP32
+    elif rule and rule.tolerance is not None:
+        tolerance, fastest = min(rule.tolerance, tolerance or rule.tolerance), options.baseline is not Baseline.FP32
     return Chooser(
         Request(
             problem._replace(may_centre=problem.may_centre and options.may_centre, free_passes=options.free_passes),

@@ -69,7 +69,7 @@ def _by_pytorch(a: Any, b: Any, c: Any, bias: Any, call: Call) -> Any:
 
 def _require_what_was_asked(operands: Operands, call: Call, options: Options, wrappers: list[Any]) -> None:
     """A DTensor is multiplied in its own type. Another class may use fewer bits than its type says, as torchao's do."""
-    tolerances = [rule for rule in (options.code_rule, options.env_rule) if rule and isinstance(rule.value, float)]
+    tolerances = [rule for rule in (options.code_rule, options.env_rule) if rule and rule.tolerance is not None]
     if not (
         options.tolerance or options.precision or options.accurate or options.require or options.imposed or tolerances
     ):

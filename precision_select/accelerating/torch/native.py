@@ -47,7 +47,7 @@ def baseline_for(caller: Caller, native: Native, tensor: Any, is_layer: bool) ->
 
 def _names_a_precision(options: Options) -> bool:
     rule = options.code_rule or options.env_rule
-    return rule is not None and rule.value != AUTO and not isinstance(rule.value, float)
+    return rule is not None and rule.value != AUTO and rule.tolerance is None
 
 
 @cached()
@@ -63,8 +63,8 @@ def _say_that_fast_is_cancelled() -> None:
 
 def takes(route: Route, native: Native, has_gradients: bool) -> bool:
     decision = route.decision
-    is_optional = not route.insists and gains.is_good_enough(route, native)
-    if native.by_autocast and is_optional and decision.precision is not native.precision:
+    replaces_autocast = native.by_autocast and decision.precision is not native.precision
+    if replaces_autocast and not route.insists and gains.is_good_enough(route, native):
         bits = TRAITS[decision.precision].input_bits
         if decision.source == "shape" or (
             native.dtype is torch.float16 and bits < TRAITS[Precision.F16_F32].input_bits

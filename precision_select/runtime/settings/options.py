@@ -93,7 +93,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     code_rule = next(filter(None, (override.rule_for(keywords.op) for override in settings.context)), None)
     env_rule = settings.env.rule_for(keywords.op)
     rule = code_rule or env_rule
-    if is_fastest(keywords.precision) and keywords.tolerance is None and not (rule and isinstance(rule.value, float)):
+    if is_fastest(keywords.precision) and keywords.tolerance is None and not (rule and rule.tolerance is not None):
         raise BadValueError('precision="fastest" needs a tolerance, such as tolerance=1e-3')
     if isinstance(keywords.op, Site):
         for pattern in (pattern for override in overrides for pattern in _patterns_of_modules(override)):
