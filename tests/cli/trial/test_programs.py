@@ -68,7 +68,7 @@ def test_sizes_branches_and_earlier_values_vouch_for_nothing(verdicts, trial):
 
 @in_both
 def test_units_and_small_values_hide_nothing(verdicts):
-    code = "print('energy', (c * c).sum(), 'frequency', c[0, :3] * 1e-21, 'Hz')"
+    code = "print('energy', (c * c).sum(), 'frequency', c[0, :100] * 1e-21, 'Hz')"
     assert verdicts(PRODUCT + code, "--tolerance", "3e-5") == (True, False)
     assert abs(verdicts.fast["plain_value"]) < 1e-18 and verdicts.fast["pools"]["compared"] == 2
 
