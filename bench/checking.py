@@ -8,7 +8,7 @@ from unittest import mock
 import cupy
 
 import precision_select as ps
-from precision_select.planning import staging
+from precision_select.algorithms.passes import staging
 from precision_select.runtime.recording.observers import Observation, observing
 
 from .accuracy import contract_error, reference

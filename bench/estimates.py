@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from precision_select.policies.problem import Operand, Problem
+from precision_select.algorithms.problem import Operand, Problem
 from precision_select.runtime.requests import NO_DEVICE, chooser_for
 from precision_select.runtime.settings.options import Keywords, checked_options
 from precision_select.runtime.settings.snapshots import snapshot

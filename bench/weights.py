@@ -13,7 +13,7 @@ import torch
 
 import precision_select as ps
 from precision_select import caches
-from precision_select.backends.resources import resources_of
+from precision_select.device.resources import resources_of
 
 from .gguf_writing import random_blocks, write_gguf
 from .harness import error, normal, print_table, race

@@ -17,7 +17,7 @@ from .diagnostics.tuning.search import tune
 from .errors import PrecisionSelectError
 from .hardware.devices import detect
 from .hardware.gpu import Gpu, classify
-from .policies.problem import Decision
+from .policies.decisions import Decision
 from .precisions import Precision
 from .runtime.front_ends import LOADERS as _LOADERS
 from .runtime.settings.scopes import BEFORE_ENTRY as _BEFORE_ENTRY

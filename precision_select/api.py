@@ -15,7 +15,7 @@ check      whether a result with a tolerance is measured, and redone if it misse
 from typing import Any
 
 from .hardware.gpu import Gpu
-from .policies.problem import Decision
+from .policies.decisions import Decision
 from .runtime import lookup, preparing
 from .runtime.front_ends import contract, multiply
 from .runtime.lookup import parse_factor

@@ -10,7 +10,7 @@ from .arrays import require_library
 from .dtypes import F64, parse_dtype, unit_roundoff, working_dtype
 from .errors import BadTypeError, BadValueError, must_be, optional_import
 from .hardware.gpu import Gpu
-from .policies.problem import Decision
+from .policies.decisions import Decision
 from .runtime.front_ends import multiply
 from .runtime.operands import Operands
 from .runtime.references import product_in_fp64, random_vectors, tolerance_of
@@ -68,7 +68,7 @@ def matmul(
             raise BadValueError(must_be("tolerance", f"above {spent:.3g} for this {dtype.name} result", tolerance))
         keywords = keywords._replace(tolerance=options.tolerance - spent)
     factors, of_result, wholes = (left, axes[0], right, axes[1]), (*batch, m, n), ()
-    rule = options.code_rule or options.env_rule
+    rule = options.rule
     if left.numblocks[-1] > 1 and check and (tolerance is not None or (rule and rule.tolerance is not None)):
         # The blocks of these two are records and not arrays.
         sketches = da.blockwise(_sketch, (*batch, m, k, n), *factors, meta=np.empty((0,) * (len(batch) + 3), object))

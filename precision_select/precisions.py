@@ -1,13 +1,8 @@
-"""The table of precisions. Other code asks what a precision has, never which one it is.
-
-Precisions that are computed in the same way form a family. Each layer that treats families differently has one table
-of them, in its module or folder `families`.
-"""
+"""The table of precisions. The folder algorithms says how each is computed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, IntEnum, StrEnum
-from typing import NamedTuple
 
 from . import rounding
 from .dtypes import BF16, F8, F16, F32, F64, DType, is_complex, is_double, unit_roundoff
@@ -22,15 +17,6 @@ class ComputeType(IntEnum):
     CUBLAS_COMPUTE_64F = 70
     CUBLAS_COMPUTE_32F_FAST_TF32 = 77
     CUBLAS_COMPUTE_32I = 72
-
-
-class Family(Enum):
-    PLAIN = "one GEMM on rounded inputs"
-    GUARDED = "the same, with each line scaled into FP16's range first"
-    EIGHT_BITS = "the same in FP8, for which cuBLASLt has rules of its own"
-    SPLIT = "GEMMs on a high and a low part of each value"
-    TF32_PARTS = "a TF32 GEMM, and a BF16 one for what that leaves out"
-    RESIDUES = "exact INT8 GEMMs modulo several numbers; see moduli.py"
 
 
 class Guard(Enum):
@@ -78,20 +64,10 @@ class Precision(StrEnum):
         return parse_precision(value, "precision")
 
 
-class Method(NamedTuple):
-    """A precision, and how finely it is run. That is all that the planner needs of a decision."""
-
-    precision: Precision
-    # The most terms of K in one accumulator, or None for all of them. For residues it is the number of moduli.
-    piece: int | None
-    certified: bool = False  # residues stand only where a certificate vouches for each element
-
-
 @dataclass(frozen=True)
 class Traits:
     """All that sets a precision apart."""
 
-    family: Family
     aliases: tuple[str, ...]
     provides: tuple[str, ...]  # the requirements that it meets
     rate: str  # the field of `Rates` that its GEMMs run at
@@ -117,19 +93,17 @@ class Traits:
     needs_tensor_cores: bool = False
     fused_rows: int = 0  # up to this many rows, a kernel of ours reads a quantized weight's blocks directly
     fused_accumulators: int = 1  # that kernel shares K among at least this many sums
-    has_split_kernel: bool = False  # a kernel of ours runs it where its piece is KERNEL_PIECE
-    has_tiny_kernel: bool = False  # see `is_tiny_batch`
 
     @property
     def accuracy(self) -> tuple[bool, float, bool, int, bool]:
         """Greater is more accurate: by accumulator, then by small elements, then by input bits, then by range."""
         sums = -unit_roundoff(self.accumulate_dtype)
-        return not self.is_coarse, sums, self.bounds_elements, self.input_bits, self.family is Family.PLAIN
+        return not self.is_coarse, sums, self.bounds_elements, self.input_bits, self.guard is Guard.NONE
 
     @property
     def is_coarse(self) -> bool:
         """Whether its error is so large that it is never the automatic choice, and that an override yields."""
-        return self.family is Family.EIGHT_BITS
+        return self.input_dtype == F8
 
     @property
     def granule(self) -> int:
@@ -144,7 +118,7 @@ class Traits:
     @property
     def embeds_complex(self) -> bool:
         """Whether cuBLAS has no complex type for it, so that such a product runs as a real one, twice as wide."""
-        return self.input_dtype.itemsize < F32.itemsize or self.family is Family.TF32_PARTS
+        return self.input_dtype.itemsize < F32.itemsize or self.needs_tensor_cores
 
     @property
     def rounds_in_gemm(self) -> bool:
@@ -182,12 +156,9 @@ _16F, _32F, _64F, _TF32, _ = ComputeType
 # finds 1.1e-8 on tensor cores and 1.6e-8 without.
 F32_DRIFT = 2e-8
 LEAST_CENTRED_LINES = 16
-# `split_tf32` has two pieces. Our own kernel adds so few terms at a time; cuBLAS gets the most that keep the bound.
-KERNEL_PIECE, CUBLAS_PIECE = 16, 1024
 
 TRAITS = {
     Precision.F8_F32: Traits(
-        family=Family.EIGHT_BITS,
         aliases=("fp8",),
         provides=("f32_accumulate",),
         rate="f8_f32",
@@ -204,7 +175,6 @@ TRAITS = {
         needs_tensor_cores=True,
     ),
     Precision.F16_F16: Traits(
-        family=Family.GUARDED,
         aliases=("f16", "fp16"),
         provides=(),
         rate="f16_f16",
@@ -220,7 +190,6 @@ TRAITS = {
         min_capability=(5, 3),
     ),
     Precision.BF16_F32: Traits(
-        family=Family.PLAIN,
         aliases=("bf16", "bfloat16"),
         provides=("f32_accumulate",),
         rate="bf16_f32",
@@ -234,7 +203,6 @@ TRAITS = {
         fused_rows=128,
     ),
     Precision.F16_F32: Traits(
-        family=Family.GUARDED,
         aliases=(),
         provides=("f32_accumulate",),
         rate="f16_f32",
@@ -249,7 +217,6 @@ TRAITS = {
         fused_rows=128,
     ),
     Precision.TF32_F32: Traits(
-        family=Family.PLAIN,
         aliases=("tf32",),
         provides=("f32_accumulate",),
         rate="tf32_f32",
@@ -263,7 +230,6 @@ TRAITS = {
         min_capability=(8, 0),
     ),
     Precision.SPLIT_F32: Traits(
-        family=Family.SPLIT,
         aliases=("split",),
         provides=("f32_accumulate",),
         rate="f16_f32",
@@ -281,7 +247,6 @@ TRAITS = {
         needs_tensor_cores=True,
     ),
     Precision.SPLIT_TF32: Traits(
-        family=Family.TF32_PARTS,
         aliases=(),
         provides=("f32_accumulate",),
         rate="tf32_f32",
@@ -293,14 +258,11 @@ TRAITS = {
         drift=F32_DRIFT,
         omitted_error=2.0**-18,  # and of rounding the high parts in the cross terms
         bounds_elements=True,
-        longest_piece=CUBLAS_PIECE,
         in_attention=Precision.F32_F32,
         min_capability=(8, 0),
         needs_tensor_cores=True,
-        has_split_kernel=True,
     ),
     Precision.F32_F32: Traits(
-        family=Family.PLAIN,
         aliases=("f32", "fp32", "float32"),
         provides=("f32_accumulate", "f32"),
         rate="f32_f32",
@@ -314,10 +276,8 @@ TRAITS = {
         tensor_cores=False,
         fused_rows=8,
         fused_accumulators=16,
-        has_tiny_kernel=True,
     ),
     Precision.SPLIT_F64: Traits(
-        family=Family.RESIDUES,
         aliases=(),
         provides=("f32_accumulate", "f32"),
         rate="int8",
@@ -331,7 +291,6 @@ TRAITS = {
         min_capability=(6, 1),
     ),
     Precision.F64_F64: Traits(
-        family=Family.PLAIN,
         aliases=("f64", "fp64", "float64"),
         provides=("f32_accumulate", "f32", "f64"),
         rate="f64_f64",
@@ -368,11 +327,6 @@ def native_precision(dtype: DType) -> Precision:
     if is_double(dtype):
         return Precision.F64_F64
     return {F16: Precision.F16_F32, BF16: Precision.BF16_F32}.get(dtype, Precision.F32_F32)
-
-
-def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:
-    """Whether a kernel of ours should run it, since cuBLAS would spend a whole block on each small matrix."""
-    return batch >= 1024 and max(m, n, k) <= 16
 
 
 def parse_precision(value: object, argument: str, also: tuple[str, ...] = ()) -> Precision:

@@ -8,8 +8,6 @@ from .dtypes import BF16, F8, F16, F32, is_complex
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_LARGEST_TF32 = 2.0**128 * (1 - 2.0**-11)
-
 
 def unchanged(values: Array) -> Array:
     return values
@@ -40,16 +38,6 @@ def to_tf32(values: Array) -> Array:
 def to_two_f16(values: Array) -> Array:
     high = to_f16(values)
     return np.where(np.isfinite(high), high + to_f16(values - high), high)
-
-
-def to_tf32_parts(values: Array) -> tuple[Array, Array, Array]:
-    """The TF32 part; that in BF16; and the remainder in BF16. The last two are zero where a value is not finite."""
-    is_finite, high = np.isfinite(values), to_tf32(short_of_overflow(values, 11))
-    high = np.where((high == 0) & (values != 0), values, high)
-    remainder = np.where(is_finite, values - high, 0)
-    # FP32's largest values must not be rounded up to infinity.
-    cut = (remainder.view(np.uint32) & np.uint32(0xFFFF0000)).view(F32)
-    return high, to_bf16(np.where(is_finite, high, 0)), np.where(abs(values) > _LARGEST_TF32, cut, to_bf16(remainder))
 
 
 def short_of_overflow(values: Array, bits: int) -> Array:

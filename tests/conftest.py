@@ -9,10 +9,10 @@ import pytest
 import precision_select as ps
 from precision_select import arrays, caches
 from precision_select.accelerating.patches import owner_of
+from precision_select.algorithms.residues import trust
 from precision_select.arrays.folded import Folded
-from precision_select.backends import trust
-from precision_select.backends.bound_plans import BoundPlan
-from precision_select.backends.resources import resources_of
+from precision_select.device.bound_plans import BoundPlan
+from precision_select.device.resources import resources_of
 from precision_select.hardware import calibration, catalogue, cuda_libraries, devices
 from precision_select.runtime import lookup
 from precision_select.runtime.recording import observers

@@ -5,18 +5,18 @@ import re
 import numpy as np
 
 import precision_select as ps
+from precision_select.algorithms.plain import planner as gemm_plans
 from precision_select.arrays import cupy_library
-from precision_select.backends.resources import resources_of
+from precision_select.device.resources import resources_of
 from precision_select.formats import FORMATS
-from precision_select.planning import gemm_plans
-from precision_select.solvers.kernels import copying, elimination, run_kernel, substitution
+from precision_select.solvers.launches import copying, elimination, run_kernel, substitution
 
-from .cuda.test_head_scaling import check_heads
-from .planning.einsum.test_einsum import FOLDED, check_folded
-from .planning.test_layouts import check_case
+from .algorithms.plain.test_layouts import check_case
+from .runtime.einsum.test_einsum import FOLDED, check_folded
 from .support import ROOT, Place, by_method, error, expanded_weight, limit, mixed_units, normal, random_weight, wide
+from .torch.test_head_scaling import check_heads
 
-SOURCES = [path.read_text() for path in (ROOT / "precision_select/cuda/kernels").glob("*.cu")]
+SOURCES = [path.read_text() for path in (ROOT / "precision_select").rglob("*.cu")]
 ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
 
 

@@ -1,5 +1,6 @@
 """What many tests share: places to run, errors against FP64, and data."""
 
+import dataclasses
 import functools
 import os
 import subprocess
@@ -11,9 +12,13 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.algorithms.product import Target
+from precision_select.algorithms.registry import stored_method
+from precision_select.device.plans import Gemm
 from precision_select.dtypes import unit_roundoff
 from precision_select.formats import FORMATS
-from precision_select.planning.plan import Gemm
+from precision_select.hardware.catalogue import CATALOGUE
+from precision_select.policies.decisions import decision_for
 from precision_select.weights.encoding import Encoding
 
 ROOT = Path(__file__).parents[1]
@@ -158,14 +163,14 @@ def hard_operands(name, m, n, k, dtype=np.float32):
 HARD_DATA = ["normal", "mean", "constant", "kernel", "softmax", "heavy tails", "triangular", "sparse", "30 decades"]
 
 
-def by_method(precision, piece, certified=False):
-    """A decision that runs in just this way, whatever the shape."""
-    return ps.Decision(ps.Precision(precision), np.dtype("f"), None, 0, False, "call", "", piece, certified)
+def by_method(precision, number, certified=False):
+    """A value for `precision=`. The number is the piece of K, or the count of moduli."""
+    return decision_for(stored_method(ps.Precision(precision), number, certified))
 
 
 def name_of(precision):
     """For a test's id."""
-    return precision if isinstance(precision, str) else "-".join(map(str, precision._method))
+    return precision if isinstance(precision, str) else "-".join(map(str, dataclasses.astuple(precision._method)))
 
 
 def layouts(array):
@@ -247,3 +252,8 @@ def run_python(code, *arguments, **environment):
     done = subprocess.run([sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def plan_of(method, product, **of_cublas):
+    """Its plan for cuBLAS on an H100."""
+    return method.cublas_plan(product, Target(CATALOGUE["H100"], 132, **of_cublas))

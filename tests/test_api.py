@@ -177,7 +177,7 @@ print(*{"cupy", "pynvml", "nvmath", "torch", "dask", "gguf", "matplotlib"} & set
 
 def test_require_gpu_turns_a_skip_into_a_failure(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-m", "pytest", "-q", "tests/cuda/test_faults.py", "-k", "running_out"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/device/test_faults.py", "-k", "running_out"]
     statuses = [
         subprocess.run(command + extra, cwd=ROOT, capture_output=True).returncode for extra in ([], ["--require-gpu"])
     ]

@@ -79,7 +79,7 @@ def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, pla
     else:
         emulate()
     monkeypatch.setattr("precision_select.arrays.cupy_arrays.CupyLibrary.allocator", lambda *_: lambda: unallocated(1))
-    monkeypatch.setattr("precision_select.backends.resources.DeviceResources.function", lambda *_: 1)
+    monkeypatch.setattr("precision_select.device.resources.DeviceResources.function", lambda *_: 1)
     NEW_SHAPES[kind](99)
     ages, held = [], []
     caches.Cache(0, lambda: ages.append(1))

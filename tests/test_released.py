@@ -12,20 +12,23 @@ from precision_select.versions import version_of
 
 from .support import ROOT, run_python
 
-FIRST, SECOND = (ROOT / "tests/data" / f"released-{commit}" for commit in ("d3ea94f", "2a42b02"))
+FIRST, SECOND, THIRD = (ROOT / "tests/data" / f"released-{commit}" for commit in ("d3ea94f", "2a42b02", "6a5c688"))
 
 
-@pytest.mark.parametrize("release", [FIRST, SECOND], ids=lambda path: path.name)
+@pytest.mark.parametrize("release", [FIRST, SECOND, THIRD], ids=lambda path: path.name)
 def test_pickled_values(release):
     pytest.importorskip("gguf")
     values = pickle.loads((release / "values.pickle").read_bytes()).values()
-    assert {type(value) for value in values} >= {ps.Decision, ps.Gpu, ps.Precision, ps.Weight}
+    assert {type(value) for value in values} >= {ps.Decision, ps.Weight}
     square = ps.Spec((4096, 4096), "f32")
     for value in values:
         if isinstance(value, ps.Weight):
             np.testing.assert_allclose(ps.linear(np.ones(32, "f"), value), [62, 190, 318, 446], rtol=3e-3)
         elif isinstance(value, ps.Decision):
-            assert ps.select(square, square, precision=value, gpu=value.gpu).precision is value.precision
+            again = ps.select(square, square, precision=value, gpu=value.gpu)
+            assert again.precision is value.precision and pickle.loads(pickle.dumps(value)) == value
+            assert again.reason.partition("; ")[2] == value.reason.partition("; ")[2]  # its method
+            assert b"algorithms" not in pickle.dumps(value)
         else:
             assert pickle.loads(pickle.dumps(value)) == value and hash(value) is not None
 
@@ -45,22 +48,24 @@ def test_a_saved_converted_model(observed):
     assert model(torch.tensor([1.0, 2, 3, 4])).tolist() == [10, 10] and len(observed) == 1
 
 
-def test_an_exported_program():
+@pytest.mark.parametrize(("release", "expected"), [(SECOND, 4), (THIRD, 4.004)], ids=["bf16", "split_tf32"])
+def test_an_exported_program(release, expected):
     torch = pytest.importorskip("torch")
     if version_of("torch") < (2, 10):
         pytest.skip("PyTorch cannot read what a much later one has exported")
     import precision_select.torch  # noqa: F401
 
-    result = torch.export.load(SECOND / "exported.pt2").module()(torch.full((3, 4), 1.001))
-    assert result.tolist() == [[4, 4]] * 3
+    result = torch.export.load(release / "exported.pt2").module()(torch.full((3, 4), 1.001))
+    assert result.flatten().tolist() == pytest.approx([expected] * 6, rel=1e-6)
 
 
 @pytest.mark.parametrize("name", ["gguf_model.pt", "gguf_state.pt"])
-def test_a_saved_gguf_model(name):
+@pytest.mark.parametrize("release", [SECOND, THIRD], ids=lambda path: path.name)
+def test_a_saved_gguf_model(release, name):
     torch, _, _ = map(pytest.importorskip, ("torch", "transformers", "gguf"))
     if name == "gguf_model.pt":
         pytest.importorskip("kernels", reason="the version of transformers that pickled its classes needs it")
-    model = saved = torch.load(SECOND / name, weights_only=name == "gguf_state.pt")
+    model = saved = torch.load(release / name, weights_only=name == "gguf_state.pt")
     if name == "gguf_state.pt":
         from precision_select.torch import from_gguf
 

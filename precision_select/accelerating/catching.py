@@ -109,7 +109,9 @@ class Catcher(ABC):
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
         """The arrays that a recording lists for a call that is passed on, and the device that runs it."""
 
-    def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
+    def diversion(
+        self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]
+    ) -> Function | None:
         """The function to call instead, if the library's own rules give this call to someone else first."""
         return None
 
@@ -207,7 +209,9 @@ class _Known:
         self.verdict = _Pause(self, taken, theirs)
         return theirs
 
-    def run_watched(self, verdict: PassedOn, operation: Operation, catcher: Catcher, run: Any) -> Any:
+    def run_watched(
+        self, verdict: PassedOn, operation: Operation, catcher: Catcher, run: functools.partial[Any]
+    ) -> Any:
         """Tell the log and the recordings. `run` is the original, as a `partial` with the call's arguments."""
         op, decided, prints = verdict.op or self.caller.op, verdict.decided, self.caller.options.prints
         if decided and decided.decision and (prints or observers or is_logged(DEBUG)):

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from ..backends.resources import resources_of
+from ..algorithms.registry import stored_method
 from ..caches import KIB, Cache
+from ..device.resources import resources_of
 from ..dtypes import F32, F64, find_dtype, parse_dtype
 from ..hardware.devices import inventory
-from ..policies.problem import Decision
+from ..policies.decisions import Decision
 from ..policies.requirements import strongest
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
@@ -21,13 +22,11 @@ from ..runtime.settings.options import Options
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import without_rules
 from ..solvers.arithmetic import Arithmetic
-from ..solvers.base import Factorization, RejectedError
-from ..solvers.checks import typical_residual
+from ..solvers.base import Factorization, RejectedError, typical_residual
 from ..solvers.refinement import RefinedSolve
 from ..solvers.routines import Routines
 from .catching import Caller, Function, Operation
-from .listed import librarys_own
-from .verdicts import PassedOn, Verdict
+from .verdicts import INTEGERS, PassedOn, Verdict
 
 _LEAST_VALUES = 2**20  # on fewer, no card gains
 _LEAST_ROOM = 2**25  # bytes
@@ -106,12 +105,15 @@ class Attempts:
         return RecordedCall(shapes, dtypes, self.arithmetic.device, is_product=False, **outcome)
 
     def _decision(self, terms: int) -> Decision:
-        """It names the means that did most of what the matrix's own arithmetic did not."""
+        """It names the emulated precision that was used most."""
         dtype, means = self.arithmetic.dtype, self.arithmetic.means.copy()
         means.pop(own := native_precision(dtype), None)
         precision = max(means, key=means.__getitem__, default=own)
+        method = stored_method(precision)
         reason = f"{self.name} is rebuilt from our products, with {precision} for large ones, and checked."
-        return Decision(precision, dtype, self.arithmetic.gpu, typical_residual(dtype, terms), False, "class", reason)
+        return Decision(
+            precision, dtype, self.arithmetic.gpu, typical_residual(dtype, terms), False, "class", reason, method
+        )
 
 
 class Factorizer:
@@ -174,7 +176,7 @@ def _is_negligible(arguments: tuple[Any, ...]) -> bool:
 
 
 def _switched_off_by(options: Options) -> str | None:
-    rule = options.code_rule or options.env_rule
+    rule = options.rule
     if rule and isinstance(rule.value, Precision) and not TRAITS[rule.value].tensor_cores:
         return str(rule)
     floor = strongest(options.imposed, None if rule and rule.forced else options.built_in)
@@ -191,3 +193,20 @@ def solving(a: Any, b: Any) -> Task | None:
     if find_dtype(a.dtype) != F64 or not is_system(a, columns := b.reshape(len(b), -1)):
         return None
     return Task(RefinedSolve(a, columns), [a, b], lambda x: x if b.ndim == 2 else x[:, 0])
+
+
+def listed(places: Iterable[str]) -> list[Operation]:
+    return [_operation(place) for place in places]
+
+
+def librarys_own(name: str, cause: str | None = None) -> PassedOn:
+    return PassedOn(f"{name} is the library's own{f', as {cause}' if cause else ''}", is_product=False)
+
+
+def _operation(place: str) -> Operation:
+    verdict = librarys_own(place.rpartition(":")[2])
+
+    def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
+        return () if recorders else INTEGERS
+
+    return Operation([place], lambda *arguments, **keywords: None, lambda caller, call: verdict, key_of)

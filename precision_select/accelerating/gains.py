@@ -1,9 +1,10 @@
 """Whether a decided product is worth taking from its library. A block must never make a program slower."""
 
+from ..algorithms.registry import librarys_method
 from ..policies.overrides import CLASS
-from ..precisions import FEW_ROWS, TRAITS, Method, Precision
+from ..precisions import FEW_ROWS, TRAITS, Precision
 from ..runtime.routes import Decided
-from .verdicts import Native, breaks_floor
+from .verdicts import Native
 
 _CLEAR_GAIN = 1.15  # the cost model can be off
 # In kernel launches, the host's time for a caught call of ours over the library's. A program may be bound by the host,
@@ -38,24 +39,12 @@ def takes(product: Decided, native: Native, has_gradients: bool = False) -> bool
 
 
 def is_good_enough(product: Decided, native: Native) -> bool:
-    """Whether the library's own product is as accurate as was asked for."""
-    decision, chooser = product.decision, product.chooser
-    ours, theirs, tolerance = TRAITS[decision.precision], TRAITS[native.precision], chooser.request.tolerance
-    if not chooser.admits(native.precision) or breaks_floor(product, native):
-        return False
-    if tolerance is None:
-        return not (product.insists and theirs.accuracy < ours.accuracy)
-    # The library's FP16 sums have no guard.
-    if decision.precision is native.precision and not (product.is_unproved or theirs.has_narrow_sums):
-        return True
-    # Only IEEE arithmetic in the operands' own type is trusted without a check.
-    is_own = not theirs.tensor_cores and native.precision is product.problem.native_precision
-    return is_own and product.allows(native.precision)
+    return product.allows(native.precision, native.has_narrow_reductions, is_last_resort=False)
 
 
 def gains(product: Decided, native: Native, has_gradients: bool) -> bool:
     estimates, problem, rows = product.chooser.estimates, product.problem, product.rows
-    ours, theirs = (estimates.time_us(x, rows) for x in (product.decision._method, Method(native.precision, None)))
+    ours, theirs = (estimates.time_us(x, rows) for x in (product.decision._method, librarys_method(native.precision)))
     if product.has_tolerance:
         values = (
             problem.k * (problem.a.matrices * rows + problem.b.matrices * problem.n) + problem.batch * rows * problem.n

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..policies.op_names import Op
 from ..precisions import Precision
 from ..runtime.recording.recorders import RecordedCall
-from ..runtime.routes import NO_MEMORY, Decided, Route
+from ..runtime.routes import NO_MEMORY, Route
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,14 +70,9 @@ def passed_on(route: Route, native: Native, op: Op = None) -> PassedOn:
 
 def for_lack_of_memory(routes: Sequence[Route], native: Native, op: Op = None) -> PassedOn | None:
     """None if the library's own product is less accurate than was asked for."""
-    if not all(route.allows(native.precision) and not breaks_floor(route, native) for route in routes):
+    if not all(route.allows(native.precision, native.has_narrow_reductions) for route in routes):
         return None
     return left_to(native, NO_MEMORY, op, routes[-1].recorded_call())
-
-
-def breaks_floor(product: Decided, native: Native) -> bool:
-    """Whether the library could add in 16 bits, where the user has required more."""
-    return native.has_narrow_reductions and product.chooser.request.imposed is not None
 
 
 def left_to(native: Native, cause: str, op: Op, decided: RecordedCall | None) -> PassedOn:

@@ -59,7 +59,7 @@ def _advice_for(call: RecordedCall, each_us: float) -> _Advice:
         return _Advice.HOST
     if call.device is not None and each_us < _LEAST_US:
         return _Advice.SMALL
-    if call.decision and not (TRAITS[call.decision.precision].bounds_elements or call.decision._certified):
+    if call.decision and not (TRAITS[call.decision.precision].bounds_elements or call.decision._method.certified):
         return _Advice.LOWERED
     if call.options and call.options.baseline is Baseline.FP32:
         return _Advice.ASKED

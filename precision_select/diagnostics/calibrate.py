@@ -7,22 +7,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import caches
+from ..algorithms.passes.finishing import finish
 from ..arrays.cupy_arrays import cupy_library
-from ..backends.bound_plans import BoundPlan
-from ..backends.choice import Backend, first_accepted
-from ..backends.resources import DeviceResources, resources_of
-from ..cuda.finishing import finish
-from ..cuda.views import Addresses, Slot, dense_view
+from ..device.backends import Backend, first_accepted
+from ..device.blas.gemms import gemm_steps
+from ..device.bound_plans import BoundPlan
+from ..device.plans import Plan
+from ..device.resources import DeviceResources, resources_of
+from ..device.views import Addresses, Slot, dense_view
 from ..dtypes import F8, F32, I8, I32, DType
 from ..errors import UnavailableError
 from ..hardware.calibration import card_key, store
 from ..hardware.catalogue import typical_rates
 from ..hardware.devices import require_gpu
 from ..hardware.rates import Rates
-from ..planning.gemms import gemm_steps
-from ..planning.plan import Plan
-from ..policies.defaults import lack
-from ..precisions import TRAITS, ComputeType, Method, Precision
+from ..policies.request import lack
+from ..precisions import TRAITS, ComputeType, Precision
 from ..runtime.settings.snapshots import parse_settings, snapshot
 from .json_data import gpu_data
 from .timing import burst_us, interleaved_us
@@ -123,5 +123,5 @@ def _bare_gemm(
     def plan_on(asked: Backend) -> Plan | None:
         return plan if asked.api and (asked.api.reads_fp8 or inputs != F8) else None
 
-    _, bound = first_accepted(plan_on, Method(precision, None), backend, device)
+    _, bound = first_accepted(plan_on, precision, backend, device)
     return _bound(bound, operands, target)

@@ -1,12 +1,12 @@
 """Each precision on the user's data: its error against FP64, and its time on a GPU."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
 from .. import api
+from ..algorithms.residues.method import Residues
 from ..arrays import require_library
 from ..arrays.base import NUMPY
 from ..arrays.cupy_arrays import cupy_library, cupy_stream
@@ -14,8 +14,7 @@ from ..dtypes import F64, complex_of, is_complex, is_double
 from ..errors import BadValueError
 from ..hardware.devices import inventory
 from ..hardware.gpu import Gpu
-from ..policies.families import moduli_of
-from ..policies.problem import Decision
+from ..policies.decisions import Decision, decision_for
 from ..precisions import Precision
 from ..weights.weight import Weight
 from .json_data import decision_data, gpu_data
@@ -74,7 +73,7 @@ def compare(
     def row(decision: Decision) -> dict[str, Any]:
         return {
             "precision": decision.precision.value,
-            "moduli": moduli_of(decision),
+            "moduli": _moduli_of(decision),
             **errors[decision],
             "expected_error": decision.expected_error,
             "time_us": times.get(decision),
@@ -95,11 +94,15 @@ def compare(
 def _with_fewer_moduli(a: Any, b: Any, decisions: list[Decision], gpu: Gpu | str | None) -> list[Decision]:
     """`split_f64` with fewer moduli, which is what a tolerance can choose between FP32 and FP64."""
     return [
-        api.select(a, b, precision=dataclasses.replace(decision, _piece=count), gpu=gpu, out_dtype=decision.out_dtype)
-        for decision in decisions
+        api.select(a, b, precision=decision_for(Residues(x.precision, count)), gpu=gpu, out_dtype=x.out_dtype)
+        for x in decisions
         for count in _FEWER_MODULI
-        if moduli_of(decision) not in (None, count)
+        if _moduli_of(x) not in (None, count)
     ]
+
+
+def _moduli_of(decision: Decision) -> int | None:
+    return decision._method.moduli if isinstance(decision._method, Residues) else None
 
 
 def built_in_matrices() -> tuple[Any, Any]:

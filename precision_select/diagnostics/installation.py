@@ -9,14 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..backends.blas import version_text
-from ..backends.choice import BLAS_APIS
+from ..device.backends import BLAS_APIS
+from ..device.blas.interface import version_text
 from ..dtypes import DType
 from ..hardware.cublas_faults import stray_accesses
 from ..hardware.cuda_libraries import cublas_version, cupy_cublas, cupy_cuda_major
 from ..hardware.devices import Inventory
 from ..hardware.gpu import Gpu
-from ..policies.defaults import lack
+from ..policies.request import lack
 from ..precisions import TRAITS, Precision
 
 _PACKAGES = ("precision-select", "numpy", "cupy-cuda12x", "cupy-cuda13x", "cupy", "nvmath-python", "nvidia-ml-py")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..hardware.gpu import Gpu
-from ..policies.problem import Decision
+from ..policies.decisions import Decision
 
 
 def gpu_data(gpu: Gpu | None) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from .. import api
 from ..arrays.base import NUMPY
 from ..arrays.cupy_arrays import cupy_library
 from ..hardware.gpu import Gpu
-from ..policies.defaults import lack
+from ..policies.request import lack
 from ..precisions import Precision
 from ..runtime.settings.snapshots import override, restored, snapshot_of
 from .compare import errors_against

@@ -5,11 +5,11 @@ from typing import Any
 
 from ..accelerating import gains
 from ..accelerating.verdicts import Native
+from ..algorithms.registry import librarys_method
 from ..errors import OutOfReachError
 from ..hardware.catalogue import nearest_model
-from ..policies.defaults import lack
-from ..policies.request import Baseline
-from ..precisions import Method, Precision
+from ..policies.request import Baseline, lack
+from ..precisions import Precision
 from ..runtime import lookup
 from ..runtime.routes import Decided
 from ..runtime.settings.options import Keywords
@@ -38,9 +38,9 @@ def _librarys(product: Decided) -> Precision:
 
 
 def _way(product: Decided, is_ours: bool) -> dict[str, Any]:
-    decision, estimates, theirs = product.decision, product.chooser.estimates, Method(_librarys(product), None)
+    decision, estimates, theirs = product.decision, product.chooser.estimates, librarys_method(_librarys(product))
     method = decision._method if is_ours else theirs
-    model, reason, gain = estimates.model(method.precision), decision.reason, None
+    reason, gain = decision.reason, None
     if method.precision is not decision.precision:
         reason = f"{method.precision} because {decision.precision} would gain no time."
     if decision.gpu and not (product.problem.is_quantized or product.problem.is_empty):
@@ -49,7 +49,7 @@ def _way(product: Decided, is_ours: bool) -> dict[str, Any]:
         "precision": method.precision.value,
         "passed_on": not is_ours,
         "reason": reason,
-        "typical_error": model.typical_error(method.piece),
-        "expected_error": model.expected_error(method.piece),
+        "typical_error": method.typical_error(product.problem),
+        "expected_error": method.expected_error(product.problem),
         "estimated_gain": gain,
     }

@@ -1,6 +1,6 @@
 """When the faults in NVIDIA's release notes strike, by card and by cuBLAS's version. The numbers are NVIDIA's own.
 
-A version is written as 130100 for 13.1.0. The faults of INT8 products are in backends/int8.py.
+A version is written as 130100 for 13.1.0. The faults of INT8 products are in device/blas/int8.py.
 """
 
 from ..caches import cached

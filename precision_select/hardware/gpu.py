@@ -93,3 +93,9 @@ def _parse_capability(value: Any) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise BadTypeError(must_be("compute_capability", "two integers, such as (8, 9)", value)) from None
     return major, minor
+
+
+def most_shared_bytes(capability: tuple[int, int]) -> int:
+    """What a block can have, and so about what the blocks on one multiprocessor have between them."""
+    kibibytes = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+    return 1024 * kibibytes.get(capability, 99 if capability > (8, 0) else 48)

@@ -1,4 +1,11 @@
-"""Which precision to use. It is pure: no CuPy, no NVML, no arrays, no environment.
+"""Which precision to use, and by which method.
 
-Start with `order.py`, which turns a `Request` into a `Decision`. `families/` estimates each precision's error and time.
+Start with `order.py`, which turns a `Request` into a `Decision`.
 """
+
+import sys
+
+from . import decisions
+
+# Decisions that an earlier release pickled name their module so.
+sys.modules[f"{__name__}.problem"] = decisions

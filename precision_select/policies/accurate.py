@@ -2,14 +2,14 @@
 
 import math
 
+from ..algorithms.method import Method
+from ..algorithms.registry import ALGORITHMS, librarys_method
 from ..dtypes import is_double
-from ..moduli import COUNT_FOR_FP32
-from ..precisions import TRAITS, Method, Precision
+from ..precisions import TRAITS, Precision
+from .decisions import Choice, Source
 from .estimates import Estimates
 from .overrides import ACCURATE, AUTO
-from .problem import Choice, Source
 from .request import Baseline, Request
-from .requirements import strongest
 
 # Another means than the library's must be estimated this much faster, as the cost model can be off.
 _CLEAR_GAIN = 1.2
@@ -43,7 +43,7 @@ class AccurateRule:
     def __init__(self, request: Request, estimates: Estimates, source: Source, because: str) -> None:
         self._estimates, native = estimates, request.problem.native_precision
         native = Precision.F32_F32 if request.lack(native) else native
-        self._native = Method(native, None)
+        self._native = librarys_method(native)
         self._by_library = Choice(native, source, f"{because}, and no other means is clearly faster")
         self._others = {
             method: Choice(method.precision, source, f"{because}, and this is the fastest means", method)
@@ -68,17 +68,14 @@ class AccurateRule:
 
 
 def _other_means(request: Request, estimates: Estimates, native: Precision) -> list[Method]:
-    problem, floor = request.problem, strongest(request.require, request.imposed, request.unforced_built_in)
+    problem, floor = request.problem, request.stated_floor
     wants_ieee = floor is not None and floor.needs_fp32_inputs
     if request.gpu is None or wants_ieee or problem.is_quantized or problem.is_empty or TRAITS[native].tensor_cores:
         return []
     if all(dtype.itemsize == 2 for dtype in problem.dtypes):  # they are promised exact inputs
         return []
-    if is_double(native.input_dtype):
-        means = [Method(Precision.SPLIT_F64, estimates.model(Precision.SPLIT_F64).default_piece, certified=True)]
-        means = means if estimates.rates.has_slow_fp64 else []
-    else:
-        means = [Method(Precision.SPLIT_TF32, piece) for piece in estimates.pieces(Precision.SPLIT_TF32)]
-        means.append(Method(Precision.SPLIT_F64, COUNT_FOR_FP32, certified=True))
+    if is_double(native.input_dtype) and not estimates.rates.has_slow_fp64:
+        return []
+    means = [method for algorithm in ALGORITHMS for method in algorithm.accurate_candidates(problem)]
     # A prepared weight has no room for a certificate.
     return [method for method in means if not (method.certified and request.is_preparing)]

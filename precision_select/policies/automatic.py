@@ -1,11 +1,14 @@
 """The choice when nobody names a precision: class, calibration and shape."""
 
+from ..algorithms.plain.tiny import is_tiny_batch
+from ..algorithms.problem import Problem
+from ..dtypes import BF16, F16
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
-from ..precisions import TRAITS, Method, Precision, is_tiny_batch
-from .defaults import class_default, lack
+from ..precisions import TRAITS, Precision
+from .decisions import Choice
 from .estimates import Estimates
-from .problem import Choice, Problem
+from .request import lack
 
 # A lower precision has to be predicted this much faster to be worth its error.
 WORTHWHILE_GAIN = 1.03
@@ -70,7 +73,7 @@ class ShapeRule:
             return self._certain
 
         def time(precision: Precision) -> float:
-            return self._estimates.time_us(Method(precision, TRAITS[precision].longest_piece), rows)
+            return self._estimates.time_us(self._estimates.usual(precision), rows)
 
         if self._in_place and time(Precision.F32_F32) <= _TINY_LAUNCHES * self._estimates.rates.launch_us:
             return _TINY
@@ -79,3 +82,20 @@ class ShapeRule:
             if candidate and (own := time(candidate.precision)) <= WORTHWHILE_GAIN * to_beat:
                 choice, to_beat = candidate, own
         return choice
+
+
+def class_default(
+    problem: Problem, gpu: Gpu | None, f32_accumulate_penalty: bool, lowers_bf16: bool = False
+) -> Precision:
+    """The table of defaults. GeForce cards have the penalty; no card stands for a recent one."""
+    if problem.own_precision:
+        return problem.own_precision
+    if gpu and not gpu.tensor_cores:
+        return Precision.F32_F32
+    has_f16 = problem.a.is_a(F16) or problem.b.is_a(F16)
+    has_bf16 = problem.a.is_a(BF16) or problem.b.is_a(BF16)
+    if f32_accumulate_penalty and (has_f16 or problem.is_quantized or lowers_bf16 or not has_bf16):
+        return Precision.F16_F16
+    if has_f16 or lack(gpu, Precision.BF16_F32):
+        return Precision.F16_F32
+    return Precision.BF16_F32

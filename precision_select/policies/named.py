@@ -2,8 +2,8 @@
 
 from ..errors import BadValueError, must_be, one_of
 from ..precisions import TRAITS, Precision
+from .decisions import Choice
 from .estimates import Estimates
-from .problem import Choice
 from .request import Request
 from .requirements import operand_floor
 

@@ -1,16 +1,18 @@
 """The order in which a precision is decided: call, requirement, context, environment, shape, calibration, class."""
 
 import functools
+from dataclasses import replace
 
+from ..algorithms.method import Method
+from ..algorithms.registry import algorithm_for
 from ..dtypes import F16
-from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Method, Precision
+from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Precision
 from .accurate import AccurateRule, why_accurate
-from .automatic import WORTHWHILE_GAIN, ShapeRule, by_card
-from .defaults import class_default
+from .automatic import WORTHWHILE_GAIN, ShapeRule, by_card, class_default
+from .decisions import Choice, Decision, Source
 from .estimates import Estimates
 from .named import by_call, by_preparation
 from .overrides import CLASS
-from .problem import Choice, Decision, Source
 from .request import Baseline, Request
 from .requirements import Floor, operand_floor, strongest
 from .tolerances import ToleranceRule
@@ -21,22 +23,24 @@ class Chooser:
 
     def __init__(self, request: Request) -> None:
         if request.gpu is None:  # the host has no fused kernels
-            request = request._replace(problem=request.problem._replace(along_blocks=False))
+            request = replace(request, problem=request.problem._replace(along_blocks=False))
         elif request.gpu.compute_capability < FUSED_TENSOR_CAPABILITY:
-            request = request._replace(problem=request.problem._replace(fuses_on_tensor_cores=False))
+            request = replace(request, problem=request.problem._replace(fuses_on_tensor_cores=False))
         elif all(x.compute_capability == LINE_SCALES_CAPABILITY for x in (request.gpu, request.real_gpu) if x):
-            request = request._replace(problem=request.problem._replace(cublas_scales_lines=True))
+            request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
         if request.rule and request.rule.value == CLASS:
-            request = request._replace(any_shape=True, measured=None)
-        if request.certified and request.is_preparing:  # a prepared weight has no room for the certificate
-            request = request._replace(precision=None, piece=None, certified=False, accurate=True)
+            request = replace(request, any_shape=True, measured=None)
+        if (
+            request.method and request.method.certified and request.is_preparing
+        ):  # a prepared weight has no room for the certificate
+            request = replace(request, precision=None, method=None, accurate=True)
         self.request, self.estimates = request, Estimates(request)
         value = request.rule.value if request.rule and not request.fastest else None
         why = why_accurate(request)
         self._accurate = why and AccurateRule(request, self.estimates, *why)
         self._is_named = isinstance(value, Precision) and not why
         self._is_asked_to_be_accurate = why is not None and why[0] != "class"
-        has_fp64_error = isinstance(value, Precision) and self.estimates.model(value).has_fp64_error
+        has_fp64_error = isinstance(value, Precision) and algorithm_for(value).has_fp64_error
         own = None if request.fastest or has_fp64_error or why else operand_floor(request.problem)
         self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
         self._shape_rules: dict[Precision, ShapeRule] = {}
@@ -102,7 +106,7 @@ class Chooser:
         """A more accurate decision than one whose result was measured at this error, if there is one."""
         method = self._tolerance_rule.after(missed, error, rows)
         because = f"{missed.precision} was measured at {error:.2g}, over tolerance={self.request.tolerance:g}"
-        return method and self._decision(method, "requirement", because)
+        return self._decision(method, "requirement", because) if method else None
 
     def after_earlier_miss(self, first: Decision, least: Method, rows: int) -> Decision:
         """The first attempt at a site whose checks have shown before that it needs `least`."""
@@ -151,10 +155,10 @@ class Chooser:
         if not (rule and rule.is_coarse and self._is_named and request.gpu) or rule.forced or request.precision:
             return None
         is_kept = request.baseline in (None, Baseline.FAST, Baseline.AUTOCAST)
-        return Chooser(request._replace(rule=None, baseline=request.baseline if is_kept else Baseline.CLASS))
+        return Chooser(replace(request, rule=None, baseline=request.baseline if is_kept else Baseline.CLASS))
 
     def _costs_more_than(self, other: Choice, choice: Choice, rows: int) -> bool:
-        methods = (x.method or Method(x.precision, TRAITS[x.precision].longest_piece) for x in (choice, other))
+        methods = (x.method or self.estimates.usual(x.precision) for x in (choice, other))
         own_us, other_us = (self.estimates.time_us(method, rows) for method in methods)
         return WORTHWHILE_GAIN * own_us >= other_us
 
@@ -210,15 +214,14 @@ class Chooser:
 
     def _decision(self, method: Method, source: Source, because: str) -> Decision:
         problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
-        remark = (model := self.estimates.model(precision)).remark(method)
+        remark = method.remark(problem)
         return Decision(
             precision=precision,
             out_dtype=problem.out_dtype,
             gpu=self.request.gpu,
-            expected_error=model.expected_error(method.piece),
+            expected_error=method.expected_error(problem),
             needs_guard=any(traits.guard_for(x.dtype) is not Guard.NONE for x in (problem.a, problem.b)),
             source=source,
             reason=f"{precision} because {because}{f'; {remark}' if remark else ''}.",
-            _piece=method.piece,
-            _certified=method.certified,
+            _method=method,
         )

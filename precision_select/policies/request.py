@@ -1,19 +1,21 @@
 """Everything that a decision rests on."""
 
+import functools
+from dataclasses import dataclass, fields
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any
 
+from ..algorithms.method import Method
+from ..algorithms.problem import Problem
 from ..hardware.gpu import Gpu
 from ..hardware.rates import Rates
-from ..precisions import Precision
-from .defaults import lack
+from ..precisions import TRAITS, Precision
 from .overrides import Rule
-from .problem import Problem
-from .requirements import Floor
+from .requirements import Floor, strongest
 
 
 class Baseline(StrEnum):
-    """What a block gives a caught product where no override speaks. Each value says why."""
+    """The mode that a block gives a caught product when no override applies."""
 
     CLASS = "class"  # a layer of the named model
     AUTOCAST = "autocast"  # the program has agreed to 16-bit inputs, but not to FP16 sums
@@ -22,27 +24,44 @@ class Baseline(StrEnum):
     FP32 = "fp32"  # the program asks for FP32 in so many words, so not even a tolerance lowers it
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Demands:
+    """What a call, its op and the overrides ask of any product."""
+
+    precision: Precision | None
+    method: Method | None  # from an earlier decision
+    accurate: bool  # the call asks for it
+    baseline: Baseline | None  # None for a call of our own
+    require: Floor | None
+    built_in: Floor | None  # the op's
+    imposed: Floor | None  # by an override, on every product
+    tolerance: float | None
+    fastest: bool  # the tolerance alone decides
+    check: bool  # the result will be measured, so `fastest` may start from typical errors
+    skips_coarse: bool  # only a forced rule leads to FP8 for this op
+
+    @functools.cached_property
+    def demands(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(Demands)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request(Demands):
+    """The demands, for one product on one card."""
+
     problem: Problem
-    precision: Precision | None = None
-    piece: int | None = None  # from an earlier decision
-    certified: bool = False  # from that decision too
-    accurate: bool = False  # the call asks for it
-    baseline: Baseline | None = None  # None for a call of our own
-    require: Floor | None = None
-    built_in: Floor | None = None  # the op's
-    imposed: Floor | None = None  # by an override, on every product
-    tolerance: float | None = None
-    fastest: bool = False  # the tolerance alone decides
-    checked: bool = False  # the result will be measured, so `fastest` may start from typical errors
-    prepared: Precision | None = None  # what the weight was converted for
-    rule: Rule | None = None  # of the strongest override that has one for the op
-    gpu: Gpu | None = None  # the card to decide for; None for the host
-    real_gpu: Gpu | None = None  # the card that will run it
-    measured: Rates | None = None
-    any_shape: bool = False  # the shape is not known yet, or must not matter
-    is_preparing: bool = False  # the decision is for a weight that is yet to be prepared
-    skips_coarse: bool = False  # no tolerance leads to FP8 for this op
+    prepared: Precision | None  # what the weight was converted for
+    rule: Rule | None  # of the strongest override that has one for the op
+    gpu: Gpu | None  # the card to decide for; None for the host
+    real_gpu: Gpu | None  # the card that will run it
+    measured: Rates | None
+    any_shape: bool  # the shape is not known yet, or must not matter
+    is_preparing: bool  # the decision is for a weight that is yet to be prepared
+
+    @property
+    def stated_floor(self) -> Floor | None:
+        """All but the operands' own. A forced rule removes the op's."""
+        return strongest(self.require, self.imposed, self.unforced_built_in)
 
     @property
     def unforced_built_in(self) -> Floor | None:
@@ -50,3 +69,15 @@ class Request(NamedTuple):
 
     def lack(self, precision: Precision) -> str | None:
         return lack(self.gpu, precision) or lack(self.real_gpu, precision)
+
+
+def lack(gpu: Gpu | None, precision: Precision) -> str | None:
+    """Why this card cannot run this precision, if it cannot."""
+    if gpu is None:
+        return None
+    if gpu.compute_capability < (needed := TRAITS[precision].min_capability):
+        has = ".".join(map(str, gpu.compute_capability))
+        return f"{precision} needs compute capability {needed[0]}.{needed[1]}, and {gpu.name} has {has}"
+    if TRAITS[precision].needs_tensor_cores and not gpu.tensor_cores:
+        return f"{precision} needs tensor cores, and {gpu.name} has none"
+    return None

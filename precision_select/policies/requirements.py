@@ -4,10 +4,10 @@ import math
 from numbers import Real
 from typing import NamedTuple
 
+from ..algorithms.problem import Problem
 from ..errors import BadTypeError, BadValueError, must_be, one_of
 from ..precisions import BY_ACCURACY, TRAITS, Precision
 from .op_names import Op, matches, readings
-from .problem import Problem
 
 # From weakest to strongest. `Traits.provides` says which of them a precision meets.
 REQUIREMENTS = ("f32_accumulate", "f32", "f64")

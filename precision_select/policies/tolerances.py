@@ -4,8 +4,9 @@ import functools
 import itertools
 from collections.abc import Iterable
 
+from ..algorithms.method import Method
 from ..errors import OutOfReachError
-from ..precisions import BY_ACCURACY, TRAITS, Method, Precision
+from ..precisions import BY_ACCURACY, TRAITS, Precision
 from .estimates import Estimates
 from .request import Request
 from .requirements import Floor
@@ -28,7 +29,7 @@ class ToleranceRule:
             and (
                 TRAITS[precision].bounds_elements
                 if stays_accurate
-                else estimates.model(precision).is_offered(request.fastest)
+                else estimates.usual(precision).is_offered(request.problem, request.fastest)
             )
         ]
 
@@ -53,7 +54,7 @@ class ToleranceRule:
         estimates = self._estimates
         error, found = estimates.working_error(other), list[Method]()
         for precision in self._allowed:
-            methods = (Method(precision, piece) for piece in estimates.pieces(precision))
+            methods = estimates.candidates(precision)
             found += itertools.islice((one for one in methods if estimates.working_error(one) * gain <= error), 1)
         return found
 

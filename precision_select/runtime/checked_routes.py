@@ -3,16 +3,18 @@
 import math
 from collections.abc import Hashable
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
+from ..algorithms.checks.verdicts import MOST_ROUNDS, missed_by
+from ..algorithms.method import Method
 from ..caches import KIB, Cache
-from ..cuda.views import Addresses
+from ..device.views import Addresses
 from ..errors import BadValueError
-from ..policies.measurement import MOST_ROUNDS, missed_by
+from ..policies.decisions import Decision
 from ..policies.op_names import Op
 from ..policies.order import Chooser
-from ..policies.problem import Decision
-from ..precisions import SKETCHED_ROUNDS, Method
+from ..precisions import SKETCHED_ROUNDS
 from .executors import Executor
 from .operands import Operands
 from .probes import Probe
@@ -28,14 +30,14 @@ needed_methods: ContextVar[dict[Hashable, Any]] = ContextVar("precision_select_n
 
 def needs_check(chooser: Chooser, decision: Decision) -> bool:
     request = chooser.request
-    if request.tolerance is None or not request.checked or request.problem.is_empty:
+    if request.tolerance is None or not request.check or request.problem.is_empty:
         return False
-    return chooser.estimates.model(decision.precision).may_underflow or not _is_proved(chooser, decision)
+    return decision._method.may_underflow(request.problem) or not _is_proved(chooser, decision)
 
 
 def _is_proved(chooser: Chooser, decision: Decision) -> bool:
     assert chooser.request.tolerance is not None
-    return chooser.estimates.model(decision.precision).proved_error(decision._piece) <= chooser.request.tolerance
+    return decision._method.proved_error(chooser.request.problem) <= chooser.request.tolerance
 
 
 class CheckedRoute(Route):
@@ -88,7 +90,7 @@ class CheckedRoute(Route):
         """For a site that has needed `least` before. A graph cannot be checked, so it goes by the upper estimate."""
         chooser, decision = self.chooser, self.decision
         if is_capturing:
-            decision = decide(Chooser(chooser.request._replace(checked=False)), self.rows)
+            decision = decide(Chooser(replace(chooser.request, check=False)), self.rows)
         if least and not chooser.fixed:
             decision = chooser.after_earlier_miss(decision, least, self.rows)
         route = Route(self.executor, self.rows, decision, ignores_out=not is_capturing)
@@ -104,13 +106,13 @@ class CheckedRoute(Route):
         if decision is not self.decision and not needs_check(chooser, decision):
             return None
         assert chooser.request.tolerance is not None
-        model = chooser.estimates.model(decision.precision)
-        probe = Probe(executor, self.rows, decision._method, operands, addresses, result)
+        method = decision._method
+        probe = Probe(executor, self.rows, method, operands, addresses, result)
         is_unproved = self.is_unproved if decision is self.decision else not _is_proved(chooser, decision)
         if not is_unproved:
             # The proof holds unless the result is tiny. A statistical test could refuse what it allows.
             totals = probe(not executor.has_quick_check, 0)
-            least = model.least_proved_size(self.rows, abs(executor.validated.whole_alpha(operands)))
+            least = method.least_proved_size(self.problem, self.rows, abs(executor.validated.whole_alpha(operands)))
             if max(totals.result_squares, totals.term_squares) > least * least:
                 return None
         return missed_by(
@@ -118,7 +120,7 @@ class CheckedRoute(Route):
             chooser.request.tolerance,
             rounds=SKETCHED_ROUNDS if executor.validated.is_sketched else MOST_ROUNDS,
             has_quick=executor.has_quick_check,
-            narrows_range=model.narrows_range or (model.can_prove_any_range and not chooser.fixed),
+            narrows_range=method.narrows_range(self.problem) or (method.can_prove_any_range and not chooser.fixed),
         )
 
     def _complaint(self, decision: Decision, error: float) -> str:

@@ -4,26 +4,26 @@ import contextlib
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from ..backends.blas import FaultError
-from ..backends.bound_plans import BoundPlan
-from ..backends.choice import Backend, first_accepted
-from ..backends.gates import DoubtedError
-from ..backends.resources import resources_of
-from ..backends.trust import require_exact_int8
+from ..algorithms.checks.planner import TOTALS, check_plan, sketch_view
+from ..algorithms.checks.verdicts import ProbeTotals
+from ..algorithms.method import Method
+from ..algorithms.passes.finishing import finish
+from ..algorithms.plain.method import Gemms
+from ..algorithms.product import Product
+from ..algorithms.registry import librarys_method, plan_on
 from ..caches import KIB, cached, charge
-from ..cuda.finishing import finish
-from ..cuda.views import Addresses, Slot, dense_view
-from ..dtypes import F8
+from ..device.backends import Backend, first_accepted
+from ..device.blas.interface import FaultError
+from ..device.bound_plans import BoundPlan, DoubtedError
+from ..device.plans import Plan
+from ..device.resources import resources_of
+from ..device.symbolic import ForAnySize
+from ..device.views import Addresses, Slot, dense_view
 from ..errors import UnavailableError
 from ..hardware.devices import require_gpu
-from ..planning.check_plans import TOTALS, check_plan, sketch_view
-from ..planning.plan import Plan
-from ..planning.product import Product
-from ..planning.symbolic import ForAnySize
-from ..policies.measurement import ProbeTotals
-from ..precisions import TRAITS, Method, Precision, native_precision
+from ..precisions import TRAITS, Precision
 from ..specs import Shape
 from ..weights.device_views import EXPONENT_SLOTS, stored_view
 from .executors import Execute, Executor
@@ -33,6 +33,8 @@ from .requests import warn_once
 from .row_counts import with_rows
 from .settings.options import Options
 from .validation import Signatures, Validated
+
+Made = TypeVar("Made", Plan, Plan | None)
 
 _TOTALS_LAYOUT = struct.Struct(f"{TOTALS.columns}d")
 _SYMBOLIC_BYTES_PER_STEP = 6 * KIB
@@ -65,7 +67,7 @@ class DeviceExecutor(Executor):
     def _certified(self, method: Method, rows: int, ignores_out: bool) -> Execute:
         """A graph cannot wait for the certificate, so there too the library's arithmetic takes over."""
         bound = functools.cache(lambda method: self._plain(method, rows, ignores_out))
-        native = Method(self.problem.native_precision, None)
+        native = librarys_method(self.problem.native_precision)
 
         def execute(operands: Operands, addresses: Addresses) -> Any:
             if not self.is_capturing():
@@ -133,44 +135,42 @@ class DeviceExecutor(Executor):
         return DeviceExecutor(signatures, validated, self._flags, self.options, self._any_rows)
 
     def _accepted(self, method: Method, rows: int, ignores_out: bool) -> tuple[Plan, BoundPlan]:
-        uses_int8 = self.chooser.estimates.model(method.precision).piece_counts_moduli
+        device, precision, name = self._resources, method.precision, self.options.backend
 
-        def plan_on(backend: Backend) -> Plan | None:
-            if uses_int8 and backend.api and not self.is_capturing():
-                require_exact_int8(self._resources, backend.api)
-            if TRAITS[method.precision].is_coarse and backend.api and self.options.backend == "auto":
-                lack = None if backend.api.reads_fp8 else "it needs nvmath-python, and a kernel in cuBLASLt"
-                if lack := lack or self._resources.cublas_fault(F8):
-                    warn_once(f"{method.precision} gains no time here: {lack}")
+        def planned(backend: Backend) -> Plan | None:
+            if (
+                backend.api
+                and (lack := method.examine(device, backend.api, not self.is_capturing()))
+                and name == "auto"
+            ):
+                warn_once(f"{precision} gains no time here: {lack}")
             return self._planned(DeviceExecutor._product_plan, rows, backend, method, ignores_out)
 
         try:
-            return first_accepted(plan_on, method, self.options.backend, self._resources)
+            return first_accepted(planned, precision, name, device)
         except FaultError as fault:
             # TF32 holds every 16-bit value exactly, but not the two parts of a split.
-            is_held = TRAITS[method.precision].accuracy <= TRAITS[Precision.TF32_F32].accuracy
-            wider = Method(Precision.TF32_F32, method.piece) if is_held else Method(Precision.F32_F32, None)
-            warn_once(f"{wider.precision} runs in place of {method.precision}, as {fault}")
+            is_held = isinstance(method, Gemms) and method.traits.accuracy <= TRAITS[Precision.TF32_F32].accuracy
+            wider = Gemms(Precision.TF32_F32, method.stored_number) if is_held else Gemms(Precision.F32_F32)
+            warn_once(f"{wider.precision} runs in place of {precision}, as {fault}")
             return self._accepted(wider, rows, ignores_out)
         except UnavailableError as error:
-            if not uses_int8:
+            if (native := method.if_refused(self.problem)) is None:
                 raise
-            own = self.problem.native_precision
-            native = Method(own if method.certified else native_precision(TRAITS[method.precision].input_dtype), None)
-            accepted = self._accepted(native, rows, ignores_out)
-            warn_once(f"{native.precision} runs in place of {method.precision}, as we {error}")
+            accepted = self._accepted(librarys_method(native), rows, ignores_out)
+            warn_once(f"{native} runs in place of {precision}, as we {error}")
             return accepted
 
     @cached(4 * KIB)
     def _bound(self, make: Callable[..., Plan], rows: int, *arguments: Any) -> BoundPlan:
         return BoundPlan(self._planned(make, rows, *arguments), self._resources)
 
-    def _planned(self, make: Callable[..., Any], rows: int, *arguments: Any) -> Any:
+    def _planned(self, make: Callable[..., Made], rows: int, *arguments: Any) -> Made:
         """`make(self, rows, *arguments)`. If it can be, it is replayed from what it did for another M."""
         if not self._any_rows:
             return make(self, rows, *arguments)
 
-        def traced(symbol: int) -> Any:
+        def traced(symbol: int) -> Made:
             plan = make(self, symbol, *arguments)
             charge(_SYMBOLIC_BYTES_PER_STEP * len(plan.steps) if plan else 0)
             return plan
@@ -182,8 +182,7 @@ class DeviceExecutor(Executor):
     def _product_plan(self, rows: int, backend: Backend, method: Method, ignores_out: bool) -> Plan | None:
         as_values = self.chooser.request.prepared not in (None, method.precision)
         product = self._product(rows, ignores_out, as_values)
-        product = product._replace(cublas_scales_lines=self.problem.cublas_scales_lines)
-        return backend.plan(product, method, self._resources)
+        return plan_on(backend, method, product, self._resources, self.problem.cublas_scales_lines)
 
     def _check_plan(self, rows: int, careful: bool, round: int) -> Plan:
         product, along_rows = self._product(rows, ignores_out=True, as_values=True), self.validated.along_rows

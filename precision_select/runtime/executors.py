@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ..cuda.views import Addresses
+from ..algorithms.checks.verdicts import ProbeTotals
+from ..algorithms.method import Method
+from ..device.plans import Plan
+from ..device.views import Addresses
 from ..dtypes import working_dtype
-from ..planning.plan import Plan
-from ..policies.measurement import ProbeTotals
-from ..precisions import Method
 from .operands import Operands
 from .requests import chooser_for
 from .settings.options import Options

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..backends.host import probes, products
-from ..backends.host.lines import Lines
-from ..cuda.views import Addresses
-from ..policies.measurement import ProbeTotals
-from ..precisions import Method
+from ..algorithms.checks import imitation as probes
+from ..algorithms.checks.verdicts import ProbeTotals
+from ..algorithms.host import products
+from ..algorithms.host.lines import Lines
+from ..algorithms.method import Method
+from ..device.views import Addresses
 from ..rounding import Array
 from ..weights.weight import Weight
 from .executors import Execute, Executor

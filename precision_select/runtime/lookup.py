@@ -5,13 +5,13 @@ from numbers import Complex, Real
 from typing import Any
 
 from ..arrays import require_library
-from ..arrays.base import Described, Library, parse_signature
+from ..arrays.base import Described, Library, SignatureKey, parse_signature
 from ..arrays.folded import Folded
 from ..caches import KIB, cached
-from ..cuda.views import Addresses
+from ..device.views import Addresses
 from ..errors import BadTypeError, must_be
 from ..hardware.devices import current_device
-from ..policies.problem import Decision
+from ..policies.decisions import Decision
 from ..specs import Shape, Spec
 from ..weights.weight import Weight
 from .operands import NO_OVERLAPS, Operands, find_overlaps, flags_of
@@ -131,7 +131,9 @@ def _describe(array: Any, argument: str) -> Described:
 
 
 @cached(2 * KIB)
-def _selection(of_a: Any, of_b: Any, device_of_specs: int | None, options: Options) -> Decision:
+def _selection(
+    of_a: Spec | SignatureKey, of_b: Spec | SignatureKey, device_of_specs: int | None, options: Options
+) -> Decision:
     a, b = (x if isinstance(x, Spec) else parse_signature(x) for x in (of_a, of_b))
     validated = validate(Signatures(a, b), options.out_dtype)
     device = validated.device if device_of_specs is None else device_of_specs

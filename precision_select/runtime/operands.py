@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..arrays.base import SignatureKey, parse_signature
 from ..caches import cached
-from ..cuda.views import Addresses
+from ..device.views import Addresses
 from ..dtypes import find_dtype
 from ..weights.encoding import Encoding
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from ..algorithms.problem import Operand, Problem
 from ..arrays import require_library
 from ..dtypes import F32, is_complex
 from ..errors import BadTypeError, BadValueError, must_be
 from ..hardware.devices import require_gpu
 from ..policies.estimates import NOMINAL_SIZE
-from ..policies.problem import Operand, Problem
 from ..weights.building import prepared, values_dtype
 from ..weights.weight import Weight
 from .recording.observers import observe

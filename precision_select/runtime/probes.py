@@ -6,11 +6,11 @@ from typing import Any
 
 import ml_dtypes
 
+from ..algorithms.checks.verdicts import ProbeTotals
+from ..algorithms.method import Method
 from ..arrays.norms import finite_norm
-from ..cuda.views import Addresses
+from ..device.views import Addresses
 from ..dtypes import unit_roundoff
-from ..policies.measurement import ProbeTotals
-from ..precisions import Method
 from .executors import Executor
 from .operands import Operands
 

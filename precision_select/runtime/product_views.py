@@ -1,8 +1,8 @@
 """A validated call as the planner sees it."""
 
+from ..algorithms.product import Product
 from ..arrays.base import Signature
-from ..cuda.views import EXPONENT, Slot, View, dense_view
-from ..planning.product import Product
+from ..device.views import EXPONENT, Slot, View, dense_view
 from ..weights.device_views import EXPONENT_SLOTS, stored_view, value_view
 from .operands import Flags
 from .validation import Signatures, Validated, is_encoded

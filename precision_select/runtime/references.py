@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ..algorithms.problem import Operand, Problem
 from ..arrays.base import Library
 from ..dtypes import F32, F64, parse_dtype, working_dtype
-from ..policies.problem import Operand, Problem
 from .lookup import multiply_quietly
 from .operands import Operands
 from .requests import chooser_for

@@ -2,14 +2,15 @@
 
 import warnings
 
+from ..algorithms.problem import Problem
+from ..algorithms.registry import stored_method
 from ..caches import cached
 from ..hardware.calibration import card_key, measured_rates
 from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
-from ..policies.defaults import lack
+from ..policies.decisions import Decision
 from ..policies.order import Chooser
-from ..policies.problem import Decision, Problem
-from ..policies.request import Baseline, Request
+from ..policies.request import Baseline, Request, lack
 from ..precisions import TRAITS, Precision
 from ..weights.encoding import Encoding
 from .settings.options import Options
@@ -41,26 +42,17 @@ def chooser_for(
             rule = options.finer_code_rule or (options.finer_env_rule if gpu or real_gpu else None)
     prepared = weight.prepared if weight and not weight.thawed else None
     tolerance, fastest = options.tolerance, options.fastest and options.tolerance is not None
-    if (
-        options.precision or options.accurate or prepared
-    ):  # these beat a rule, though a forced rule still removes a built-in floor
-        fastest = False
+    if options.precision or options.accurate or prepared:
+        fastest = False  # these beat a rule, though a forced rule still removes a built-in floor
     elif rule and rule.tolerance is not None:
         tolerance, fastest = min(rule.tolerance, tolerance or rule.tolerance), options.baseline is not Baseline.FP32
+    method = options.method or (stored_method(prepared, weight.piece) if weight and prepared else None)
     return Chooser(
         Request(
-            problem._replace(may_centre=problem.may_centre and options.may_centre, free_passes=options.free_passes),
-            precision=options.precision,
-            piece=options.piece or (weight.piece if weight and prepared else None),
-            certified=options.certified,
-            accurate=options.accurate,
-            baseline=options.baseline,
-            require=options.require,
-            built_in=options.built_in,
-            imposed=options.imposed,
-            tolerance=tolerance,
-            fastest=fastest,
-            checked=options.check,
+            **{**options.demands, "method": method, "tolerance": tolerance, "fastest": fastest},
+            problem=problem._replace(
+                may_centre=problem.may_centre and options.may_centre, free_passes=options.free_passes
+            ),
             prepared=prepared,
             rule=rule,
             gpu=gpu or real_gpu,
@@ -68,7 +60,6 @@ def chooser_for(
             measured=measured,
             any_shape=any_shape,
             is_preparing=is_preparing,
-            skips_coarse=options.skips_coarse,
         )
     )
 

@@ -4,12 +4,13 @@ import functools
 from logging import DEBUG
 from typing import Any
 
-from ..cuda.views import Addresses
-from ..planning.plan import Plan
-from ..policies.measurement import measured_error
+from ..algorithms.checks.verdicts import measured_error
+from ..algorithms.registry import librarys_method
+from ..device.plans import Plan
+from ..device.views import Addresses
+from ..policies.decisions import Decision
 from ..policies.op_names import Op
 from ..policies.order import Chooser
-from ..policies.problem import Decision
 from ..precisions import TRAITS, Precision
 from .executors import Execute, Executor
 from .operands import Operands
@@ -40,16 +41,25 @@ class Decided:
     def has_tolerance(self) -> bool:
         return self.chooser.request.tolerance is not None
 
-    def allows(self, precision: Precision) -> bool:
-        """Whether the library's own product in this precision is as accurate as was asked for, with no check."""
-        chooser = self.chooser
-        if not chooser.admits(precision):
+    def allows(self, precision: Precision, has_narrow_reductions: bool = False, is_last_resort: bool = True) -> bool:
+        """Whether the library's own product in this precision is as accurate as was asked for, with no check.
+
+        With `has_narrow_reductions` it may add the parts of a cut K in 16 bits. Under a tolerance its estimate is
+        trusted as a last resort, and otherwise only for IEEE arithmetic in the operands' own type.
+        """
+        chooser, theirs, is_own = self.chooser, TRAITS[precision], precision is self.problem.native_precision
+        if not chooser.admits(precision) or (has_narrow_reductions and chooser.request.imposed):
             return False
-        if (tolerance := chooser.request.tolerance) is not None:
-            return chooser.estimates.model(precision).expected_error(None) <= tolerance
-        if chooser.is_accurate and precision is self.problem.native_precision:
-            return True
-        return not (self.insists and TRAITS[precision].accuracy < TRAITS[self.decision.precision].accuracy)
+        if (tolerance := chooser.request.tolerance) is None:
+            is_lower = theirs.accuracy < TRAITS[self.decision.precision].accuracy
+            return (chooser.is_accurate and is_own) or not (self.insists and is_lower)
+        if not is_last_resort:
+            # Ours would need no check either. The library's FP16 sums have no guard, though.
+            if precision is self.decision.precision and not (self.is_unproved or theirs.has_narrow_sums):
+                return True
+            if theirs.tensor_cores or not is_own:
+                return False
+        return librarys_method(precision).expected_error(self.problem) <= tolerance
 
 
 class Route(Decided):
@@ -117,12 +127,7 @@ class Route(Decided):
 
     def _run_measured(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         # `out` is written last, as it may be an input that the probes must read.
-        executor, problem, out, operands = (
-            self.executor,
-            self.problem,
-            operands.out,
-            operands.without_out(),
-        )
+        executor, problem, out, operands = self.executor, self.problem, operands.out, operands.without_out()
         first = self if out is None else self._without_out
         if not first._has_run:  # loading its kernels must not count, so that even a single call gets its true time
             first._has_run = first._attempt(operands, addresses, op) is not None
@@ -131,7 +136,7 @@ class Route(Decided):
         tallies = stop(started, name, route.recorded_call(operands))
         if not problem.is_empty:
             probe = Probe(executor, self.rows, route.decision._method, operands, addresses, result)
-            narrows_range = executor.chooser.estimates.model(route.decision.precision).narrows_range
+            narrows_range = route.decision._method.narrows_range(problem)
             error = measured_error(probe, executor.has_quick_check, narrows_range)
             for tally in tallies:
                 tally.error = max(tally.error or 0.0, error)

@@ -4,12 +4,12 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+from ..algorithms.problem import Operand, Problem
 from ..arrays.base import NUMPY, Library, Signature
-from ..cuda.views import Slot
+from ..device.views import Slot
 from ..dtypes import F32, DType, is_complex, parse_dtype, promote
 from ..errors import BadTypeError, BadValueError, MismatchError, must_be
 from ..formats import Format
-from ..policies.problem import Operand, Problem
 from ..specs import Geometry, Shape, Spec, broadcasts_to, product_geometry, swap_last
 from ..weights.encoding import Encoding
 from .operands import Operands

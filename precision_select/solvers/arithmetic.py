@@ -8,20 +8,25 @@ import enum
 import itertools
 from typing import Any, NamedTuple
 
+from ..algorithms.method import Method
+from ..algorithms.problem import Operand, Problem
+from ..algorithms.registry import librarys_method, stored_method
+from ..algorithms.residues.method import Residues
+from ..algorithms.residues.moduli import count_for_fp64, piece_length
+from ..algorithms.split.method import CUBLAS_PIECE, KERNEL_PIECE, Tf32Parts
 from ..caches import KIB, cached
-from ..cuda.views import ceil_div, round_up, runs
+from ..device.views import ceil_div, round_up, runs
 from ..dtypes import F64, DType, parse_dtype
 from ..hardware.rates import Rates
-from ..moduli import count_for_fp64, piece_length
+from ..policies.decisions import Decision, decision_for
 from ..policies.order import Chooser
-from ..policies.problem import Decision, Operand, Problem
-from ..precisions import CUBLAS_PIECE, KERNEL_PIECE, TRAITS, Method, Precision, native_precision
+from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.lookup import multiply_quietly
 from ..runtime.operands import Operands
 from ..runtime.requests import chooser_for
 from ..runtime.settings.options import Keywords, resolve
 from ..runtime.settings.snapshots import Snapshot
-from .kernels import copying, run_kernel, substitution
+from .launches import copying, run_kernel, substitution
 from .routines import Order, Routines
 
 _CLEAR_GAIN = 1.1
@@ -140,11 +145,11 @@ class Arithmetic:
         if result == F64 and sums is not Sums.NATIVE:
             # Float32 operands need no certificate: they keep far more than their own bits, and it would redo in FP32.
             count = count_for_fp64(min(k, piece_length(n)))
-            others = [Method(Precision.SPLIT_F64, count, certified=dtype == F64)] * self.rates.has_slow_fp64
+            others = [Residues(Precision.SPLIT_F64, count, certified=dtype == F64)] * self.rates.has_slow_fp64
         elif sums is not Sums.NATIVE:
             pieces = (KERNEL_PIECE, CUBLAS_PIECE) if sums is Sums.USUAL else (KERNEL_PIECE,)
-            others = [Method(Precision.SPLIT_TF32, piece) for piece in pieces]
-        return [Method(native_precision(result), None), *(x for x in others if not self._lack(x.precision))]
+            others = [stored_method(Precision.SPLIT_TF32, piece) for piece in pieces]
+        return [librarys_method(native_precision(result)), *(x for x in others if not self._lack(x.precision))]
 
     def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
         sides, (for_operand, for_result) = sizes.copy(), _temporary_bytes(method, dtype != result)
@@ -157,15 +162,13 @@ class Arithmetic:
         tiles = ceil_div(sizes[0], sides[0]) * ceil_div(sizes[1], sides[1]) * ceil_div(sizes[2], sides[2])
         each_us = self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
         time_us = tiles * max(each_us, _TILE_LAUNCHES * self.rates.launch_us)
-        decision = Decision(method.precision, result, self.gpu, 0, False, "call", "", method.piece, method.certified)
-        return _Tiling(decision, (sides[0], sides[1], sides[2]), time_us)
+        return _Tiling(decision_for(method), (sides[0], sides[1], sides[2]), time_us)
 
 
 def _temporary_bytes(method: Method, is_widened: bool) -> tuple[int, int]:
     """For each value of an operand, and of the result."""
-    if method.precision is Precision.SPLIT_F64:
-        assert method.piece is not None
-        return method.piece, 4 * method.piece + 8
-    if method.piece == CUBLAS_PIECE:
+    if isinstance(method, Residues):
+        return method.moduli, 4 * method.moduli + 8
+    if isinstance(method, Tf32Parts) and not method.in_kernel:
         return 8, 4
     return 8 * is_widened, 0

@@ -1,9 +1,20 @@
-"""What each factorization has."""
+"""What each factorization has, and the check of its residual with a few random vectors, in O(n²)."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..caches import KIB, cached
+from ..dtypes import F64, DType, unit_roundoff
 from .arithmetic import Arithmetic
+from .routines import Routines
+
+PROBES = 4
+_TIMES_TYPICAL = 10
+# Outside these, squares could have left FP64's range.
+_LEAST_SIZE, _MOST_SIZE = 1e-120, 1e150
 
 _CLEAR_GAIN = 1.15  # the cost model can be off
 
@@ -36,3 +47,30 @@ class Factorization(ABC):
     def settled(self, arithmetic: Arithmetic, found: Any) -> Any:
         """A result in the library's form, ours or its own, with whatever is free in it set by one rule."""
         return found
+
+
+def probes(arithmetic: Arithmetic, rows: int, seed: int = 0) -> Any:
+    """They are drawn on the host, so the program's own random numbers stay as they would be."""
+    return _probes(arithmetic.routines, arithmetic.dtype, arithmetic.device, rows, seed)
+
+
+@cached(256 * KIB)
+def _probes(routines: Routines, dtype: DType, device: int | None, rows: int, seed: int) -> Any:
+    return routines.arrays.from_numpy(np.random.default_rng(seed).standard_normal((rows, PROBES), dtype), device)
+
+
+def norm(arithmetic: Arithmetic, x: Any) -> float:
+    wide = arithmetic.routines.arrays.cast(x, F64)
+    return math.sqrt(float((wide * wide).sum()))
+
+
+def typical_residual(dtype: DType, terms: int) -> float:
+    """Of the library's routine where its sums have so many terms, with what the probes' own products add."""
+    return unit_roundoff(dtype) * max(math.sqrt(terms) / 5, 5)
+
+
+def require_small(arithmetic: Arithmetic, residual: float, size: float, terms: int) -> None:
+    if not (math.isfinite(residual) and _LEAST_SIZE < size < _MOST_SIZE):
+        raise RejectedError("ours met values that are not finite, or too large or small to be checked")
+    if residual > _TIMES_TYPICAL * typical_residual(arithmetic.dtype, terms) * size:
+        raise RejectedError("ours had too large a residual")

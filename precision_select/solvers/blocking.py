@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..cuda.views import ceil_div, round_up, runs
+from ..device.views import ceil_div, round_up, runs
 
 _STRIPS = 8
 

@@ -7,9 +7,8 @@ from typing import Any
 from ..dtypes import unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic
-from .base import Factorization, RejectedError, Times
+from .base import Factorization, RejectedError, Times, norm, probes, require_small
 from .blocking import halving, length, strip_width, strips
-from .checks import norm, probes, require_small
 from .routines import Order
 
 # The side of a block that the library gets. Where FP64 is slow, its share of the arithmetic has to be small.

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from ..dtypes import F32, F64, unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic, Sums
-from .base import RejectedError, Times
-from .checks import PROBES, norm, probes, require_small
+from .base import PROBES, RejectedError, Times, norm, probes, require_small
 from .routines import Order
 
 # A pass's growth is how much the inverse factor enlarges roundings, by the root mean square over unit columns.

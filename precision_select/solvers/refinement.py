@@ -8,9 +8,8 @@ from ..dtypes import F32, F64, unit_roundoff
 from ..precisions import Precision
 from . import costs
 from .arithmetic import Arithmetic
-from .base import Factorization, RejectedError, Times
+from .base import Factorization, RejectedError, Times, probes
 from .blocking import strips
-from .checks import probes
 
 _USUAL_STEPS, _MOST_STEPS = 5, 30
 _STEP_LAUNCHES, _SCALING_PASSES = 70, 12

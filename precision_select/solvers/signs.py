@@ -5,9 +5,8 @@ from typing import Any
 
 from ..dtypes import F32, F64, unit_roundoff
 from .arithmetic import Arithmetic
-from .base import RejectedError
-from .checks import probes
-from .kernels import elimination, run_kernel
+from .base import RejectedError, probes
+from .launches import elimination, run_kernel
 
 _NOISE = 8 * unit_roundoff(F32)  # of a pivot, beside its row
 

@@ -6,8 +6,7 @@ from typing import Any
 from ..dtypes import F32, F64, unit_roundoff
 from . import cholesky_qr, costs
 from .arithmetic import Arithmetic, Sums
-from .base import Factorization, RejectedError, Times
-from .checks import norm
+from .base import Factorization, RejectedError, Times, norm
 from .routines import Order
 from .signs import householder_signs, with_fixed_signs
 

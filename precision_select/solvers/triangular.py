@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..cuda.views import round_up
+from ..device.views import round_up
 from . import costs
 from .arithmetic import Arithmetic
-from .base import Factorization, Times
+from .base import Factorization, Times, norm, probes, require_small
 from .blocking import Halves, halving, length
-from .checks import norm, probes, require_small
-from .kernels import substituted_side
+from .launches import substituted_side
 from .routines import Order
 
 _CHECK_PASSES, _CHECK_LAUNCHES = 5, 100

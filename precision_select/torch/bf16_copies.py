@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
+from ..algorithms.passes.conversions import convert_rows
 from ..arrays.base import SignatureKey, parse_signature
 from ..arrays.torch_internals import empty_strided, is_compiled, is_intercepted, parameter_behind
 from ..arrays.torch_tensors import TORCH
-from ..backends.bound_plans import BoundPlan
-from ..backends.resources import resources_of
 from ..caches import KIB, Cache, cached
-from ..cuda.conversions import convert_rows
-from ..cuda.views import Slot, dense_view
+from ..device.bound_plans import BoundPlan
+from ..device.plans import Plan
+from ..device.resources import resources_of
+from ..device.views import Slot, dense_view
 from ..dtypes import BF16, F32
 from ..errors import HiddenValuesError, PrecisionSelectError
-from ..planning.plan import Plan
-from ..policies.problem import Decision
+from ..policies.decisions import Decision
 from ..precisions import TRAITS, Guard
 from ..runtime.lookup import route_by_outline
 from ..runtime.operands import Operands

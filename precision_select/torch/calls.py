@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..algorithms.registry import stored_method
 from ..caches import KIB, cached
-from ..dtypes import F32
 from ..errors import BadValueError, UnavailableError
 from ..hardware.gpu import Gpu, GpuClass, gpu_of
+from ..policies.decisions import Decision, decision_for
 from ..policies.op_names import Site, gradient_of
 from ..policies.overrides import ACCURATE
-from ..policies.problem import Decision
 from ..policies.request import Baseline
 from ..precisions import Precision
 from ..runtime.operands import Operands
@@ -73,15 +73,14 @@ def card_of(plain: Any) -> Any:
 
 def plain_precision(precision: Any) -> Any:
     if isinstance(precision, Decision):
-        return precision.precision.value, precision._piece, precision._certified
+        return precision.precision.value, precision._method.stored_number, precision._method.certified
     return precision.value if isinstance(precision, Precision) else precision
 
 
 def precision_of(plain: Any) -> Any:
-    """Of an earlier decision, a call reads only its method."""
     if not isinstance(plain, list | tuple):
         return plain
-    return Decision(Precision(plain[0]), F32, None, 0, False, "call", "", *plain[1:])
+    return decision_for(stored_method(Precision(plain[0]), *plain[1:]))
 
 
 def plain_settings(settings: Snapshot) -> dict[str, Any]:

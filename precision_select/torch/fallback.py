@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..arrays.torch_tensors import MEMORY_ERRORS, TORCH, torch_dtype, without_autocast
-from ..cuda.views import Addresses, runs
+from ..device.views import Addresses, runs
 from ..policies.op_names import Op
 from ..runtime.operands import Operands
 from ..runtime.recording.recorders import recorders, timed
@@ -50,9 +50,9 @@ def _type_for_pytorch(route: Route, operands: Operands) -> Any:
     wide = functools.reduce(torch.promote_types, types, torch.float32)
     # In 16 bits a sum would be rounded, or overflow, before anything is added to it.
     is_plain = len(types) == 1 and operands.alpha == 1 and operands.c is None and operands.bias is None
-    is_plain = is_plain and not (options.imposed and has_narrow_reductions(operands.a.dtype))
     choices = (operands.a.dtype, wide) if is_plain else (wide,)
-    return next((dtype for dtype in choices if route.allows(pytorch_precision(dtype, is_on_card))), None)
+    allowed = (x for x in choices if route.allows(pytorch_precision(x, is_on_card), has_narrow_reductions(x)))
+    return next(allowed, None)
 
 
 def _by_pytorch(operands: Operands, dtype: Any, out_dtype: Any) -> Any:

@@ -10,7 +10,7 @@ import torch
 
 from ..arrays.torch_internals import is_intercepted, never_compiled
 from ..arrays.torch_tensors import TORCH, layout, out_refused
-from ..cuda.views import Addresses
+from ..device.views import Addresses
 from ..errors import HiddenValuesError
 from ..runtime.lookup import look_up
 from ..runtime.operands import Operands

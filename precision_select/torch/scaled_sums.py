@@ -9,17 +9,18 @@ from typing import Any
 
 import torch
 
+from ..algorithms.f16_sums.method import F16Sums
+from ..algorithms.f16_sums.planner import scaled_sums_plan
 from ..arrays.base import SignatureKey, parse_signature
 from ..arrays.torch_internals import unsafe_view
 from ..arrays.torch_tensors import TORCH, torch_dtype
-from ..backends.bound_plans import BoundPlan
-from ..backends.choice import first_accepted
-from ..backends.resources import resources_of
 from ..caches import KIB, cached
-from ..cuda.views import EXPONENT, Slot, ceil_div, dense_view
-from ..planning.gemm_plans import scaled_sums_plan
-from ..policies.problem import Decision
-from ..precisions import TRAITS, Method, Precision
+from ..device.backends import first_accepted
+from ..device.bound_plans import BoundPlan
+from ..device.resources import resources_of
+from ..device.views import EXPONENT, Slot, ceil_div, dense_view
+from ..policies.decisions import Decision
+from ..precisions import TRAITS, Precision
 from ..runtime.routes import Route
 from ..runtime.settings.options import resolve
 from ..weights.device_views import stored_view
@@ -39,17 +40,17 @@ def suits(route: Route) -> bool:
     if route.executor.device is None or route.has_tolerance or not TRAITS[decision.precision].has_narrow_sums:
         return False
     piece = TRAITS[decision.precision].longest_piece or 0
-    is_short = decision._piece == piece and problem.k <= _MOST_PIECES * piece
+    is_short = decision._method == F16Sums(decision.precision, piece) and problem.k <= _MOST_PIECES * piece
     return is_short and not (problem.own_precision or problem.is_centred_in(decision.precision))
 
 
 def multiply(decision: Decision, call: Call, x: Any, w: Any, bias: Any) -> Any:
     backend = resolve(call.settings, call.keywords).backend
     pieces, of_rows, of_columns = torch.ops.precision_select.scaled_sums(
-        x.flatten(0, -2), w if call.linear else w.t(), decision.precision.value, decision._piece, backend
+        x.flatten(0, -2), w if call.linear else w.t(), decision.precision.value, decision._method.stored_number, backend
     )
     sums = functools.reduce(torch.add, (piece.float() for piece in pieces.unbind()))
-    # As `PowerOfTwo` in kernels/values.cuh: one factor alone could be out of range.
+    # As `PowerOfTwo` in device/kernels/values.cuh: one factor alone could be out of range.
     exponents = (of_rows + of_columns.t()).clamp(-252, 252)
     for part in (half := exponents >> 1, exponents - half):
         sums = sums * ((part + 127) << 23).view(torch.float32)
@@ -79,13 +80,13 @@ def _bound(
 ) -> tuple[BoundPlan, list[Callable[[], Any]]]:
     """The plan, and what allocates each array that it fills."""
     x, w = stored_view(Slot.A, signature := parse_signature(of_x)), stored_view(Slot.B, parse_signature(of_w))
-    method, device = Method(Precision(precision), piece), signature.device
+    named, device = Precision(precision), signature.device
     assert device is not None
-    sums = dense_view(Slot.OUT, method.precision.accumulate_dtype, (ceil_div(x.columns, piece), x.rows, w.rows))
+    sums = dense_view(Slot.OUT, named.accumulate_dtype, (ceil_div(x.columns, piece), x.rows, w.rows))
     of_rows = dense_view(Slot.A_EXPONENTS, EXPONENT, (x.rows, 1))
     of_columns = dense_view(Slot.B_EXPONENTS, EXPONENT, (w.rows, 1))
-    plan = scaled_sums_plan(x, w, method.precision, sums, of_rows, of_columns)
-    _, bound = first_accepted(lambda asked: plan if asked.api else None, method, backend, resources_of(device))
+    plan = scaled_sums_plan(x, w, named, sums, of_rows, of_columns)
+    _, bound = first_accepted(lambda asked: plan if asked.api else None, named, backend, resources_of(device))
     return bound, [TORCH.allocator(view.shape, view.dtype, device) for view in (sums, of_rows, of_columns)]
 
 

@@ -4,13 +4,14 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from ..algorithms.method import Method
 from ..arrays import require_library
 from ..arrays.base import Signature
-from ..cuda.views import Slot
+from ..device.views import Slot
 from ..dtypes import DType, parse_dtype, unit_roundoff, working_dtype
 from ..errors import BadTypeError, BadValueError, must_be
 from ..formats import parse_format
-from ..precisions import TRAITS, Guard, Method
+from ..precisions import TRAITS, Guard
 from ..specs import parse_shape
 from .device_views import value_view
 from .encoding import Encoding
@@ -51,7 +52,7 @@ def prepared(array: Any, source: Signature, method: Method) -> Weight:
     """A real (n, k) array, or a weight on a GPU, converted for a precision."""
     library, dtype, traits = source.library, values_dtype(source), TRAITS[method.precision]
     is_lossy = traits.guard_for(dtype) is not Guard.NONE or 2.0**-traits.input_bits > unit_roundoff(dtype)
-    encoding = Encoding(dtype, prepared=method.precision, piece=method.piece, sketched=is_lossy)
+    encoding = Encoding(dtype, prepared=method.precision, piece=method.stored_number, sketched=is_lossy)
     if source.device is None:
         return Weight(*prepared_on_host(library.to_numpy(array).astype(dtype), library, encoding))
     if not isinstance(array, Weight):

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..algorithms.quantized.launches import RowSelection
+from ..algorithms.quantized.weight_plans import dequantize_plan, rows_plan, scaling_plan
 from ..arrays import library_of
 from ..arrays.base import Library
-from ..backends.bound_plans import BoundPlan
-from ..backends.resources import DeviceResources
 from ..caches import KIB, cached
-from ..cuda.gathering import RowSelection
-from ..cuda.views import EXPONENT, Addresses, Slot, View
+from ..device.bound_plans import BoundPlan
+from ..device.resources import DeviceResources
+from ..device.views import EXPONENT, Addresses, Slot, View
 from ..dtypes import DType, working_dtype
 from ..errors import UnavailableError
-from ..planning.weight_plans import dequantize_plan, rows_plan, scaling_plan
 from ..specs import Shape
 
 

@@ -1,10 +1,10 @@
 """Arrays and weights on a GPU, as the planner sees them."""
 
+from ..algorithms.quantized.weight_plans import packing_of
 from ..arrays.base import Signature
-from ..cuda.views import Slot, View
+from ..device.views import Slot, View
 from ..dtypes import F8, parse_dtype, working_dtype
 from ..formats import Format
-from ..planning.weight_plans import packing_of
 from ..specs import Folding
 from .encoding import Encoding
 

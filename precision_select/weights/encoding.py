@@ -12,7 +12,7 @@ class Encoding:
     type: DType | Format  # what it counts as in decisions and promotion
     blocks: Format | None = None  # set if the array holds this format's bytes, not values
     prepared: Precision | None = None
-    piece: int | None = None  # of K, as decided when it was prepared
+    piece: int | None = None  # the `stored_number` of the method that it was prepared for
     scaled: bool = False  # each row has an exponent
     transposed: bool = False
     sketched: bool = False  # it keeps its original's products with the probes, to measure a tolerance against

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from ..algorithms.quantized.weight_plans import routed_plan
 from ..arrays.base import Library, Signature
-from ..backends.bound_plans import BoundPlan
-from ..backends.resources import DeviceResources, resources_of
 from ..caches import KIB, cached
-from ..cuda.views import Addresses, Slot
+from ..device.bound_plans import BoundPlan
+from ..device.resources import DeviceResources, resources_of
+from ..device.views import Addresses, Slot
 from ..dtypes import DType
-from ..planning.weight_plans import routed_plan
 from .device_views import stored_view
 from .weight import Weight
 

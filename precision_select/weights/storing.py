@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..algorithms.checks.imitation import sketch_of
+from ..algorithms.checks.planner import sketch_shape
+from ..algorithms.host.scaling import round_operand
+from ..algorithms.quantized.weight_plans import preparation
 from ..arrays.base import Library, Signature
-from ..backends.bound_plans import BoundPlan
-from ..backends.host.probes import sketch_of
-from ..backends.host.scaling import round_operand
-from ..backends.resources import resources_of
-from ..cuda.views import EXPONENT, Addresses, Slot
+from ..device.bound_plans import BoundPlan
+from ..device.resources import resources_of
+from ..device.views import EXPONENT, Addresses, Slot
 from ..dtypes import F32, F64, I8, parse_dtype
-from ..planning.check_plans import sketch_shape
-from ..planning.weight_plans import preparation
+from ..errors import optional_import
+from ..formats import Format
 from ..specs import Shape
 from .device_views import value_view
 from .encoding import Encoding
-from .host_blocks import dequantize_on_host
 
 
 class Stored(NamedTuple):
@@ -88,3 +89,13 @@ def prepared_again(values: Any, library: Library, device: int | None, encoding: 
     array = library.from_numpy(values, device)
     stored = prepared_on_device(library.signature(array), library.address(array), 0, replace(bare, type=values.dtype))
     return stored._replace(encoding=replace(stored.encoding, type=dtype))
+
+
+def dequantize_on_host(blocks: Any, format: Format) -> Any:
+    """float32 values, for an array whose last axis holds whole blocks."""
+    gguf = optional_import("gguf", f"dequantizing {format} on the host", "gguf")
+    shape = (*blocks.shape[:-1], blocks.shape[-1] // format.block_bytes * format.block_values)
+    if blocks.size == 0:
+        return np.zeros(shape, np.float32)
+    with np.errstate(all="ignore"):
+        return gguf.dequantize(np.ascontiguousarray(blocks), gguf.GGMLQuantizationType[format.name.upper()])

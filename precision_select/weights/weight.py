@@ -9,23 +9,22 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..algorithms.checks.imitation import part_of_sketch
+from ..algorithms.host.lines import Lines
 from ..arrays import library_of, require_library
 from ..arrays.base import NUMPY, Described, Library
 from ..arrays.cupy_arrays import CupyLibrary, cupy_library
-from ..backends.host.lines import Lines
-from ..backends.host.probes import part_of_sketch
-from ..backends.resources import resources_of
-from ..cuda.views import Slot
+from ..device.resources import resources_of
+from ..device.views import Slot
 from ..dtypes import F32, working_dtype
 from ..errors import BadTypeError, BadValueError, must_be
 from ..specs import Shape, swap_last
 from .device_values import DeviceValues
 from .device_views import value_view
 from .encoding import Encoding
-from .host_blocks import dequantize_on_host
 from .indexing import checked_index
 from .places import parse_device
-from .storing import Stored, from_host, prepared_again
+from .storing import Stored, dequantize_on_host, from_host, prepared_again
 
 # A traced product can hold only tensors and text, so it names a weight by a handle that no other process has.
 by_handle: weakref.WeakValueDictionary[str, "Weight"] = weakref.WeakValueDictionary()

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-from precision_select.cuda.compiler import read_file
+from precision_select.device.compiler import read_file
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"

@@ -32,7 +32,7 @@ def select(dtype="f32", side=8192, gpu="H100", precision="accurate", **keywords)
 )
 def test_the_means(gpu, dtype, side, means):
     decision = select(dtype, side, gpu)
-    assert (decision.precision, decision.source, decision._certified) == (means, "call", means == "split_f64")
+    assert (decision.precision, decision.source, decision._method.certified) == (means, "call", means == "split_f64")
 
 
 def test_quantized_values_stay_exact():

@@ -9,18 +9,18 @@ import pytest
 
 import precision_select as ps
 from precision_select import caches
-from precision_select.backends.bound_plans import BoundPlan
-from precision_select.backends.host import families
-from precision_select.backends.resources import resources_of
-from precision_select.cuda import compiler
-from precision_select.cuda.launches import Extent, launch
-from precision_select.cuda.views import Slot, dense_view
-from precision_select.dtypes import BF16, F16, F32
-from precision_select.planning import gemm_plans
-from precision_select.planning.families import PLANNERS
-from precision_select.planning.plan import Plan
-from precision_select.planning.symbolic import ForAnySize
-from precision_select.precisions import Family
+from precision_select.algorithms.fp8.method import Fp8
+from precision_select.algorithms.plain import planner as gemm_plans
+from precision_select.algorithms.plain.method import Gemms
+from precision_select.algorithms.split.method import Tf32Parts
+from precision_select.device import compiler
+from precision_select.device.bound_plans import BoundPlan
+from precision_select.device.launches import Extent, launch
+from precision_select.device.plans import Plan
+from precision_select.device.resources import resources_of
+from precision_select.device.symbolic import ForAnySize
+from precision_select.device.views import Slot, dense_view
+from precision_select.dtypes import F16, F32
 from precision_select.runtime import route_building
 
 from ..emulator import blas
@@ -72,8 +72,8 @@ def test_a_new_m_is_not_planned_again(place, monkeypatch, precision):
     ps.linear(x[:, :113].copy(), w, precision=precision)
     searches = blas.lt.searches
     monkeypatch.setattr(route_building, "validate", None)
-    for family in set(Family) - {Family.RESIDUES}:  # whose blocks depend on the exact M
-        monkeypatch.setitem(PLANNERS, family, None)
+    for algorithm in (Gemms, Fp8, Tf32Parts):  # the blocks of residues depend on the exact M
+        monkeypatch.setattr(algorithm, "cublas_plan", None)
     for part in (x[:, :rows].copy() for rows in (114, 121, 128)):
         assert error(ps.linear(part, w, precision=precision), wide(part) @ wide(w).T) < limit(precision, F32)
     assert blas.lt.searches == searches
@@ -187,8 +187,3 @@ def test_a_launch_may_have_three_dimensions_and_dynamic_shared_memory(place, mon
     )
     BoundPlan(Plan((step,)), resources_of(0)).run(ps.arrays.cupy_library(), {Slot.OUT: out.data.ptr})
     np.testing.assert_array_equal(to_host(out), 100 * np.arange(6)[:, None] + np.arange(8)[::-1])
-
-
-def test_an_accumulator_that_the_host_was_not_taught_is_an_error():
-    with pytest.raises(NotImplementedError, match="cannot accumulate in bfloat16"):
-        families._accumulating_in(BF16)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select.backends.host import probes as host_probes
+from precision_select.algorithms.checks import imitation as host_probes
+from precision_select.algorithms.checks.verdicts import MOST_ROUNDS, ProbeTotals, missed_by
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
-from precision_select.policies.measurement import MOST_ROUNDS, ProbeTotals, missed_by
 from precision_select.precisions import PROBES
 from precision_select.runtime import device_executor, host_executor
 
-from ..planning.test_layouts import random_case
+from ..algorithms.plain.test_layouts import random_case
 from ..support import (
     EMULATED,
     GPU,
@@ -150,7 +150,7 @@ def test_the_probes_measure_the_error_in_any_layout(place, monkeypatch, first):
         found[:] = [probe(True, round) for round in range(2)] + [probe(False, 0)] * has_quick
 
     monkeypatch.setattr("precision_select.runtime.checked_routes.missed_by", measure_only)
-    monkeypatch.setattr("precision_select.policies.families.base.PrecisionModel.proved_error", lambda *_: np.inf)
+    monkeypatch.setattr("precision_select.algorithms.method.PrecisionModel.proved_error", lambda *_: np.inf)
     for seed in range(first, first + 20):
         a, b, c, _, alpha, beta, precision, dtype = random_case(seed, [1, 2, 8, 13, 33, 70, 150])
         result = ps.gemm(*place.put(a, b, c), alpha=alpha, beta=beta, precision=precision, out_dtype=dtype, tolerance=1)

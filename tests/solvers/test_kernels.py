@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from precision_select.arrays import cupy_library
-from precision_select.solvers.kernels import copying, elimination, run_kernel, substituted_side, substitution
+from precision_select.solvers.launches import copying, elimination, run_kernel, substituted_side, substitution
 
 from ..support import layouts, normal, on_devices, to_host
 from .matrices import kernel, orthogonal, roundings, units, wider, with_junk

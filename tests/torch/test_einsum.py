@@ -6,7 +6,7 @@ import pytest
 
 import precision_select as ps
 
-from ..planning.einsum.test_einsum import FOLDED, random_equation
+from ..runtime.einsum.test_einsum import FOLDED, random_equation
 from ..support import limit, smoothed_differences
 
 torch = pytest.importorskip("torch")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select.backends.host import lines
+from precision_select.algorithms.host import lines
+from precision_select.algorithms.passes import unpacking
 from precision_select.dtypes import F16, F32
-from precision_select.planning import unpacking
 from precision_select.weights.encoding import Encoding
 
 from ..support import HOST, error, limit, normal, on, on_devices, on_gpu, random_weight, to_host, wide

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select.backends.host import lines
+from precision_select.algorithms.host import lines
+from precision_select.algorithms.passes import unpacking
+from precision_select.algorithms.plain import planner as gemm_plans
 from precision_select.dtypes import BF16, F16, F32, F64
 from precision_select.formats import FORMATS
-from precision_select.planning import gemm_plans, unpacking
 
 from ..support import (
     EMULATED,

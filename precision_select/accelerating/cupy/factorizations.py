@@ -7,8 +7,7 @@ import cupy
 from ...solvers.cholesky import Cholesky
 from ...solvers.tall import Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
-from ..factorizing import Factorizer, Task, is_system, solving
-from ..listed import listed
+from ..factorizing import Factorizer, Task, is_system, listed, solving
 from .routines import CupyRoutines
 
 

@@ -51,7 +51,9 @@ class _CupyCatcher(Catcher):
         is_method = place.startswith("cupy:ndarray.")
         return catching(original, self._operations[place], self) if is_method else super().replacement(original, place)
 
-    def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
+    def diversion(
+        self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]
+    ) -> Function | None:
         """With anything but an array on its right, `@` either declines or calls `matmul`, which is caught too."""
         return original if original.__name__ == "__matmul__" and not isinstance(given[-1], _ARRAY) else None
 

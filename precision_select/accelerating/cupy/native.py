@@ -4,12 +4,13 @@ import math
 import os
 from typing import NamedTuple
 
+from ...algorithms.plain.tiny import is_tiny_batch
+from ...algorithms.problem import Operand, Problem
 from ...caches import cached
 from ...dtypes import BF16, F16, F32, DType, is_double, promote
 from ...policies.estimates import NOMINAL_SIZE
 from ...policies.overrides import CLASS
-from ...policies.problem import Operand, Problem
-from ...precisions import Precision, is_tiny_batch, native_precision
+from ...precisions import Precision, native_precision
 from ...runtime.requests import chooser_for
 from ...runtime.routes import Route
 from ...runtime.settings.options import Options
@@ -41,7 +42,7 @@ def native_for(a: DType, b: DType, is_batched: bool) -> Native:
 
 @cached()
 def threshold_for(options: Options, a: DType, b: DType, native: Native, device: int) -> Threshold:
-    rule = options.code_rule or options.env_rule
+    rule = options.rule
     problem = Problem(Operand(a), Operand(b), 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, native.dtype)
     chooser = chooser_for(problem, device, options)
     if chooser.request.tolerance is not None or (rule and rule.value == CLASS):
@@ -57,11 +58,7 @@ def threshold_for(options: Options, a: DType, b: DType, native: Native, device: 
 
 def is_small_on_any_card(options: Options, native: Native, work: int) -> bool:
     """So a program of small float64 products never even asks NVML."""
-    return (
-        is_double(native.dtype)
-        and work < _LEAST_DOUBLE_WORK
-        and not (options.code_rule or options.env_rule or options.imposed)
-    )
+    return is_double(native.dtype) and work < _LEAST_DOUBLE_WORK and not (options.rule or options.imposed)
 
 
 def is_too_small(threshold: Threshold, a: Shape, b: Shape, is_batched: bool) -> bool:

@@ -12,9 +12,9 @@ import cupy
 
 from ...arrays.cupy_arrays import cupy_library
 from ...dtypes import BF16, SHORT_NAMES
-from ...planning.einsum.contractions import plan_contraction
-from ...planning.einsum.equations import check_ellipsis, einsum_equation, tensordot_equation
 from ...runtime.einsum.calls import einsum_call
+from ...runtime.einsum.contractions import plan_contraction
+from ...runtime.einsum.equations import check_ellipsis, einsum_equation, tensordot_equation
 from ...runtime.front_ends import multiply
 from ...runtime.lookup import look_up, route_by_outline, route_by_shapes
 from ...runtime.operands import Operands

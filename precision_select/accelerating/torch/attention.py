@@ -4,18 +4,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from ...algorithms.problem import Operand, Problem
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH, torch_dtype
 from ...caches import KIB, cached
 from ...dtypes import F32
+from ...policies.decisions import Decision, Source
 from ...policies.op_names import Op, Site
 from ...policies.order import Chooser
 from ...policies.overrides import CLASS
-from ...policies.problem import Decision, Operand, Problem
 from ...precisions import TRAITS, Guard, Precision
 from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import RecordedCall, recorders, timed
@@ -202,8 +204,8 @@ def _decision(
     chooser = chooser_for(_NOMINAL, device, options, any_shape=True)
     request = chooser.request
 
-    def instead(precision: Precision, source: Any, because: str) -> Decision:
-        named = decide(Chooser(request._replace(precision=precision, tolerance=None, fastest=False)))
+    def instead(precision: Precision, source: Source, because: str) -> Decision:
+        named = decide(Chooser(replace(request, precision=precision, tolerance=None, fastest=False)))
         return dataclasses.replace(named, source=source, reason=f"{precision} because {because}.")
 
     if request.tolerance is not None:

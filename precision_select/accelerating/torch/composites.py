@@ -14,8 +14,8 @@ from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH, without_autocast
 from ...dtypes import DType, parse_dtype
 from ...errors import PrecisionSelectError
-from ...planning.einsum.contractions import plan_contraction
-from ...planning.einsum.equations import tensordot_equation
+from ...runtime.einsum.contractions import plan_contraction
+from ...runtime.einsum.equations import tensordot_equation
 from ...runtime.einsum.pairwise import PairwiseRun
 from ...runtime.operands import Operands
 from ...runtime.references import tolerance_of

@@ -25,7 +25,7 @@ from ..factorizing import Attempts, Runner, Task
 
 def with_gradients(attempts: Attempts, task: Task) -> Runner | None:
     """None if forward and backward together would gain no time. Either may still be the library's."""
-    factorization: Any = task.factorization
+    factorization = task.factorization
     forward = factorization.times(attempts.arithmetic)
     if isinstance(factorization, Cholesky):
         solve = TriangularSolve(factorization.a, factorization.a, True, "F", and_transposed=True)
@@ -68,7 +68,8 @@ class _Cholesky(torch.autograd.Function):  # type: ignore[misc]
 
 
 def _triangular_solve(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
-    solve: Any = task.factorization
+    solve = task.factorization
+    assert isinstance(solve, TriangularSolve)
     return task.as_theirs(_TriangularSolve.apply(solve.a, solve.b, solve, attempts))
 
 

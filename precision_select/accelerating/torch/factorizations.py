@@ -9,8 +9,7 @@ from ...solvers.cholesky import Cholesky
 from ...solvers.tall import LeastSquares, Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
 from ...torch.gradients import requires_grad
-from ..factorizing import Attempts, Factorizer, Runner, Task, is_system, solving
-from ..listed import listed
+from ..factorizing import Attempts, Factorizer, Runner, Task, is_system, listed, solving
 from ..verdicts import PassedOn
 from .factor_gradients import with_gradients
 from .routines import TorchRoutines

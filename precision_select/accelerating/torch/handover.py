@@ -11,16 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from ...algorithms.problem import FreePasses
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import MEMORY_ERRORS, torch_dtype
-from ...backends.resources import resources_of
 from ...caches import cached
+from ...device.resources import resources_of
 from ...dtypes import BF16
 from ...hardware.cublas_faults import has_split_k_fault, may_split_wrongly
 from ...hardware.cuda_libraries import cublas_version
 from ...policies.op_names import gradient_of
-from ...policies.problem import FreePasses
-from ...runtime.lookup import multiply_quietly
 from ...runtime.operands import Operands
 from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import is_recorded
@@ -75,11 +74,8 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
         return ours
     if reads_bf16(route) and is_compiled:
         layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
-    elif reads_bf16(route) and operands.bias is None:
+    elif reads_bf16(route) and operands.bias is None:  # PyTorch would copy a bias into the result first
         layer = _Layer(call, functools.partial(_in_pytorch, call.linear), True)
-    elif reads_bf16(route) and trains:  # PyTorch would copy the bias into the result first, which can double the time
-        named = call._replace(keywords=call.keywords._replace(precision=route.decision, out_dtype=dtype))
-        layer = _Layer(call, functools.partial(_in_cublas, named), True)
     elif is_compiled and scaled_sums.suits(route):
         layer = _Layer(call, functools.partial(scaled_sums.multiply, route.decision, call), False)
     elif trains:
@@ -146,10 +142,6 @@ def _in_compiler(is_linear: bool, dtype: Any, writes_bf16: bool, a: Any, b: Any,
     rows, b = a.flatten(0, -2), b.t() if is_linear else b
     sums = internals.unsafe_view(_own_mm(rows, b).float() if writes_bf16 else _mm(rows, b), (*a.shape[:-1], -1))
     return (sums if bias is None else sums + bias).to(dtype)
-
-
-def _in_cublas(call: Call, a: Any, b: Any, bias: Any) -> Any:
-    return multiply_quietly(call.operands(a, b, None, bias), call.keywords, call.settings)
 
 
 class _DifferentiableLayer(internals.SingleLevelFunction):  # type: ignore[misc]

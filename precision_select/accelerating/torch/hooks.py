@@ -20,7 +20,7 @@ from ...torch import module_stack
 from ...torch.module_stack import innermost
 from ..active_blocks import ActiveBlock, current_block
 from ..catching import Catcher, Function, catching, flattened
-from ..listed import listed
+from ..factorizing import listed
 from ..patches import Patches, Replacement
 from ..verdicts import Verdict
 from . import attention, composites, factorizations, fp32_requests, products
@@ -57,7 +57,9 @@ class _TorchCatcher(Catcher):
         """The replacement of PyTorch's own function, whatever another library has put in its place."""
         return self._replacements.of(NATIVE[place], place)
 
-    def diversion(self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]) -> Any:
+    def diversion(
+        self, original: Function, block: ActiveBlock, frame: FrameType, given: Sequence[Any]
+    ) -> Function | None:
         if internals.is_rewriting(frame, in_our_node=block.node is not None):
             return original
         if internals.may_be_differentiated_later() and block.origins and innermost(frame, block.origins) is None:

@@ -46,7 +46,7 @@ def baseline_for(caller: Caller, native: Native, tensor: Any, is_layer: bool) ->
 
 
 def _names_a_precision(options: Options) -> bool:
-    rule = options.code_rule or options.env_rule
+    rule = options.rule
     return rule is not None and rule.value != AUTO and rule.tolerance is None
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
+from ...algorithms.problem import Operand, Problem
 from ...arrays.torch_internals import accumulates_in_fp16, is_any_autocast_enabled
 from ...arrays.torch_tensors import PLAIN_TENSORS
 from ...caches import KIB, Cache
 from ...dtypes import parse_dtype
 from ...policies.estimates import NOMINAL_SIZE
-from ...policies.problem import Operand, Problem
 from ...policies.request import Baseline
 from ...runtime.requests import chooser_for
 from ...runtime.settings.options import Keywords, resolve

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...accelerating.startup.sampling import PLACES_VARIABLE
-from ...backends.waiting import WAITS_VARIABLE
+from ...device.waiting import WAITS_VARIABLE
 from .pools import Watched, read_run
 
 _GRACE_SECONDS = 2

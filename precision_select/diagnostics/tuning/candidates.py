@@ -8,10 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 from ...dtypes import is_double
 from ...errors import BadValueError
-from ...policies.families import model_of
+from ...policies.decisions import Decision
 from ...policies.op_names import Op, Patterns, readings
 from ...policies.overrides import ACCURATE, Rule
-from ...policies.problem import Decision
 from ...precisions import TRAITS, Precision
 from ...runtime.recording.recorders import RecordedCall, Tally
 from ...runtime.requests import chooser_for
@@ -87,7 +86,7 @@ def _candidate(tallies: Sequence[Tally], value: Value) -> _Candidate | None:
         if warning or is_lifted:
             return None
         time_us += tally.calls * estimated_us(call, decision)
-        error = max(error, model_of(call.problem, decision.precision).typical_error(decision._piece))
+        error = max(error, decision._method.typical_error(call.problem))
     return _Candidate(time_us, error, value)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...accelerating.blocks import accelerate
-from ...backends.resources import resources_of
+from ...device.resources import resources_of
 from ...hardware.devices import inventory
 from ...hardware.gpu import Gpu
 from ...policies.op_names import Op, Site

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from ...algorithms.problem import Operand, Problem
 from ...arrays import require_library
 from ...arrays.base import NUMPY, SignatureKey, parse_signature
 from ...arrays.folded import Folded
-from ...backends.resources import resources_of
 from ...caches import KIB, cached
+from ...device.resources import resources_of
 from ...dtypes import F32, F64, DType, is_double, parse_dtype, unit_roundoff, working_dtype
 from ...errors import BadValueError, OutOfReachError, must_be
-from ...planning.einsum.contractions import plan_contraction
-from ...planning.einsum.equations import check_ellipsis, einsum_equation, tensordot_equation
 from ...policies.overrides import ACCURATE
-from ...policies.problem import Operand, Problem
 from ..checked_routes import needed_methods
 from ..lookup import look_up
 from ..operands import Operands
@@ -23,6 +21,8 @@ from ..settings.sites import calling_site
 from ..settings.snapshots import snapshot
 from ..validation import check_out, check_writable, common_place, result_dtype
 from .checking import WholeCheck
+from .contractions import plan_contraction
+from .equations import check_ellipsis, einsum_equation, tensordot_equation
 from .pairwise import PairwiseRun
 
 # What runs one product: `front_ends.multiply`, or the one for tensors.
@@ -53,7 +53,12 @@ def _outline(array: Any, name: str) -> SignatureKey:
 
 class EinsumCall:
     def __init__(
-        self, equation: str, outlines: tuple[SignatureKey, ...], names: tuple[str, ...], of_out: Any, options: Options
+        self,
+        equation: str,
+        outlines: tuple[SignatureKey, ...],
+        names: tuple[str, ...],
+        of_out: SignatureKey | None,
+        options: Options,
     ) -> None:
         named = dict(zip(names, map(parse_signature, outlines), strict=True))
         shapes = tuple(signature.shape for signature in named.values())

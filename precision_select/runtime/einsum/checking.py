@@ -8,14 +8,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ...algorithms.checks.verdicts import MOST_ROUNDS, ProbeTotals, missed_by
 from ...arrays.base import Library
 from ...arrays.norms import finite_norm
 from ...dtypes import F64, DType, parse_dtype, working_dtype
-from ...planning.einsum.contractions import Contraction, plan_contraction
-from ...policies.measurement import MOST_ROUNDS, ProbeTotals, missed_by
 from ...precisions import PROBES
 from ...specs import Shape
 from ..references import product_in_fp64, random_vectors
+from .contractions import Contraction, plan_contraction
 from .pairwise import PairwiseRun
 
 _OF_PROBES = "\N{GREEK SMALL LETTER PI}"  # a label that no equation has

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 from ...arrays.base import Library
 from ...arrays.folded import Folded
 from ...dtypes import F64, DType, is_double, working_dtype
-from ...planning.einsum.arrangements import AsMatrices, LabelledStrides, arrange
-from ...planning.einsum.contractions import Contraction, PairStep, UnaryStep
 from ...specs import dense_strides
+from .arrangements import AsMatrices, LabelledStrides, arrange
+from .contractions import Contraction, PairStep, UnaryStep
 
 # Takes whether it is the last step, the two matrices, the result's type and `out`.
 MultiplyPair: TypeAlias = Callable[[bool, Any, Any, DType, Any], Any]

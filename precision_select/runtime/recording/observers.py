@@ -4,12 +4,12 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 from ...caches import cached
-from ...planning.plan import Plan
+from ...device.plans import Plan
+from ...policies.decisions import Decision
 from ...policies.op_names import Op
-from ...policies.problem import Decision
 from ...text import printable
 
 
@@ -17,6 +17,11 @@ class Observation(NamedTuple):
     op: Op
     decision: Decision
     plan: Plan | None  # None on the host, and where nothing runs
+
+
+class Planned(Protocol):
+    @property
+    def plan(self) -> Plan | None: ...
 
 
 _logger = logging.getLogger("precision_select")
@@ -35,7 +40,7 @@ def observing(observer: Callable[[Observation], None]) -> Iterator[None]:
         observers.remove(observer)
 
 
-def observe(op: Op, decision: Decision, route: Any, prints: bool) -> None:
+def observe(op: Op, decision: Decision, route: Planned | None, prints: bool) -> None:
     """`route` is None where nothing of ours runs."""
     for observer in tuple(observers):
         observer(Observation(op, decision, route.plan if route else None))

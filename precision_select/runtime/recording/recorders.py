@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...algorithms.problem import Problem
 from ...arrays.base import Library
+from ...policies.decisions import Decision
 from ...policies.op_names import Op
-from ...policies.problem import Decision, Problem
 from ...precisions import Precision
 from ...specs import Shape
 from ..settings.options import Options

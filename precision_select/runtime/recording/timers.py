@@ -5,20 +5,24 @@ import functools
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from ...backends.resources import resources_of
+from ...device.resources import resources_of
 from ...hardware.devices import inventory
 
 # Events are read this many at a time, once the last is done. The driver's queue bounds how many can be pending.
 _BATCH = 32
 
 
+class Timed(Protocol):
+    def add_time(self, microseconds: float) -> None: ...
+
+
 class Interval:
     """The two CUDA events around one call. Once they are read, they serve another."""
 
     stream = 0
-    timed: Sequence[Any] = ()
+    timed: Sequence[Timed] = ()
 
     def __init__(self, timer: "EventTimer", start: Any, end: Any) -> None:
         self.timer, self.start, self.end, self._events = timer, start.ptr, end.ptr, (start, end)
@@ -47,7 +51,7 @@ class EventTimer:
         self._runtime.eventRecord(interval.start, stream)
         return interval
 
-    def stop(self, interval: Interval, timed: Sequence[Any]) -> None:
+    def stop(self, interval: Interval, timed: Sequence[Timed]) -> None:
         """The `add_time` of each of `timed` gets the microseconds, at some later call."""
         if not self._device.is_current():
             with self._device.current():

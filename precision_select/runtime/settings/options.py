@@ -8,16 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...algorithms.problem import FreePasses
 from ...caches import KIB, Cache, cached
 from ...dtypes import DType, parse_dtype
 from ...errors import BadTypeError, BadValueError, must_be
 from ...hardware.catalogue import parse_gpu
 from ...hardware.gpu import Gpu
+from ...policies.decisions import Decision
 from ...policies.op_names import Site, is_gradient_or_attention, spelling_for
 from ...policies.overrides import ACCURATE, AUTO, FASTEST, Override, Rule
-from ...policies.problem import Decision, FreePasses
-from ...policies.request import Baseline
-from ...policies.requirements import Floor, built_in_floor, parse_requirement, parse_tolerance, strongest
+from ...policies.request import Baseline, Demands
+from ...policies.requirements import built_in_floor, parse_requirement, parse_tolerance, strongest
 from ...precisions import Precision, parse_precision
 from ...text import tell
 from .sites import calling_site
@@ -42,40 +43,33 @@ class Keywords(NamedTuple):
     within: str | None = None  # the path of the layer that a shared graph was traced for
 
 
-@dataclass(frozen=True, eq=False)
-class Options:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Options(Demands):
     """What a call's keywords and the settings come to for its op.
 
     The op's name is not kept. So ops that fall under the same rules get the very same object, and share their routes.
     """
 
-    precision: Precision | None
-    piece: int | None  # from an earlier decision
-    certified: bool
-    accurate: bool
-    baseline: Baseline | None
     may_centre: bool
     free_passes: FreePasses
-    require: Floor | None
-    built_in: Floor | None
-    imposed: Floor | None
-    tolerance: float | None
-    fastest: bool
-    check: bool
     out_dtype: DType | None
     # What the code asks for applies everywhere; what the environment asks for, only to a GPU.
     code_rule: Rule | None
     code_gpu: Gpu | None
     env_rule: Rule | None
     env_gpu: Gpu | None
-    # The same two without any rule for FP8, and whether such a rule skips this op unless it is forced.
+    # The same two without any rule for FP8.
     finer_code_rule: Rule | None
     finer_env_rule: Rule | None
-    skips_coarse: bool
     backend: str
     needs_site: bool  # the product has no name, and a pattern may name its site
     prints: bool
     cache_folder: str | None
+
+    @property
+    def rule(self) -> Rule | None:
+        """The one that applies on a GPU."""
+        return self.code_rule or self.env_rule
 
 
 _distinct_options = Cache(KIB)
@@ -102,8 +96,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     built_in = built_in_floor(keywords.op, keywords.component)
     options = Options(
         precision=named_precision(keywords.precision),
-        piece=keywords.precision._piece if isinstance(keywords.precision, Decision) else None,
-        certified=isinstance(keywords.precision, Decision) and keywords.precision._certified,
+        method=keywords.precision._method if isinstance(keywords.precision, Decision) else None,
         accurate=_word(keywords.precision) == ACCURATE,
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
@@ -184,7 +177,7 @@ def is_fastest(value: Any) -> bool:
 
 def is_accurate(value: Any) -> bool:
     """By name, or as a decision with a certificate."""
-    return _word(value) == ACCURATE or (isinstance(value, Decision) and value._certified)
+    return _word(value) == ACCURATE or (isinstance(value, Decision) and value._method.certified)
 
 
 def named_precision(value: Any) -> Precision | None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
-from ...backends.choice import BACKENDS
 from ...caches import KIB, cached
+from ...device.backends import BACKENDS
 from ...errors import BadTypeError, BadValueError, must_be, one_of
 from ...hardware.catalogue import parse_gpu
 from ...hardware.gpu import Gpu

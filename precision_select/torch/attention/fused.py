@@ -9,8 +9,8 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ...arrays.torch_tensors import without_autocast
-from ...cuda.head_scaling import LARGEST_VALUE, TOP
 from . import scales as scaling
+from .head_scaling import LARGEST_VALUE, TOP
 from .scales import Scales, by_key_head, by_query_head, exponent_above, largest, times
 
 _ABSORBING = 2.0**25  # beside this, FP32 keeps no bit of an ordinary score

@@ -14,15 +14,15 @@ import torch
 from ...arrays.base import Signature, SignatureKey, parse_signature
 from ...arrays.torch_internals import empty_strided, is_intercepted
 from ...arrays.torch_tensors import TORCH, layout
-from ...backends.bound_plans import BoundPlan
-from ...backends.resources import resources_of
 from ...caches import KIB, cached
-from ...cuda.head_scaling import KEYS_LEAD, LARGEST_VALUE, MOST_CHANNELS, REACH, TOP, narrow_heads, widen_heads
-from ...cuda.views import View, dense_view
+from ...device.bound_plans import BoundPlan
+from ...device.plans import Plan, PlanBuilder
+from ...device.resources import resources_of
+from ...device.views import View, dense_view
 from ...dtypes import F32, I8, parse_dtype
-from ...planning.plan import Plan, PlanBuilder
 from ...specs import Shape
 from ...weights.device_views import stored_view
+from .head_scaling import KEYS_LEAD, LARGEST_VALUE, MOST_CHANNELS, REACH, TOP, narrow_heads, widen_heads
 
 # The slots of the plans here.
 _INPUTS, _COPIES = ("query", "key", "value"), ("f16_query", "f16_key", "f16_value")

@@ -9,8 +9,8 @@ import torch
 from ... import api
 from ...arrays.torch_internals import never_compiled
 from ...arrays.torch_tensors import TORCH
-from ...backends.resources import resources_of
-from ...cuda.views import VECTOR_BYTES
+from ...device.resources import resources_of
+from ...device.views import VECTOR_BYTES
 from ...dtypes import parse_dtype
 from ...precisions import Precision
 from ...runtime.recording.recorders import is_recorded

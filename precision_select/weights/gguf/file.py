@@ -10,9 +10,8 @@ from ...arrays.base import NUMPY, Library
 from ...arrays.cupy_arrays import cupy_library
 from ...errors import BadTypeError, MissingNameError, must_be
 from ..encoding import Encoding
-from ..host_blocks import dequantize_on_host
 from ..places import parse_device
-from ..storing import Stored, expanded, from_host
+from ..storing import Stored, dequantize_on_host, expanded, from_host
 from ..weight import Weight
 from .header import PartlyReadableMapping, Unreadable, readable
 from .scales import with_scales_applied

@@ -21,7 +21,7 @@ from precision_select.runtime import lookup
 from precision_select.runtime.settings.options import Keywords, resolve
 from precision_select.runtime.settings.snapshots import snapshot
 
-from ...planning.einsum.test_einsum import random_equation
+from ...runtime.einsum.test_einsum import random_equation
 from ...support import error, limit, normal, on_devices, on_gpu, run_python, to_host, wide
 
 

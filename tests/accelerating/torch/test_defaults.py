@@ -183,7 +183,7 @@ def test_gradients_of_an_accurate_product_are_accurate(slow_h100, slow_card, obs
             miss(torch.autograd.grad(result, (a, b), weights)[0], weights.double() @ b.double().T)
             < 20 * torch.finfo(dtype).eps
         )
-        assert [(seen.decision.precision, seen.decision._certified) for seen in observed] == [
+        assert [(seen.decision.precision, seen.decision._method.certified) for seen in observed] == [
             (means, means != ACCURATE)
         ] * 2
 

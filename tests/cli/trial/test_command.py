@@ -129,7 +129,7 @@ if __name__ == "__main__":
 def test_compiling_is_not_counted(trial):
     code = """
 if way == "default":
-    from precision_select.backends.waiting import side_by_side
+    from precision_select.device.waiting import side_by_side
     with side_by_side([lambda: time.sleep(1)] * 2):
         pass
 """

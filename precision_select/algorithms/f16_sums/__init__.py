@@ -1,0 +1,1 @@
+"""FP16 inputs with FP16 sums. Start with `method.py`."""

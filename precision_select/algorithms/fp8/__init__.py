@@ -1,0 +1,1 @@
+"""FP8 inputs. Start with `method.py`."""

@@ -1,0 +1,1 @@
+"""Products with quantized weights, and the plans that fill and read weights. Start with `fused.py`."""

@@ -1,0 +1,1 @@
+"""Float64 on INT8 tensor cores. Start with `method.py`, and then `moduli.py`."""

@@ -1,1 +1,0 @@
-"""Products of arrays on the host, with a GPU's rounding imitated. Start with `products.py`."""

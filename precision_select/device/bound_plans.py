@@ -1,0 +1,101 @@
+"""A plan that is bound to a device: its kernels are compiled, and cuBLAS has chosen how to run its GEMMs."""
+
+import struct
+
+from ..arrays.base import Library
+from ..caches import KIB, charge
+from ..dtypes import I8
+from .blas.int8 import divisible
+from .blas.interface import BlasApi, FaultError, PreparedGemm, check_types
+from .blas.tuning import tuning_for
+from .enqueue import Enqueue, bind_launch
+from .launches import Launch
+from .plans import Gate, Gemm, GemmShape, Plan
+from .resources import DeviceResources
+from .views import Addresses, round_up
+
+# Large scratch memory comes in whole units, so that the pool can serve a slightly larger shape from the same block.
+_SCRATCH_UNIT = 2**20
+_BYTES_PER_STEP = KIB
+
+
+class BoundPlan:
+    def __init__(self, plan: Plan, device: DeviceResources, api: BlasApi | None = None) -> None:
+        self.device = device
+        charge(_BYTES_PER_STEP * len(plan.steps))
+        with device.made_current():
+            self._bind(plan, api)
+
+    def _bind(self, plan: Plan, api: BlasApi | None) -> None:
+        device, workspace = self.device, 0
+        gemms: dict[GemmShape, PreparedGemm] = {}
+
+        def bind_gemm(step: Gemm, offset: int = plan.scratch_bytes) -> Enqueue:
+            nonlocal workspace
+            assert api is not None
+            if (gemm := gemms.get(step.shape)) is None:
+                check_types(step.shape)
+                if fault := device.cublas_fault(step.shape.input_dtype):
+                    raise FaultError(fault)
+                gemm = gemms[step.shape] = device.session(api).prepare(step.shape)
+                workspace = max(workspace, gemm.workspace_bytes)
+            return gemm.bind(step, offset)
+
+        def bind_product(step: Gemm) -> Enqueue:
+            nonlocal workspace
+            if step.shape.input_dtype != I8:
+                return bind_gemm(step)
+            # Its parts may be bound later, and must then find their workspace.
+            workspace = max(workspace, tuning_for(step.shape, device.capability).workspace_bytes)
+            return divisible(step, bind_gemm)
+
+        # cuBLAS loads and chooses while the kernels compile.
+        with device.compiling(plan.kernels):
+            products = iter([bind_product(step) for step in plan.steps if isinstance(step, Gemm)])
+        self._steps = [next(products) if isinstance(step, Gemm) else _bound(step, device) for step in plan.steps]
+        # The workspace is part of each call's scratch memory, so no two streams ever share one.
+        size = plan.scratch_bytes + workspace
+        self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
+
+    def run(self, library: Library, addresses: Addresses, alpha: complex = 1) -> None:
+        """As `enqueue`, whichever device is current."""
+        with self.device.made_current():
+            self.enqueue(library, addresses, alpha, 1)
+
+    def enqueue(self, library: Library, addresses: Addresses, alpha: complex, beta: complex) -> None:
+        """Put the steps on the library's current stream. The scratch memory is allocated here."""
+        index, release = self.device.index, None
+        stream = library.stream(index)
+        if self._scratch_bytes:
+            addresses["scratch"], _owner, release = library.scratch(self._scratch_bytes, index, stream)
+        else:
+            addresses["scratch"] = 0
+        try:
+            for step in self._steps:
+                step(addresses, stream, alpha, beta)
+        finally:
+            if release:
+                release()
+
+
+def _bound(step: Gate | Launch, device: DeviceResources) -> Enqueue:
+    if isinstance(step, Gate):
+        return _bound_gate(step, device)
+    function = device.function(step.kernel)
+    if step.shared_bytes:
+        device.allow_shared_bytes(function, step.shared_bytes)
+    return bind_launch(step, function, device.cuda.driver.launchKernel)
+
+
+class DoubtedError(Exception):
+    """The library's own arithmetic would now be faster than going on."""
+
+
+def _bound_gate(gate: Gate, device: DeviceResources) -> Enqueue:
+
+    def wait(addresses: Addresses, stream: int, alpha: complex, beta: complex) -> None:
+        device.cuda.runtime.streamSynchronize(stream)
+        if struct.unpack_from("f", device.pinned_buffer()[1])[0] > gate.most_share:
+            raise DoubtedError
+
+    return wait
