@@ -10,6 +10,7 @@ import time
 NAMES = (
     "ecosystem",
     "programs",
+    "choices",
     "accurate",
     "centring",
     "solvers",

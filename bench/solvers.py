@@ -165,9 +165,7 @@ def as_on_a_geforce(name: str, routine: Routine, make: Callable[[], list[Any]]) 
     arrays, gains = make(), []
     (m, n), columns = arrays[0].shape, arrays[-1].shape[1]
     whole = {CHOLESKY: n**3 / 6, TRIANGULAR: n * n * columns / 2, SOLVE: n**3 / 3 + n * n * columns, QR: 2 * m * n * n}
-    deciding = mock.patch.object(
-        Times, "is_gain", property(lambda times: gains.append(times.theirs / times.ours) or True)
-    )
+    deciding = mock.patch.object(Times, "gain", property(lambda times: gains.append(times.theirs / times.ours) or 2))
     counting = mock.patch.object(Arithmetic, "_count", autospec=True, side_effect=Arithmetic._count)
     with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting as count, deciding:
         found = routine.in_torch(*arrays)

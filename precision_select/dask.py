@@ -13,7 +13,8 @@ from .hardware.gpu import Gpu
 from .policies.decisions import Decision
 from .runtime.front_ends import multiply
 from .runtime.operands import Operands
-from .runtime.references import product_in_fp64, random_vectors, tolerance_of
+from .runtime.references import product_in_fp64, random_vectors
+from .runtime.requests import request_for
 from .runtime.settings.options import Keywords, checked_options, with_site
 from .runtime.settings.snapshots import Snapshot, on_worker, portable, restored, snapshot
 from .runtime.validation import Signatures, validate
@@ -141,7 +142,8 @@ def _whole(keywords: Keywords, saved: Snapshot, chunks: list[_Sketch]) -> _Whole
     with np.errstate(all="ignore"):
         sketch = _Sketch(sum(x.probed for x in chunks), sum(x.term_squares for x in chunks), chunks[0].device)
     options, rows = checked_options(on_worker(saved), keywords), sketch.finite_rows
-    tolerance, size, sizes = tolerance_of(options, sketch.device), sketch.size(rows), [x.size(rows) for x in chunks]
+    tolerance = request_for(options, sketch.device).tolerance
+    size, sizes = sketch.size(rows), [x.size(rows) for x in chunks]
     if tolerance is None or options.precision or size >= _CANCELLING * math.hypot(*sizes):
         return _Whole(sketch, tolerance, None)
     return _Whole(sketch, tolerance, _MARGIN * tolerance * size / sum(sizes))

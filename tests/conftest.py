@@ -8,13 +8,15 @@ import pytest
 
 import precision_select as ps
 from precision_select import arrays, caches
+from precision_select.accelerating import libraries
 from precision_select.accelerating.patches import owner_of
 from precision_select.algorithms.residues import trust
 from precision_select.arrays.folded import Folded
 from precision_select.device.bound_plans import BoundPlan
 from precision_select.device.resources import resources_of
 from precision_select.hardware import calibration, catalogue, cuda_libraries, devices
-from precision_select.runtime import lookup
+from precision_select.policies.timings import Timings
+from precision_select.runtime import lookup, requests
 from precision_select.runtime.recording import observers
 from precision_select.runtime.recording.timers import timer_of
 from precision_select.runtime.settings import snapshots
@@ -74,6 +76,7 @@ def forget_the_hardware():
         resources_of,
         timer_of,
         owner_of,
+        libraries._module,
     ):
         cached.cache_clear()
     opt_einsum.backends.dispatch._cached_funcs.pop(("tensordot", "cupy"), None)
@@ -82,13 +85,21 @@ def forget_the_hardware():
 
 
 @pytest.fixture(autouse=True)
-def clean_settings(monkeypatch, tmp_path):
+def clean_settings(monkeypatch, tmp_path, request):
     for name in snapshots.VARIABLES:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)  # a pytest that a test starts may not know our options
     monkeypatch.setenv("PRECISION_SELECT_CACHE", str(tmp_path / "cache"))
-    calibration._known.clear()
+    calibration.calibration_of.cache_clear()
+    if "measuring" not in request.fixturenames:  # workers share the card, so its timings would say little
+        monkeypatch.setattr(requests, "timings_of", lambda *_: None)
     caches.clear()
+
+
+@pytest.fixture
+def measuring(monkeypatch):
+    """Choices are measured, as they are for users. In other tests the estimates decide."""
+    monkeypatch.setattr(Timings, "count", 0)
 
 
 @pytest.fixture(autouse=True)

@@ -108,6 +108,8 @@ def test_a_calibration_reaches_attention(emulate):
     emulate()
     options = resolve(snapshot(), Keywords("attention"))
     assert _decision(options, 0, False, False, False)[0].precision == "bf16_f32"
-    calibration.store(calibration.card_key(0), Rates(330, 165, 165, 83, 83, 1.3, 1000), {}, options.cache_folder)
+    calibration.calibration_of(calibration.card_key(0), options.cache_folder).start_afresh(
+        Rates(330, 165, 165, 83, 83, 1.3, 1000), {}
+    )
     caches.clear()
     assert _decision(options, 0, False, False, False)[0].precision == "f16_f32"

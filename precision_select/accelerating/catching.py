@@ -9,27 +9,29 @@ import functools
 import inspect
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from logging import DEBUG
 from types import FrameType
 from typing import Any, TypeAlias
 
 from ..arrays.base import Library
-from ..caches import KIB, Cache, cached
+from ..caches import KIB, Cache, cached, charge
 from ..errors import BadIndexError, BadTypeError, MismatchError
+from ..policies.choosing import Timing
 from ..policies.op_names import Op, Site
 from ..policies.request import Baseline
-from ..runtime.recording.observers import is_logged, observe, observers
+from ..runtime.recording.observers import is_logged, observe, observers, timing_of_call
 from ..runtime.recording.recorders import RecordedCall, recorders, timed
-from ..runtime.routes import PAUSED_CALLS
+from ..runtime.routes import BackOff
 from ..runtime.saved_contexts import recomputations
 from ..runtime.settings.options import Keywords, Options, resolve
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import Snapshot, is_silent_now, snapshot
 from .active_blocks import NOWHERE, ActiveBlock, Origin, current_block
+from .measuring import WholeCall
 from .patches import Patches, Replacement, Replacements
-from .verdicts import INTEGERS, UNSUPPORTED, PassedOn, Taken, Verdict
+from .verdicts import INTEGERS, UNSUPPORTED, PassedOn, Proposal, Taken, Verdict
 from .witnesses import awaiting_first, witnesses
 
 Function: TypeAlias = Callable[..., Any]
@@ -39,6 +41,8 @@ KeyOf: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Hashable]
 
 # What we would raise for these arguments, the library raises in its own words.
 _REFUSALS = BadTypeError, MismatchError, BadIndexError
+_NOT_TIMED = "this kind of work has no timing yet, and none can be made now"
+
 _known = Cache(3 * KIB)
 _recently_known = _known.get  # it sees only the newer generation, but is faster
 # It is found under a call's key where patterns name sites. The verdict is then under that key and the site.
@@ -79,6 +83,7 @@ class Operation:
     # From the positional arguments alone, whether it could gain nothing unless an override says otherwise.
     is_negligible: Callable[[tuple[Any, ...]], bool] | None = None
     is_layer: bool = False  # whatever its operands are
+    condition: Callable[[Any], None] | None = None  # see `WholeCall`
 
 
 class Catcher(ABC):
@@ -104,6 +109,11 @@ class Catcher(ABC):
     @staticmethod
     @abstractmethod
     def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable: ...
+
+    @staticmethod
+    @abstractmethod
+    def layouts_of(arguments: Sequence[Any]) -> Hashable:
+        """What else the time of a call with a key may rest on. None if its arrays have no such layouts."""
 
     @abstractmethod
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
@@ -153,12 +163,13 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
         if known is None:
             if instead := catcher.diversion(original, block, sys._getframe(1), (*arguments, *keywords.values())):
                 return instead(*arguments, **keywords)
-            known = _Known(
-                operation, _caller(original, origin or NOWHERE, block, settings, is_watched), arguments, keywords
-            )
+            caller = _caller(original, origin or NOWHERE, block, settings, is_watched)
+            known = _Known(operation, catcher, caller, _verdict(operation, caller, arguments, keywords))
             if of_arguments is not None and known.verdict is not UNSUPPORTED:
                 known.remember(key, calling_site(2) if isinstance(known.caller.op, Site) and not block.node else None)
         verdict = known.verdict
+        if known.may_vary and not block.terms.only_watches:
+            verdict = known.verdict_now(arguments, keywords)
         if is_checkpointed:
             kind = caught, origin and origin.op, block.fast, settings
             verdict = catcher.journaled(kind, catcher.operands(arguments, keywords)[0], verdict)
@@ -178,70 +189,102 @@ def catching(original: Function, operation: Operation, catcher: Catcher) -> Func
                 if not catcher.withdraw(verdict) or (verdict := known.without_memory()) is None:
                     raise
         if known.caller.is_watched and not catcher.is_tracing():
-            return known.run_watched(verdict, operation, catcher, functools.partial(original, *arguments, **keywords))
+            return known.run_watched(verdict, functools.partial(original, *arguments, **keywords))
         return original(*arguments, **keywords)
 
     return functools.update_wrapper(caught, original, updated=())
 
 
+def _verdict(operation: Operation, caller: Caller, arguments: Sequence[Any], keywords: Any) -> Verdict:
+    if _accepts(operation.describe, len(arguments), tuple(keywords)):
+        with contextlib.suppress(*_REFUSALS):
+            if type(call := operation.describe(*arguments, **keywords)) is not PassedOn:
+                return operation.decide(caller, call)
+    return UNSUPPORTED
+
+
 class _Known:
     """A caught call that has been decided."""
 
-    verdict: Any = UNSUPPORTED
     _recorded: RecordedCall | None = None
+    _lacking_memory: tuple[BackOff, PassedOn] | None = None
+    _is_remembered = False
 
-    def __init__(self, operation: Operation, caller: Caller, arguments: Sequence[Any], keywords: Any) -> None:
-        if _accepts(operation.describe, len(arguments), tuple(keywords)):
-            with contextlib.suppress(*_REFUSALS):
-                if type(call := operation.describe(*arguments, **keywords)) is not PassedOn:
-                    self.verdict = operation.decide(caller, call)
-        self.caller, self.is_quietly_passed_on = caller, type(self.verdict) is PassedOn and not caller.is_watched
+    def __init__(self, operation: Operation, catcher: Catcher, caller: Caller, verdict: Verdict) -> None:
+        self._operation, self._catcher, self.caller, self.verdict = operation, catcher, caller, verdict
+        self.is_quietly_passed_on = type(verdict) is PassedOn and not caller.is_watched
+        self._proposal = verdict.proposal if type(verdict) is Taken else None
+        self.may_vary = self._proposal is not None  # then each call has to ask `verdict_now`
+        self._by_layouts: dict[Hashable, Verdict] = {}
 
     def remember(self, key: Hashable, site: Site | None) -> None:
         if site:
             _known[key], key = _BY_SITE, (key, site)
-        _known[key] = self
+        _known[key], self._is_remembered = self, True
+
+    def verdict_now(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> Verdict:
+        if self._lacking_memory and self._lacking_memory[0].skips():
+            return self._lacking_memory[1]
+        if (proposal := self._proposal) is None:
+            return self.verdict
+        given = (*arguments, *keywords.values()) if keywords else arguments
+        if (key := self._catcher.layouts_of(given) if self._is_remembered else ()) is None:
+            return UNSUPPORTED
+        if (verdict := self._by_layouts.get(key)) is None:
+            if (timing := self._whole_call().timing(proposal, arguments, keywords)) is None:
+                is_ours = proposal.is_likely and proposal.timings.is_spent
+                return self.verdict if is_ours else proposal.otherwise(_NOT_TIMED)
+            charge(KIB)
+            verdict = self._by_layouts[key] = self._by_timing(proposal, timing)
+        return verdict
+
+    def _whole_call(self) -> WholeCall:
+        operation, caller = self._operation, replace(self.caller, is_watched=False)
+
+        def ours_for(*arguments: Any, **keywords: Any) -> Callable[[], Any] | None:
+            if isinstance(verdict := _verdict(operation, caller, arguments, keywords), PassedOn):
+                return None
+            return lambda: verdict(operation.describe(*arguments, **keywords))
+
+        name = operation.places[0].replace(":", ".")
+        return WholeCall(name, self._catcher.arrays, caller.original, ours_for, caller.settings, operation.condition)
+
+    def _by_timing(self, proposal: Proposal, timing: Timing) -> Verdict:
+        verdict = self.verdict if timing.winner else proposal.otherwise(str(timing))
+        if isinstance(verdict, PassedOn):
+            return replace(verdict, timing=timing)
+        return functools.partial(_as_timed, timing, verdict) if self.caller.is_watched else verdict
 
     def without_memory(self) -> PassedOn | None:
-        """The next calls are passed on too, as a library empties its pool and collects garbage before it gives up."""
-        if type(taken := self.verdict) is not Taken or (theirs := taken.without_memory()) is None:
-            return taken.theirs if type(taken) is _Pause else None  # another thread may have come first
-        self.verdict = _Pause(self, taken, theirs)
+        """None where the error has to stand."""
+        if type(self.verdict) is not Taken or (theirs := self.verdict.without_memory()) is None:
+            return None
+        self._lacking_memory, self.may_vary = (BackOff(theirs.cause), theirs), True
         return theirs
 
-    def run_watched(
-        self, verdict: PassedOn, operation: Operation, catcher: Catcher, run: functools.partial[Any]
-    ) -> Any:
-        """Tell the log and the recordings. `run` is the original, as a `partial` with the call's arguments."""
+    def run_watched(self, verdict: PassedOn, run: functools.partial[Any]) -> Any:
+        """Tell the log and the recordings. `run` is the original, with the call's arguments."""
         op, decided, prints = verdict.op or self.caller.op, verdict.decided, self.caller.options.prints
         if decided and decided.decision and (prints or observers or is_logged(DEBUG)):
             observe(op, decided.decision, None, prints)
-        if not (recorders and operation.is_recorded):
+        if not (recorders and self._operation.is_recorded):
             return run()
         # Only the library's own key is sure to hold every shape.
-        if (call := self._recorded) is None or operation.key_of:
-            call = _recorded(verdict, *catcher.operands(run.args, run.keywords))
+        if (call := self._recorded) is None or self._operation.key_of:
+            call = _recorded(verdict, *self._catcher.operands(run.args, run.keywords))
             self._recorded = call if verdict is self.verdict else None
-        return timed(op, catcher.arrays, call, run) if call else run()
+        if call and verdict.timing:
+            return _as_timed(verdict.timing, timed, op, self._catcher.arrays, call, run)
+        return timed(op, self._catcher.arrays, call, run) if call else run()
 
 
-class _Pause:
-    """It stands in for a verdict that lacked memory, and puts that back after a while."""
-
-    def __init__(self, known: _Known, taken: Taken, theirs: PassedOn) -> None:
-        self._known, self._taken, self.theirs, self._calls = known, taken, theirs, 0
-
-    def __call__(self, call: Any) -> PassedOn:
-        self._calls += 1
-        if self._calls >= PAUSED_CALLS:
-            self._known.verdict = self._taken
-        return self.theirs
-
-
-def flattened(arguments: Sequence[Any]) -> Iterator[Any]:
-    """With the items of each tuple or list in its place, as `einsum` gets its arrays so."""
-    for argument in arguments:
-        yield from argument if type(argument) in (tuple, list) else (argument,)
+def _as_timed(timing: Timing, function: Function, *arguments: Any) -> Any:
+    """Call it so that a recording or a log can say what was measured."""
+    token = timing_of_call.set(timing)
+    try:
+        return function(*arguments)
+    finally:
+        timing_of_call.reset(token)
 
 
 def _caller(original: Function, origin: Origin, block: ActiveBlock, settings: Snapshot, is_watched: bool) -> Caller:

@@ -11,27 +11,30 @@ from ..caches import KIB, Cache
 from ..device.resources import resources_of
 from ..dtypes import F32, F64, find_dtype, parse_dtype
 from ..hardware.devices import inventory
+from ..policies.choosing import ESTIMATED_GAIN
 from ..policies.decisions import Decision
 from ..policies.requirements import strongest
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
 from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
-from ..runtime.routes import PAUSED_CALLS
+from ..runtime.requests import request_for
+from ..runtime.routes import BackOff
 from ..runtime.saved_contexts import outside_blocks
 from ..runtime.settings.options import Options
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import without_rules
 from ..solvers.arithmetic import Arithmetic
-from ..solvers.base import Factorization, RejectedError, typical_residual
+from ..solvers.base import Factorization, RejectedError, Times, typical_residual
 from ..solvers.refinement import RefinedSolve
 from ..solvers.routines import Routines
 from .catching import Caller, Function, Operation
-from .verdicts import INTEGERS, PassedOn, Verdict
+from .gains import Outlook
+from .verdicts import INTEGERS, PassedOn, Proposal, Taken, Verdict
 
 _LEAST_VALUES = 2**20  # on fewer, no card gains
 _LEAST_ROOM = 2**25  # bytes
 _NO_GAIN = "ours would gain no time"
-_pauses = Cache(KIB // 2)
+_back_offs = Cache(KIB // 2)
 
 
 class Task(NamedTuple):
@@ -64,7 +67,8 @@ class Attempts:
         )
 
     def run_if_faster(self, task: Task, theirs: Callable[[], Any]) -> Any:
-        return self.run(task, theirs) if task.factorization.times(self.arithmetic).is_gain else self.leave(task, theirs)
+        is_faster = task.factorization.times(self.arithmetic).gain > ESTIMATED_GAIN
+        return self.run(task, theirs) if is_faster else self.leave(task, theirs)
 
     def run(self, task: Task, theirs: Callable[[], Any]) -> Any:
         """Our result, or that of `theirs` on the untouched input."""
@@ -72,10 +76,8 @@ class Attempts:
         key = site, type(task.factorization), *(tuple(x.shape) for x in task.arrays)
         if device is not None and resources_of(device).is_capturing(arrays):
             return self.leave(task, theirs, "a graph cannot wait for the check of ours")
-        cause, calls = _pauses[key] or ("", 0)
-        if calls:
-            _pauses[key] = cause, calls - 1
-            return self.leave(task, theirs, cause)
+        if (back_off := _back_offs[key]) and back_off.skips():
+            return self.leave(task, theirs, back_off.cause)
         started = start(arrays, device) if recorders else None
         self.arithmetic.means.clear()
         try:
@@ -91,7 +93,7 @@ class Attempts:
                 observe(self.caller.op, decision, None, self.caller.options.prints)
                 stop(started, self.caller.op or site, self._recorded(task, decision=decision))
             return result
-        _pauses[key] = cause, PAUSED_CALLS
+        _back_offs[key] = BackOff(cause)
         return self.leave(task, theirs, cause)
 
     def leave(self, task: Task, theirs: Callable[[], Any], cause: str = _NO_GAIN) -> Any:
@@ -134,11 +136,20 @@ class Factorizer:
                 task = describe(*arguments, **named) if self._takes(arrays) else None
             return SolverCall(task, arguments, keywords)
 
-        return Operation(places, described, functools.partial(self._decide, name), is_negligible=_is_negligible)
+        decide = functools.partial(self._decide, name)
+        return Operation(places, described, decide, is_negligible=_is_negligible, condition=self._condition)
 
-    def runner(self, attempts: Attempts, task: Task) -> Runner | PassedOn | None:
-        """None if we would gain no time."""
-        return attempts.run if task.factorization.times(attempts.arithmetic).is_gain else None
+    def runner(self, attempts: Attempts, task: Task) -> tuple[Runner | None, Times]:
+        """What runs our way, and the estimated times. There is no runner if only the library can run this call."""
+        return attempts.run, task.factorization.times(attempts.arithmetic)
+
+    def _condition(self, a: Any) -> None:
+        """A square matrix becomes positive definite. A tall one gets a mean, so that it needs two passes as most do."""
+        if a.ndim == 2 and len(a) == a.shape[1]:
+            a /= 4 * math.sqrt(len(a))
+            self._routines.fill_diagonal(a, 1)
+        else:
+            a += 3
 
     def _takes(self, arrays: Sequence[Any]) -> bool:
         if not (arrays and all(map(self._routines.is_plain, arrays)) and arrays[0].ndim == 2):
@@ -157,8 +168,24 @@ class Factorizer:
         attempts = Attempts(name, caller, self._routines, call.task.arrays)
         if attempts.arithmetic.gpu is None:
             return librarys_own(name)
-        answer = self.runner(attempts, call.task) or librarys_own(name, _NO_GAIN)
-        return answer if isinstance(answer, PassedOn) else functools.partial(_run, name, caller.original, answer)
+        runner, times = self.runner(attempts, call.task)
+        timings = request_for(caller.options, attempts.arithmetic.device).timings
+        if (outlook := Outlook.of(times.gain)) < (Outlook.POSSIBLE if timings else Outlook.LIKELY):
+            return librarys_own(name, _NO_GAIN)
+        has_free_signs = call.task.factorization.has_free_signs
+
+        def otherwise(cause: str) -> Verdict:
+            """The signs of a shape that we might take must not depend on who runs it."""
+            leave = functools.partial(attempts.leave, cause=cause)
+            return (
+                functools.partial(_run, name, caller.original, leave) if has_free_signs else librarys_own(name, cause)
+            )
+
+        if runner is None:
+            return otherwise("ours has no gradient")
+        is_likely = outlook is Outlook.LIKELY
+        proposal = Proposal("rebuilt", timings, times.theirs, is_likely, otherwise) if timings else None
+        return Taken.of(functools.partial(_run, name, caller.original, runner), lambda: None, proposal)
 
 
 def _run(name: str, original: Function, runner: Runner, call: SolverCall) -> Any:

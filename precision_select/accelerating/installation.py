@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from types import ModuleType
 
 from .import_notices import ImportNotices
 from .patches import Patches
@@ -21,6 +22,7 @@ class Installation:
         """`installers` are by the name of the module that they wait for."""
         self._installers = installers
         self._installed: dict[str, Patches] = {}
+        self._imported: dict[str, ModuleType] = {}
         self._holders: set[contextlib.ExitStack] = set()
         self._finder = ImportNotices(installers, self._install)
 
@@ -32,8 +34,9 @@ class Installation:
             if self._finder not in sys.meta_path:
                 sys.meta_path.insert(0, self._finder)
         for name in self._installers:
-            if sys.modules.get(name) is not None:
-                importlib.import_module(name)  # this waits for another thread that is still importing it
+            if (module := sys.modules.get(name)) is not None:
+                if self._imported.get(name) is not module:  # this waits for another thread that is still importing it
+                    self._imported[name] = importlib.import_module(name)
                 self._install(name)
 
     def _release(self, held: contextlib.ExitStack) -> None:

@@ -23,7 +23,12 @@ _HOOKS = {
 
 
 def _hooks(library: str) -> Any:
-    return importlib.import_module(_HOOKS[library], __package__)
+    return _module(_HOOKS[library])
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return importlib.import_module(name, __package__)
 
 
 def _is_supported(library: str) -> bool:
@@ -73,7 +78,7 @@ def is_within_disabled_autocast() -> bool:
     # PyTorch lacks that attribute while it is still being imported.
     if not (hasattr(sys.modules.get("torch"), "compiler") and _is_supported("torch")):
         return False
-    return importlib.import_module(".torch.fp32_requests", __package__).is_within_disabled_autocast()
+    return _module(".torch.fp32_requests").is_within_disabled_autocast()
 
 
 def uncompiled(function: Callable[[], Any]) -> Any:

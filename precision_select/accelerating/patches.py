@@ -4,9 +4,9 @@ import functools
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 _INHERITED = object()
 
@@ -56,29 +56,42 @@ class Replacement:
         return MethodType(self, instance) if binds else self
 
 
+# An owner, its namespace, a name in that, what was there, and what we put there. It is a plain tuple to save CPU time,
+# as each entry into a block makes some eighty changes.
+Change: TypeAlias = tuple[Any, Mapping[str, Any], str, Any, Any]
+
+
+def _change(owner: Any, name: str, replacement: Any) -> Change:
+    return owner, vars(owner), name, vars(owner).get(name, _INHERITED), replacement
+
+
 class Patches:
     """Changes to other libraries. Each is noted before it is made, and undoing it twice does no harm."""
 
     def __init__(self) -> None:
+        self._changes: list[Change] = []
         self._undoers: list[Callable[[], object]] = []
 
     def put(self, owner: Any, name: str, replacement: Any) -> None:
-        self.on_undo(functools.partial(_restore, owner, name, vars(owner).get(name, _INHERITED), replacement))
-        setattr(owner, name, replacement)
+        self.make([_change(owner, name, replacement)])
+
+    def make(self, changes: Sequence[Change]) -> None:
+        self._changes += changes
+        for owner, _, name, _, replacement in changes:
+            setattr(owner, name, replacement)
 
     def on_undo(self, undoer: Callable[[], object]) -> None:
         self._undoers.append(undoer)
 
     def undo(self) -> None:
+        """A function that someone else has replaced in the meantime is left as they made it."""
+        for owner, namespace, name, original, replacement in reversed(self._changes):
+            if namespace.get(name) is replacement:
+                delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
+        self._changes.clear()
         while self._undoers:
             self._undoers[-1]()
             self._undoers.pop()
-
-
-def _restore(owner: Any, name: str, original: Any, replacement: Any) -> None:
-    """A function that someone else has replaced in the meantime is left as they made it."""
-    if vars(owner).get(name) is replacement:
-        delattr(owner, name) if original is _INHERITED else setattr(owner, name, original)
 
 
 class Replacements:
@@ -90,39 +103,54 @@ class Replacements:
         # An original always gets the same replacement, as a program may keep it from one block to the next.
         self.made: dict[Any, Any] = {}
         self._skipped = (f"{library}.", f"{(__package__ or '').partition('.')[0]}.")
+        # What the last block changed, and those replacements by their originals' ids. The next can do the same.
+        self._changes: list[Change] = []
+        self._by_id: dict[int, Any] = {}
+        self._is_repeatable = False
         # Reading thousands of modules takes tens of milliseconds, so each is read once.
         self._read: set[str] = set()
         self._count = 0
         self._found: dict[tuple[str, str], ModuleType] = {}
 
     def put(self, patches: Patches) -> None:
-        replacements = {}
+        for _, namespace, name, original, _ in self._changes:
+            if namespace.get(name, _INHERITED) is not original:
+                self._is_repeatable = False
+        if not self._is_repeatable:
+            self._look_at_places()
+        patches.make(self._changes)
+        self._replace_aliases(patches)
+
+    def _look_at_places(self) -> None:
+        changes, by_id, is_repeatable = [], {}, True
         for place in self._places:
             owner, name = owner_of(place)
             if (original := getattr(owner, name, None)) is None:  # this version of the library does not have it
                 continue
-            if (replacement := self.of(original, place)) is not None:
-                replacements[id(original)] = replacement
-                patches.put(owner, name, replacement)
-        self._replace_aliases(replacements, patches)
+            if (replacement := self.of(original, place)) is None:  # it may be free again next time
+                is_repeatable = False
+            else:
+                by_id[id(original)] = replacement
+                changes.append(_change(owner, name, replacement))
+        self._changes, self._by_id, self._is_repeatable = changes, by_id, is_repeatable
 
     def of(self, original: Any, place: str) -> Any:
         if original not in self.made:
             self.made[original] = self._replace(original, place)
         return self.made[original]
 
-    def _replace_aliases(self, replacements: Mapping[int, Any], patches: Patches) -> None:
-        """`replacements` are by their originals' ids."""
-        count = len(sys.modules)
+    def _replace_aliases(self, patches: Patches) -> None:
+        count, by_id = len(sys.modules), self._by_id
         unread = set() if count == self._count else sys.modules.keys() - self._read
         for name in (*unread, "__main__"):
             module = sys.modules.get(name)
             # A module of another class may be a lazy one, which would load itself when it is looked at.
             if type(module) is ModuleType and not f"{name}.".startswith(self._skipped):
-                names = list(vars(module).items())
-                self._found.update({(name, alias): module for alias, value in names if id(value) in replacements})
+                names = vars(module).copy()
+                if not by_id.keys().isdisjoint(map(id, names.values())):
+                    self._found.update({(name, alias): module for alias, value in names.items() if id(value) in by_id})
         self._read |= unread
         self._count = count
         for (_, alias), module in self._found.items():
-            if (replacement := replacements.get(id(vars(module).get(alias)))) is not None:
+            if (replacement := by_id.get(id(vars(module).get(alias)))) is not None:
                 patches.put(module, alias, replacement)

@@ -5,7 +5,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from ..policies.choosing import Timing
+from ..policies.decisions import Source
 from ..policies.op_names import Op
+from ..policies.timings import Timings
 from ..precisions import Precision
 from ..runtime.recording.recorders import RecordedCall
 from ..runtime.routes import NO_MEMORY, Route
@@ -20,18 +23,36 @@ class PassedOn:
     is_product: bool = True
     # If the call was decided: what a recording says of it, with the precision that the library runs it in.
     decided: RecordedCall | None = None
+    timing: Timing | None = None  # which ours has lost
+
+
+class Proposal(NamedTuple):
+    """Ours is proposed only for its speed, so it has to win a timing of the whole call first."""
+
+    name: str  # of what we would run
+    timings: Timings
+    library_us: float  # by estimate
+    is_likely: bool  # the estimates alone would choose ours
+    otherwise: Callable[[str], "Verdict"]  # the answer if it loses, from the cause
 
 
 class Taken(functools.partial[Any]):
     """A function of ours that runs a call, and the answer if it lacks memory: None where the error has to stand."""
 
     without_memory: Callable[[], PassedOn | None]
+    proposal: Proposal | None
 
     @classmethod
-    def of(cls, run: Callable[[Any], Any], without_memory: Callable[[], PassedOn | None]) -> "Taken":
+    def of(
+        cls, run: Callable[[Any], Any], without_memory: Callable[[], PassedOn | None], proposal: Proposal | None = None
+    ) -> "Taken":
         taken = cls(run)
-        taken.without_memory = without_memory
+        taken.without_memory, taken.proposal = without_memory, proposal
         return taken
+
+    def through(self, run: Callable[[Any], Any]) -> "Taken":
+        """The same verdict, for a function that calls this one."""
+        return Taken.of(run, self.without_memory, self.proposal)
 
 
 # The function takes the call as its operation describes it. It returns the result, or `PassedOn` if it gives up.
@@ -75,6 +96,6 @@ def for_lack_of_memory(routes: Sequence[Route], native: Native, op: Op = None) -
     return left_to(native, NO_MEMORY, op, routes[-1].recorded_call())
 
 
-def left_to(native: Native, cause: str, op: Op, decided: RecordedCall | None) -> PassedOn:
+def left_to(native: Native, cause: str, op: Op, decided: RecordedCall | None, source: Source = "shape") -> PassedOn:
     """`decided` is what a recording would say if we ran the call. It may be None where nobody is watching."""
-    return PassedOn(cause, op, decided=decided and decided.as_run_in(native.precision, cause))
+    return PassedOn(cause, op, decided=decided and decided.as_run_in(native.precision, cause, source))

@@ -51,6 +51,11 @@ class Method(ABC):
     def traits(self) -> Traits:
         return TRAITS[self.precision]
 
+    @property
+    def name(self) -> str:
+        """As timings are stored under it."""
+        return f"{self.precision}/{self.stored_number}" if self.stored_number else self.precision.value
+
     # Candidates.
 
     @classmethod

@@ -4,6 +4,7 @@ Start with `base.py`, the interface that CuPy's and PyTorch's modules fill in.
 """
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
@@ -38,3 +39,9 @@ def require_library(array: Any, argument: str, also: str = "") -> Library:
     if library is None:
         raise BadTypeError(f"{argument} must be a NumPy, CuPy or PyTorch array{also}; got {type(array).__name__}")
     return library
+
+
+def is_deterministic() -> bool:
+    """Whether the program has called `torch.use_deterministic_algorithms(True)`."""
+    is_enabled = getattr(sys.modules.get("torch"), "are_deterministic_algorithms_enabled", None)
+    return is_enabled is not None and is_enabled()

@@ -1,12 +1,14 @@
 """The interface of an array library, with NumPy as the one that has no device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from ..dtypes import DType
 from ..specs import Shape, dense_strides
+
+Result = TypeVar("Result")
 
 # The start of a temporary, what keeps it alive, and what to call when its last use is enqueued.
 Scratch: TypeAlias = tuple[int, Any, Callable[[], None] | None]
@@ -27,6 +29,17 @@ class Signature(NamedTuple):
     misalignment: int
     device: int | None  # None for the host
     detail: Any  # a weight's Encoding, or a Folding
+
+
+class Layout(NamedTuple):
+    """All of an array that its time may depend on. Strides and offset count elements."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    offset: int = 0  # from the last multiple of 16 bytes
+    requires_grad: bool = False
+    is_conjugate: bool = False  # a view that PyTorch has yet to conjugate
 
 
 def parse_signature(key: SignatureKey) -> Signature:
@@ -134,6 +147,22 @@ class Library:
 
     def empty(self, shape: Shape, dtype: DType, device: int) -> Any:
         return self.allocator(shape, dtype, device)()
+
+    def layout(self, array: Any) -> tuple[Layout, int]:
+        """Also for an array that has no values. The number is equal for arrays that start at the same element."""
+        raise NotImplementedError
+
+    def laid_out(self, flat: Any, layout: Layout) -> Any:
+        """A view of a one-dimensional array."""
+        raise NotImplementedError
+
+    def apart(self, work: Callable[[], Result], device: int) -> Result:
+        """Run it on this device, out of sight of any tracer, mode or hook that the program has set up."""
+        raise NotImplementedError
+
+    def with_backward(self, forward: Callable[[], Any], arrays: Sequence[Any]) -> Callable[[], Any]:
+        """The same work, followed by the gradients of those arrays that want one."""
+        return forward
 
     def stream(self, device: int) -> int:
         raise NotImplementedError

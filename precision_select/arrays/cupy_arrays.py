@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..dtypes import DType
 from ..specs import Shape
 from ..versions import require_version
-from .base import Described, Library, Scratch
+from .base import Described, Layout, Library, Result, Scratch
 
 # CuPy's pool asks the driver for each size that is larger than any before, which takes longer than planning does.
 # So results of nearly as many rows get blocks of one size.
@@ -59,6 +59,21 @@ class CupyLibrary(Library):
     def contiguous(self, array: Any) -> Any:
         with array.device:
             return array if array.flags.c_contiguous and array.data.ptr % 16 == 0 else array.copy()
+
+    def layout(self, array: Any) -> tuple[Layout, int]:
+        size, address = array.dtype.itemsize, array.data.ptr
+        strides = tuple([stride // size for stride in array.strides])
+        return Layout(array.shape, strides, array.dtype, address % 16 // size), address
+
+    def laid_out(self, flat: Any, layout: Layout) -> Any:
+        size = layout.dtype.itemsize
+        strides = tuple([abs(stride) * size for stride in layout.strides])
+        view = self._cupy.ndarray(layout.shape, layout.dtype, flat.data + layout.offset * size, strides)
+        return view[tuple([slice(None, None, -1 if stride < 0 else 1) for stride in layout.strides])]
+
+    def apart(self, work: Callable[[], Result], device: int) -> Result:
+        with self._cupy.cuda.Device(device):
+            return work()
 
     def stream(self, device: int) -> int:
         return self._current_stream(device).ptr

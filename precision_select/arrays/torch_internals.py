@@ -6,7 +6,6 @@ that no other module has any.
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable, Iterator
 from itertools import chain
 from types import CodeType, FrameType
@@ -345,11 +344,16 @@ def let_torchscript_see(replacement: object, original: object) -> None:
 
 
 def is_within_compiled_call() -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    codes = (frame.f_code for frame in frames if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame")
-    return any("cleanups" in code.co_varnames for code in codes)  # the function that runs the hooks below
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        # It is the function that runs the hooks below.
+        if frame.f_globals.get("__name__") == "torch._dynamo.eval_frame" and "cleanups" in frame.f_code.co_varnames:
+            return True
+        frame = frame.f_back
+    return False
 
 
+@functools.cache
 def around_compiled_calls(enter: Callable[[], Callable[[], object]]) -> tuple[type, str, Any]:
     """The attribute to set, so that `enter` is called before any compiled function, and what it returns afterwards."""
     from torch._dynamo.eval_frame import _TorchDynamoContext

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..dtypes import BF16, DType
+from ..dtypes import BF16, DType, parse_dtype
 from ..errors import BadTypeError, BadValueError, HiddenValuesError, UnavailableError
 from ..specs import Shape, dense_strides
 from . import torch_internals as internals
-from .base import Described, Library, Scratch, Signature, SignatureKey
+from .base import Described, Layout, Library, Result, Scratch, Signature, SignatureKey
 
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 MEMORY_ERRORS = MemoryError, torch.OutOfMemoryError
@@ -69,7 +70,7 @@ def torch_dtype(dtype: DType) -> Any:
     return getattr(torch, dtype.name)
 
 
-def layout(array: Any) -> tuple[Any, int]:
+def placement(array: Any) -> tuple[Any, int]:
     """A real tensor's strides and alignment, or False if its values are hidden. Then its address."""
     try:
         address = array.data_ptr()
@@ -169,7 +170,7 @@ class _TorchLibrary(Library):
     def may_fold(self, arrays: Sequence[Any]) -> bool:
         if internals.is_intercepted() or _records_gradients(arrays):
             return False
-        return all(type(x) in PLAIN_TENSORS and layout(x)[0] for x in arrays)
+        return all(type(x) in PLAIN_TENSORS and placement(x)[0] for x in arrays)
 
     def permuted(self, array: Any, order: Shape) -> Any:
         return array.permute(order)
@@ -196,6 +197,36 @@ class _TorchLibrary(Library):
     def contiguous(self, array: Any) -> Any:
         usable = array.is_contiguous() and (array.data_ptr() % 16 == 0 or not array.is_cuda)
         return array if usable else array.clone(memory_format=torch.contiguous_format)
+
+    def layout(self, array: Any) -> tuple[Layout, int]:
+        offset = internals.likely_size(array.storage_offset()) % (16 // array.itemsize)
+        wants, dtype = _records_gradients([array]), parse_dtype(array.dtype, "the dtype")
+        start = placement(array)[1] if self.has_values([array]) else id(array)
+        return Layout(self.shape(array), self.strides(array), dtype, offset, wants, array.is_conj()), start
+
+    def laid_out(self, flat: Any, layout: Layout) -> Any:
+        view = flat.as_strided(layout.shape, layout.strides, layout.offset)
+        return (view.conj() if layout.is_conjugate else view).detach().requires_grad_(layout.requires_grad)
+
+    def apart(self, work: Callable[[], Result], device: int) -> Result:
+        """PyTorch keeps all such state for each thread, so a new thread has none. Only autocast is carried over."""
+        casts = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+
+        def in_thread() -> Result:
+            autocast = torch.autocast("cuda", casts) if casts else contextlib.nullcontext()
+            # The caller may be autograd's own thread, which a backward pass must then not wait for.
+            with torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False), autocast:
+                return work()
+
+        with ThreadPoolExecutor(1, "precision_select timing") as thread:
+            return thread.submit(in_thread).result()
+
+    def with_backward(self, forward: Callable[[], Any], arrays: Sequence[Any]) -> Callable[[], Any]:
+        def both() -> Any:
+            result = found[0] if isinstance(found := forward(), tuple) else found
+            return torch.autograd.grad(result, wanting, result.detach(), allow_unused=True)
+
+        return both if (wanting := [x for x in arrays if x.requires_grad]) else forward
 
     def stream(self, device: int) -> int:
         return internals.current_stream(device)

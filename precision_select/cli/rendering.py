@@ -6,7 +6,10 @@ from typing import Any, TypeAlias
 
 from ..errors import BadValueError
 from ..hardware.catalogue import CATALOGUE
+from ..policies.choosing import Timing
 from ..text import table
+
+_SHOWN_TIMINGS = 20
 
 Data: TypeAlias = dict[str, Any]
 
@@ -112,12 +115,19 @@ def _in_order(rows: list[Data], ladder: list[Data]) -> Iterator[Data]:
 
 
 def calibration(record: Data) -> Iterator[str]:
-    card, rates = record["card"], dict(record["rates"])
+    card, timings = record["card"], list(record.get("timings", {}).items())
     yield f"{card['model']}, {card['multiprocessors']} multiprocessors, cuBLAS {card['cublas_version']}"
-    units = (("memory", "bandwidth_gb_s", "GB/s"), ("launch", "launch_us", "us"))
-    others = [(label, f"{rates.pop(name):g} {unit}") for label, name, unit in units if name in rates]
-    penalty = ("FP32 accumulation", "slower than FP16" if record.get("f32_accumulate_penalty") else "no penalty")
-    yield from table([*((name, f"{rate} TFLOP/s") for name, rate in rates.items() if rate), *others, penalty])
+    if rates := dict(record.get("rates") or {}):
+        units = (("memory", "bandwidth_gb_s", "GB/s"), ("launch", "launch_us", "us"))
+        others = [(label, f"{rates.pop(name):g} {unit}") for label, name, unit in units if name in rates]
+        penalty = ("FP32 accumulation", "slower than FP16" if record.get("f32_accumulate_penalty") else "no penalty")
+        yield from table([*((name, f"{rate} TFLOP/s") for name, rate in rates.items() if rate), *others, penalty])
+    if timings:
+        latest = f"; these are the last {_SHOWN_TIMINGS}, and --json has all" * (len(timings) > _SHOWN_TIMINGS)
+        yield f"Kinds of work that have been timed: {len(timings)}{latest}"
+        shown = ((kind, Timing(times)) for kind, times in timings[-_SHOWN_TIMINGS:])
+        rows = ((f"{x.gain:.2f}x" if x.gain else "-", x.winner or next(iter(x.times)), kind) for kind, x in shown)
+        yield from table([("gain", "runs", "kind"), *rows])
 
 
 def _gpu(gpu: Data | None) -> str:

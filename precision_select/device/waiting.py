@@ -1,4 +1,4 @@
-"""Waiting for kernels to compile, and saying so to a terminal and to `precision-select trial`."""
+"""Waiting for kernels to compile, and telling a terminal and `precision-select trial` of such one-off waits."""
 
 import contextlib
 import functools
@@ -29,15 +29,21 @@ def side_by_side(jobs: Sequence[Callable[[], None]]) -> Iterator[None]:
     for thread in threads:
         thread.join(max(0, began + _PATIENCE_SECONDS - time.time()))
         if thread.is_alive():
-            _tell_a_terminal_once()
+            tell_a_terminal_once("compiling kernels for this GPU; they are kept for later runs")
             thread.join()
-    if time.time() - idle_from > _LOADING_SECONDS and (path := os.environ.get(WAITS_VARIABLE)):
+    if time.time() - idle_from > _LOADING_SECONDS:
+        note_wait(idle_from)
+
+
+def note_wait(start: float) -> None:
+    """A wait that later runs will not have has just ended."""
+    if path := os.environ.get(WAITS_VARIABLE):
         with contextlib.suppress(OSError), open(path, "a", encoding="ascii") as file:
-            print(idle_from, time.time(), file=file)
+            print(start, time.time(), file=file)
 
 
 @functools.cache
-def _tell_a_terminal_once() -> None:
+def tell_a_terminal_once(text: str) -> None:
     with contextlib.suppress(AttributeError, OSError, ValueError):  # a program may have closed or replaced the stream
         if sys.stderr.isatty():
-            tell("compiling kernels for this GPU; they are kept for later runs")
+            tell(text)

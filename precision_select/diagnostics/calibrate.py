@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .. import caches
 from ..algorithms.passes.finishing import finish
+from ..algorithms.problem import Operand, Problem
 from ..arrays.cupy_arrays import cupy_library
 from ..device.backends import Backend, first_accepted
 from ..device.blas.gemms import gemm_steps
@@ -15,15 +16,18 @@ from ..device.bound_plans import BoundPlan
 from ..device.plans import Plan
 from ..device.resources import DeviceResources, resources_of
 from ..device.views import Addresses, Slot, dense_view
-from ..dtypes import F8, F32, I8, I32, DType
+from ..dtypes import F8, F32, F64, I8, I32, DType
 from ..errors import UnavailableError
-from ..hardware.calibration import card_key, store
+from ..hardware.calibration import calibration_of, card_key
 from ..hardware.catalogue import typical_rates
 from ..hardware.devices import require_gpu
 from ..hardware.rates import Rates
+from ..policies.overrides import ACCURATE
 from ..policies.request import lack
 from ..precisions import TRAITS, ComputeType, Precision
-from ..runtime.settings.snapshots import parse_settings, snapshot
+from ..runtime.requests import chooser_for
+from ..runtime.settings.options import Keywords, resolve
+from ..runtime.settings.snapshots import parse_settings, restored, snapshot, snapshot_of
 from .json_data import gpu_data
 from .timing import burst_us, interleaved_us
 
@@ -34,6 +38,7 @@ _COPY_SHAPE = (8192, 4096)
 # A product is as large as takes about this long by the catalogue's guess, so slow precisions stay quick.
 _PRODUCT_US = 3000
 _SIDES = (4096, 2048, 1024)
+_TIMED_SIZES = (4096, 4096, 4096)
 
 
 class _TimedGemm(NamedTuple):
@@ -51,7 +56,7 @@ _GEMMS = [
 
 
 def calibrate() -> dict[str, Any]:
-    """Measure the current GPU, use the result from now on, and store it. Returns the stored record."""
+    """Measure the current GPU afresh, use the result from now on, and store it. Returns the stored record."""
     found = require_gpu("calibration")
     import cupy
     from tqdm import tqdm
@@ -89,9 +94,16 @@ def calibrate() -> dict[str, Any]:
     }
     key = card_key(index)
     assert key is not None  # cuBLAS has just run
-    record = store(key, rates, details, settings.cache_folder)
+    calibration = calibration_of(key, settings.cache_folder)
+    record = calibration.start_afresh(rates, details)
     caches.clear()
-    return record
+    # The commonest choices are timed now, and all others when a program first meets them.
+    with restored(snapshot_of((), {"PRECISION_SELECT_CACHE": settings.cache_folder or ""})):
+        for dtype, precision in ((F32, None), (F32, ACCURATE), (F64, ACCURATE)):
+            problem = Problem(Operand(dtype), Operand(dtype), 1, *_TIMED_SIZES, dtype, may_centre=True)
+            options = resolve(snapshot(), Keywords(precision=precision))
+            chooser_for(problem, index, options, library=cupy_library()).choose()
+    return {**record, "timings": dict(calibration.timings)}
 
 
 def _bound(bound: BoundPlan, source: Any, target: Any) -> Callable[[], object]:

@@ -10,6 +10,7 @@ import numpy as np
 from ..errors import BadTypeError, BadValueError, must_be
 from ..hardware.devices import inventory
 from ..policies.op_names import Patterns, Site, readings
+from ..runtime.recording.observers import as_timed
 from ..runtime.recording.recorders import Recorder, Tally, recorders
 from ..runtime.recording.timers import timer_of
 from ..runtime.settings.snapshots import snapshot
@@ -88,6 +89,8 @@ def record(measure: bool = False) -> Recording:
 
 def _row(tally: Tally) -> dict[str, Any]:
     call, decision, site = tally.call, tally.call.decision, tally.name if isinstance(tally.name, Site) else None
+    decision = decision and (decision if call.passed_on else as_timed(decision, tally.timing))
+    gain = tally.timing.gain if tally.timing else decision._measured_gain if decision else None
     ran_on = None if call.device is None else inventory().devices[call.device : call.device + 1]
     card = ran_on[0].gpu if ran_on else None
     return {
@@ -102,6 +105,7 @@ def _row(tally: Tally) -> dict[str, Any]:
         "source": decision and decision.source,
         "reason": decision and decision.reason,
         "passed_on": call.passed_on,
+        "measured_gain": gain,
         "error": tally.error,
         "device": call.device,
         "ran_on": gpu_data(card),
@@ -134,6 +138,7 @@ def _place(row: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any], is_product: bool, is_measured: bool) -> list[object]:
     source = row["source"] if is_product else str(row["reason"]).partition(",")[0]
+    source = f"{source}, measured {row['measured_gain']:.2f}x" if row["measured_gain"] else source
     shapes = "other shapes" if row["shapes"] is None else ", ".join(str(tuple(shape)) for shape in row["shapes"])
     return [
         (row["op"] or row["site"] or "others") + (f" from {row['caller']}" if row["caller"] and not row["op"] else ""),

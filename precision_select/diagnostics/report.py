@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from ..errors import OutOfReachError
-from ..hardware.calibration import cache_folder, card_key, measured_rates, read_record
+from ..hardware.calibration import cache_folder, calibration_of, card_key, read_record
 from ..hardware.catalogue import CLASS_MODELS, parse_gpu
 from ..hardware.devices import inventory
 from ..hardware.gpu import Gpu, class_and_evidence
@@ -65,7 +65,7 @@ def report(gpu: str | None = None) -> dict[str, Any]:
                     "index": index,
                     "bus_id": device.bus_id,
                     **_card(device.gpu),
-                    "calibrated": measured_rates(card_key(index), settings.cache_folder) is not None,
+                    "calibrated": bool((key := card_key(index)) and calibration_of(key, settings.cache_folder).rates),
                     "operations": typical_operations(None if found.can_run else settings.env_gpu or device.gpu),
                     "self_test": self_test(index, device.gpu, working) if found.can_run else None,
                 }

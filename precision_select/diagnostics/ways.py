@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from ..accelerating import gains
+from ..accelerating.gains import Outlook, outlook_for
 from ..accelerating.verdicts import Native
 from ..algorithms.registry import librarys_method
 from ..errors import OutOfReachError
@@ -26,7 +26,7 @@ def described(a: Spec, b: Spec, keywords: Keywords) -> dict[str, Any]:
     for name, baseline in _BLOCKS.items() if a.dtype == b.dtype and not own.problem.is_quantized else ():
         with contextlib.suppress(OutOfReachError):  # an override's tolerance may need the call's own result type
             product = lookup.decided(a, b, Keywords(keywords.op, gpu=keywords.gpu, baseline=baseline))
-            ways[name] = _way(product, gains.takes(product, Native(_librarys(product), a.dtype)))
+            ways[name] = _way(product, outlook_for(product, Native(_librarys(product), a.dtype)) >= Outlook.LIKELY)
     gpu = own.decision.gpu
     rates_from = "calibration" if own.chooser.request.measured else gpu and nearest_model(gpu)
     return {**decision_data(own.decision), "ways": {**ways, "call": _way(own, True)}, "rates_from": rates_from}

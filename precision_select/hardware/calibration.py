@@ -1,20 +1,22 @@
-"""Stored calibration: one JSON file for each card model, multiprocessor count and cuBLAS version.
+"""What has been measured on a card: its rates, and the timings of each kind of work.
 
-With a file each, processes that calibrate different cards never overwrite one another.
+There is one JSON file for each card model, multiprocessor count and cuBLAS version. A writer holds a lock, reads the
+file again and replaces it whole. So processes lose none of each other's results, and a reader never sees a part.
 """
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
-import math
 import os
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..files import write_atomically
 from ..precisions import TRAITS
@@ -22,7 +24,12 @@ from .cuda_libraries import cublas_version
 from .devices import inventory
 from .rates import Rates
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no timings, and always has rates
+# The microseconds of each way to run one kind of work. The first is the one to beat.
+WayTimes: TypeAlias = dict[str, float]
+
+_MOST_TIMING_BYTES = 900_000  # beyond that the oldest are dropped
+_LOCK_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,85 @@ class CardKey:
         return f"calibration-{readable}-{digest}-sm{self.multiprocessors}-cublas{self.cublas_version}.json"
 
 
-# What this process has read or measured, by folder setting and card.
-_known: dict[tuple[str | None, CardKey], Rates | None] = {}
+class Calibration:
+    """What this process knows of one card."""
+
+    def __init__(self, key: CardKey, setting: str | None) -> None:
+        self._key, self.path = key, cache_folder(setting) / key.file_name
+        self.rates: Rates | None = None
+        self.timings: dict[str, WayTimes] = {}
+        try:
+            record = self._read()
+            self.rates, self.timings = _rates_of(record), record.get("timings", {})
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (OSError, ValueError) as error:
+            warnings.warn(f"ignoring the calibration in {self.path}: {error}", stacklevel=2)
+
+    def refresh(self) -> None:
+        """Take in the timings that other processes have stored since."""
+        with contextlib.suppress(OSError, ValueError):
+            self.timings = {**self._read().get("timings", {}), **self.timings}
+
+    def keep(self, kind: str, times: WayTimes) -> None:
+        """If another process has come first, its times hold here too. OSError if they cannot be stored."""
+        try:
+            with self._changing() as record:
+                times = record["timings"].setdefault(kind, times)
+                while len(json.dumps(timings := record["timings"], indent=2)) > _MOST_TIMING_BYTES:
+                    record["timings"] = dict(list(timings.items())[len(timings) // 10 + 1 :])
+        finally:
+            self.timings[kind] = times
+
+    def start_afresh(self, rates: Rates, details: dict[str, Any]) -> dict[str, Any]:
+        """Use these rates from now on, and drop all timings. It returns the new record."""
+        self.rates, self.timings = rates, {}
+        fresh = {**self._empty_record(), "rates": dataclasses.asdict(rates), **details}
+        try:
+            with self._changing() as record:
+                record.clear()
+                record.update(fresh)
+        except OSError as error:
+            warnings.warn(f"this calibration lasts only for this process: {self.path}: {error}", stacklevel=3)
+        return fresh
+
+    def _empty_record(self) -> dict[str, Any]:
+        return {"version": FORMAT_VERSION, "card": dataclasses.asdict(self._key), "timings": {}}
+
+    def _read(self) -> dict[str, Any]:
+        record = read_record(self.path)
+        if CardKey(**record["card"]) != self._key:
+            raise ValueError("it describes another card")
+        return record
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[dict[str, Any]]:
+        """The stored record, which is written back when the block ends. A damaged one is replaced."""
+        from filelock import FileLock
+
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.path.with_suffix(".lock"), _LOCK_SECONDS):
+            record = self._empty_record()
+            try:
+                record |= {**self._read(), "version": FORMAT_VERSION}
+            except _NewerError:
+                raise FileExistsError("a newer precision_select wrote the file, so it is left alone") from None
+            except (FileNotFoundError, ValueError):
+                pass
+            yield record
+            for left_over in self.path.parent.glob(f".{self.path.name}.*.tmp"):  # by a writer that was killed
+                left_over.unlink()
+            write_atomically(self.path, (json.dumps(record, indent=2) + "\n").encode())
+
+
+class _NewerError(ValueError):
+    """The file's format is from a later release."""
+
+
+@functools.cache
+def calibration_of(key: CardKey, setting: str | None) -> Calibration:
+    """`setting` is the value of PRECISION_SELECT_CACHE. A file that cannot be used costs one warning."""
+    return Calibration(key, setting)
 
 
 def card_key(device: int) -> CardKey | None:
@@ -60,87 +144,36 @@ def cache_folder(setting: str | None) -> Path:
     return Path(base or os.path.expanduser("~/.cache")) / "precision_select"
 
 
-def measured_rates(key: CardKey | None, setting: str | None) -> Rates | None:
-    """The stored rates, if any. A file that cannot be used costs one warning."""
-    if key is None:
-        return None
-    if (setting, key) not in _known:
-        _known[setting, key] = _stored_rates(cache_folder(setting) / key.file_name, key)
-    return _known[setting, key]
-
-
-def _stored_rates(path: Path, key: CardKey) -> Rates | None:
-    try:
-        return _rates_of(read_record(path), key)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValueError) as error:
-        warnings.warn(f"ignoring the calibration in {path}: {error}", stacklevel=2)
-        return None
-
-
 def read_record(path: Path) -> dict[str, Any]:
     """A whole, valid record; OSError or ValueError otherwise."""
-    record = _read_json(path)
-    if _is_newer(record):
-        raise ValueError(f"its format, version {record['version']}, is from a newer precision_select")
     try:
-        valid = record["version"] == FORMAT_VERSION
-        _rates_of(record, CardKey(**record["card"]))
-    except (KeyError, TypeError):
-        valid = False
-    if not valid:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error}); run `precision-select calibrate` again") from None
+    try:
+        if record["version"] > FORMAT_VERSION:
+            raise _NewerError(f"its format, version {record['version']}, is from a newer precision_select")
+        CardKey(**record["card"])
+        _rates_of(record)
+        timings = record.get("timings", {}).values()
+        is_valid = record["version"] >= 1 and all(x and all(map(_is_positive, x.values())) for x in timings)
+    except (KeyError, TypeError, AttributeError):
+        is_valid = False
+    if not is_valid:
         raise ValueError("it is not a calibration record; run `precision-select calibrate` again")
     return record
 
 
-def store(key: CardKey, rates: Rates, details: dict[str, Any], setting: str | None) -> dict[str, Any]:
-    """Use these rates from now on, and keep them for later processes if the folder allows it."""
-    record = {
-        "version": FORMAT_VERSION,
-        "card": dataclasses.asdict(key),
-        "rates": dataclasses.asdict(rates),
-        **details,
-    }
-    _known[setting, key] = rates
-    path = cache_folder(setting) / key.file_name
-    try:
-        _replace(path, json.dumps(record, indent=2) + "\n")
-    except OSError as error:
-        warnings.warn(f"this calibration lasts only for this process: {path}: {error}", stacklevel=3)
-    return record
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 1e-9 < value < 1e12
 
 
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not JSON ({error}); run `precision-select calibrate` again") from None
-
-
-def _is_newer(record: Any) -> bool:
-    version = record.get("version") if isinstance(record, dict) else None
-    return isinstance(version, int) and version > FORMAT_VERSION
-
-
-def _rates_of(record: dict[str, Any], key: CardKey) -> Rates:
-    if CardKey(**record["card"]) != key:
-        raise ValueError("it describes another card")
+def _rates_of(record: dict[str, Any]) -> Rates | None:
+    if (stored := record.get("rates")) is None:
+        return None
     may_be_zero = [traits.rate for traits in TRAITS.values() if traits.min_capability > (0, 0)]
-    stored = record["rates"]
     values = {field.name: stored[field.name] for field in dataclasses.fields(Rates) if field.name in stored}
     for name, value in values.items():
-        is_number = type(value) in (int, float) and 0 <= value < 1e12
-        if not is_number or (math.isclose(value, 0, abs_tol=1e-9) and name not in may_be_zero):
+        if not (_is_positive(value) or (value == 0 and name in may_be_zero)):
             raise ValueError(f"its {name} must be a positive number; got {value!r}")
     return Rates(**values)
-
-
-def _replace(path: Path, text: str) -> None:
-    existing = None
-    with contextlib.suppress(OSError, ValueError):
-        existing = _read_json(path)
-    if _is_newer(existing):
-        raise FileExistsError("a newer precision_select wrote the file, so it is left alone")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, text.encode())

@@ -1,6 +1,7 @@
 """Which precision to use, and by which method.
 
-Start with `order.py`, which turns a `Request` into a `Decision`.
+Start with `order.py`, which turns a `Request` into a `Decision`. `choosing.py` compares ways by their times,
+which `estimates.py` estimates and `timings.py` measures.
 """
 
 import sys

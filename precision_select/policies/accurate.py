@@ -1,21 +1,15 @@
 """`accurate`: the accuracy of the operands' own type in each element, by the fastest means on the card."""
 
-import math
-
 from ..algorithms.method import Method
 from ..algorithms.registry import ALGORITHMS, librarys_method
 from ..dtypes import is_double
 from ..precisions import TRAITS, Precision
+from .choosing import ESTIMATED_GAIN, fastest
+from .contests import LEAST_LAUNCHES, LEAST_US_TO_WAIT, Contest
 from .decisions import Choice, Source
 from .estimates import Estimates
 from .overrides import ACCURATE, AUTO
 from .request import Baseline, Request
-
-# Another means than the library's must be estimated this much faster, as the cost model can be off.
-_CLEAR_GAIN = 1.2
-# The certificate waits for the GPU, which only a product that takes the library this long can afford.
-_LEAST_US_TO_WAIT = 1000
-_LEAST_LAUNCHES = 5  # a shorter product is bound by the host
 
 
 def why_accurate(request: Request) -> tuple[Source, str] | None:
@@ -41,40 +35,53 @@ def why_accurate(request: Request) -> tuple[Source, str] | None:
 
 class AccurateRule:
     def __init__(self, request: Request, estimates: Estimates, source: Source, because: str) -> None:
-        self._estimates, native = estimates, request.problem.native_precision
-        native = Precision.F32_F32 if request.lack(native) else native
-        self._native = librarys_method(native)
-        self._by_library = Choice(native, source, f"{because}, and no other means is clearly faster")
-        self._others = {
-            method: Choice(method.precision, source, f"{because}, and this is the fastest means", method)
-            for method in _other_means(request, estimates, native)
-            if not request.lack(method.precision) and estimates.meets_tolerance(method)
-        }
+        self._estimates, self._source, self._because = estimates, source, because
+        native = request.problem.native_precision
+        self._native = librarys_method(Precision.F32_F32 if request.lack(native) else native)
+        means = _other_means(request, self._native.precision)
+        others = [
+            method for method in means if not request.lack(method.precision) and estimates.meets_tolerance(method)
+        ]
+        self._contest = Contest(request, estimates, [self._native, *others]) if others and request.timings else None
+        # Where FP64 is fast, only a measurement is trusted to say that something else is faster.
+        is_fast_fp64 = others and is_double(native.input_dtype) and not estimates.rates.has_slow_fp64
+        self._others = [] if is_fast_fp64 else others
 
     def choose(self, rows: int) -> Choice:
-        if not self._others:
-            return self._by_library
-        native_us = self._estimates.time_us(self._native, rows)
-        if native_us < _LEAST_LAUNCHES * self._estimates.rates.launch_us:
-            return self._by_library
-        choice, to_beat = self._by_library, native_us / _CLEAR_GAIN
-        for method, other in self._others.items():
-            time_us = self._estimates.time_us(method, rows)
-            if method.certified:  # it must clearly beat a means that never waits, too
-                time_us = math.inf if native_us < _LEAST_US_TO_WAIT else time_us * (_CLEAR_GAIN if choice.method else 1)
-            if time_us < to_beat:
-                choice, to_beat = other, time_us
-        return choice
+        if self._contest and (outcome := self._contest.outcome(rows)):
+            method, timing = outcome
+            because, gain = str(timing), timing.gain
+        else:
+            method, gain = self._by_estimates(rows), None
+            is_native = method is self._native
+            because = (
+                "no other means is estimated to be clearly faster"
+                if is_native
+                else "this means is estimated to be the fastest"
+            )
+        named = None if method is self._native else method
+        return Choice(method.precision, self._source, f"{self._because}, and {because}", named, gain)
+
+    def _by_estimates(self, rows: int) -> Method:
+        estimates, winner = self._estimates, self._native
+        if (
+            not self._others
+            or (native_us := estimates.time_us(winner, rows)) < LEAST_LAUNCHES * estimates.rates.launch_us
+        ):
+            return winner
+        # A means that waits for its certificate must also clearly beat the best of those that never wait.
+        for waits in (False, True) if native_us >= LEAST_US_TO_WAIT else (False,):
+            methods = winner, *(method for method in self._others if method.certified == waits)
+            winner = fastest({method: estimates.time_us(method, rows) for method in methods}, ESTIMATED_GAIN)
+        return winner
 
 
-def _other_means(request: Request, estimates: Estimates, native: Precision) -> list[Method]:
+def _other_means(request: Request, native: Precision) -> list[Method]:
     problem, floor = request.problem, request.stated_floor
     wants_ieee = floor is not None and floor.needs_fp32_inputs
     if request.gpu is None or wants_ieee or problem.is_quantized or problem.is_empty or TRAITS[native].tensor_cores:
         return []
     if all(dtype.itemsize == 2 for dtype in problem.dtypes):  # they are promised exact inputs
-        return []
-    if is_double(native.input_dtype) and not estimates.rates.has_slow_fp64:
         return []
     means = [method for algorithm in ALGORITHMS for method in algorithm.accurate_candidates(problem)]
     # A prepared weight has no room for a certificate.

@@ -6,9 +6,10 @@ from ..dtypes import BF16, F16
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
 from ..precisions import TRAITS, Precision
+from .contests import Contest
 from .decisions import Choice
 from .estimates import Estimates
-from .request import lack
+from .request import Baseline, Request, lack
 
 # A lower precision has to be predicted this much faster to be worth its error.
 WORTHWHILE_GAIN = 1.03
@@ -99,3 +100,29 @@ def class_default(
     if has_f16 or lack(gpu, Precision.BF16_F32):
         return Precision.F16_F32
     return Precision.BF16_F32
+
+
+class SumsRule:
+    """FP16 sums are only proposed by a card's class or rates. They run if they are measured to be faster."""
+
+    def __init__(self, request: Request, estimates: Estimates) -> None:
+        problem, gpu, lowers_bf16 = request.problem, request.gpu, request.baseline is Baseline.FAST
+        self._wide, self._narrow = (class_default(problem, gpu, penalty, lowers_bf16) for penalty in (False, True))
+        self._contest = Contest(request, estimates, [estimates.usual(self._wide), estimates.usual(self._narrow)])
+
+    @staticmethod
+    def applies(request: Request) -> bool:
+        """To an automatic choice."""
+        if not (request.timings and request.gpu) or (request.any_shape and not request.is_preparing):
+            return False
+        has_penalty = request.measured is not None and request.measured.f32_accumulate_penalty
+        return (has_penalty or request.gpu.gpu_class == GpuClass.GEFORCE) and request.baseline is not Baseline.AUTOCAST
+
+    def measured(self, choice: Choice, rows: int) -> Choice:
+        is_open = self._wide is not self._narrow and choice.precision in (self._wide, self._narrow)
+        if not (is_open and (outcome := self._contest.outcome(rows))):
+            return choice
+        method, timing = outcome
+        if method.precision is choice.precision:
+            return choice._replace(because=f"{choice.because}, and {timing}", measured_gain=timing.gain)
+        return Choice(method.precision, "calibration", str(timing), measured_gain=timing.gain)

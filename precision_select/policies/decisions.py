@@ -19,6 +19,7 @@ class Choice(NamedTuple):
     source: Source
     because: str
     method: Method | None = None  # if it is not the precision's usual one
+    measured_gain: float | None = None  # of the best alternative to the library's arithmetic, or to FP32 sums
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Decision:
     source: Source
     reason: str
     _method: Method = field(repr=False)  # a decision that is passed back as `precision=` needs it to keep its error
+    _measured_gain: float | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle names no algorithm, so those are free to move."""

@@ -49,6 +49,15 @@ class Estimates:
             curve = self._curves[method] = method.cost_curve(problem, self.rates)
         return curve(NOMINAL_SIZE if request.any_shape else rows)
 
+    def range_us(self, method: Method, rows: int) -> tuple[float, float]:
+        """By the card's own rates, and by the catalogue's. Either may be wrong, so a proposal takes the kinder."""
+        own = self.time_us(method, rows)
+        return own, self._by_catalogue.time_us(method, rows) if self._request.measured else own
+
+    @functools.cached_property
+    def _by_catalogue(self) -> "Estimates":
+        return Estimates(dataclasses.replace(self._request, measured=None))
+
     def within_tolerance(self, precision: Precision) -> Method | None:
         """The fastest way to run this precision that is within the tolerance, if there is one."""
         if self._request.tolerance is None:

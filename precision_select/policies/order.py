@@ -8,7 +8,7 @@ from ..algorithms.registry import algorithm_for
 from ..dtypes import F16
 from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Precision
 from .accurate import AccurateRule, why_accurate
-from .automatic import WORTHWHILE_GAIN, ShapeRule, by_card, class_default
+from .automatic import WORTHWHILE_GAIN, ShapeRule, SumsRule, by_card, class_default
 from .decisions import Choice, Decision, Source
 from .estimates import Estimates
 from .named import by_call, by_preparation
@@ -29,7 +29,7 @@ class Chooser:
         elif all(x.compute_capability == LINE_SCALES_CAPABILITY for x in (request.gpu, request.real_gpu) if x):
             request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
         if request.rule and request.rule.value == CLASS:
-            request = replace(request, any_shape=True, measured=None)
+            request = replace(request, any_shape=True)
         if (
             request.method and request.method.certified and request.is_preparing
         ):  # a prepared weight has no room for the certificate
@@ -43,6 +43,9 @@ class Chooser:
         has_fp64_error = isinstance(value, Precision) and algorithm_for(value).has_fp64_error
         own = None if request.fastest or has_fp64_error or why else operand_floor(request.problem)
         self._floor = strongest(request.require, request.imposed, own, request.unforced_built_in)
+        is_automatic = not (why or self._is_named or request.precision or request.prepared or request.tolerance)
+        may_narrow = is_automatic and self._floor is None and SumsRule.applies(request)
+        self._sums_rule = SumsRule(request, self.estimates) if may_narrow else None
         self._shape_rules: dict[Precision, ShapeRule] = {}
         self._decisions: dict[Choice, Decision] = {}
 
@@ -69,6 +72,7 @@ class Chooser:
                 choice = self._accurate.choose(rows)
             else:
                 choice = self._substitute(self._preferred.precision, rows) or self._preferred
+                choice = self._sums_rule.measured(choice, rows) if self._sums_rule else choice
             if self._by_class and self._costs_more_than(other := self._by_class.choose(rows)[0], choice, rows):
                 choice = other._replace(source="shape", because=f"{choice.precision} would gain no time at this shape")
             if self._floor and not self._floor.admits(choice.precision):
@@ -210,9 +214,9 @@ class Chooser:
             and not (request.fastest or self.fixed or self.is_accurate)
         )
         hint = '; precision="fastest" would let the tolerance go under the operands\' own' if keeps_own else ""
-        return self._decision(method, choice.source, choice.because + hint)
+        return self._decision(method, choice.source, choice.because + hint, choice.measured_gain)
 
-    def _decision(self, method: Method, source: Source, because: str) -> Decision:
+    def _decision(self, method: Method, source: Source, because: str, gain: float | None = None) -> Decision:
         problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
         remark = method.remark(problem)
         return Decision(
@@ -224,4 +228,5 @@ class Chooser:
             source=source,
             reason=f"{precision} because {because}{f'; {remark}' if remark else ''}.",
             _method=method,
+            _measured_gain=gain,
         )

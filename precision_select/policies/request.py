@@ -7,11 +7,13 @@ from typing import Any
 
 from ..algorithms.method import Method
 from ..algorithms.problem import Problem
+from ..arrays.base import Library
 from ..hardware.gpu import Gpu
 from ..hardware.rates import Rates
 from ..precisions import TRAITS, Precision
 from .overrides import Rule
 from .requirements import Floor, strongest
+from .timings import Timings
 
 
 class Baseline(StrEnum):
@@ -55,6 +57,8 @@ class Request(Demands):
     gpu: Gpu | None  # the card to decide for; None for the host
     real_gpu: Gpu | None  # the card that will run it
     measured: Rates | None
+    timings: Timings | None  # None where the catalogue decides
+    library: Library | None  # whose memory a new timing may use; None if only stored ones count
     any_shape: bool  # the shape is not known yet, or must not matter
     is_preparing: bool  # the decision is for a weight that is yet to be prepared
 

@@ -27,7 +27,9 @@ class Executor(ABC):
     def __init__(self, signatures: Signatures, validated: Validated, options: Options) -> None:
         self.validated, self.library, self.device = validated, validated.library, validated.device
         self._signatures, self.options = signatures, options
-        self.chooser = chooser_for(validated.problem, validated.device, options, validated.encoding)
+        self.chooser = chooser_for(
+            validated.problem, validated.device, options, validated.encoding, library=self.library
+        )
         self.problem = self.chooser.request.problem
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from numbers import Complex, Real
 from typing import Any
 
-from ..arrays import require_library
+from ..arrays import is_deterministic, require_library
 from ..arrays.base import Described, Library, SignatureKey, parse_signature
 from ..arrays.folded import Folded
 from ..caches import KIB, cached
@@ -12,9 +12,10 @@ from ..device.views import Addresses
 from ..errors import BadTypeError, must_be
 from ..hardware.devices import current_device
 from ..policies.decisions import Decision
+from ..policies.timings import Timings
 from ..specs import Shape, Spec
 from ..weights.weight import Weight
-from .operands import NO_OVERLAPS, Operands, find_overlaps, flags_of
+from .operands import NO_FLAGS, NO_OVERLAPS, Flags, Operands, find_overlaps, flags_of
 from .recording.observers import observe
 from .requests import NO_DEVICE, chooser_for, decide
 from .route_building import route_for
@@ -51,6 +52,7 @@ def look_up(
         inputs = {"c": of_c, "bias": of_bias} if are_apart else {"a": of_a, "b": of_b, "c": of_c, "bias": of_bias}
         overlaps = find_overlaps(inputs, of_out, addresses)
     is_usual = operands.alpha == 1.0 == operands.beta and overlaps is NO_OVERLAPS and (a_at != b_at or not a_at)
+    is_usual = is_usual and not is_deterministic()
     flags = None if is_usual else flags_of(operands.alpha, operands.beta, overlaps, a_at == b_at != 0)
     try:
         options = resolve(settings, keywords)
@@ -74,20 +76,25 @@ def route_by_outline(operands: Operands, keywords: Keywords, settings: Snapshot)
     alpha, beta, linear = operands.alpha, operands.beta, operands.linear
     named = zip((*operands.inputs, operands.out), (*("xw" if linear else "ab"), "c", "bias", "out"), strict=True)
     outlines = [None if x is None else outline(x, name) for x, name in named]
-    flags = flags_of(alpha, beta) if alpha != 1 or beta != 1 else None
-    return route_for(checked_options(settings, keywords), linear, flags, *outlines)
+    return route_for(checked_options(settings, keywords), linear, _unless_usual(flags_of(alpha, beta)), *outlines)
 
 
 def route_by_shapes(library: Library, like: Sequence[Any], shapes: Sequence[Shape], options: Options) -> Route:
     """The same for two operands that are yet to be made, each with the type and device of an array in `like`."""
-    return route_for(options, False, None, *map(library.outline_like, like, shapes), None, None, None)
+    return route_for(
+        options, False, _unless_usual(flags_of(1, 1)), *map(library.outline_like, like, shapes), None, None, None
+    )
+
+
+def _unless_usual(flags: Flags) -> Flags | None:
+    return None if flags == NO_FLAGS else flags
 
 
 def select(a: Any, b: Any, keywords: Keywords) -> Decision:
     of_a, of_b = outline(a, "a"), outline(b, "b")
     options = checked_options(snapshot(), keywords)
     device = _device_of_specs(options) if isinstance(a, Spec) and isinstance(b, Spec) else None
-    decision = _selection(of_a, of_b, device, options)
+    decision = _selection(of_a, of_b, device, options, (Timings.count, is_deterministic()))
     observe(keywords.op, decision, None, options.prints)
     return decision
 
@@ -132,8 +139,9 @@ def _describe(array: Any, argument: str) -> Described:
 
 @cached(2 * KIB)
 def _selection(
-    of_a: Spec | SignatureKey, of_b: Spec | SignatureKey, device_of_specs: int | None, options: Options
+    of_a: Spec | SignatureKey, of_b: Spec | SignatureKey, device_of_specs: int | None, options: Options, moment: object
 ) -> Decision:
+    """`moment` changes when an earlier answer may no longer hold."""
     a, b = (x if isinstance(x, Spec) else parse_signature(x) for x in (of_a, of_b))
     validated = validate(Signatures(a, b), options.out_dtype)
     device = validated.device if device_of_specs is None else device_of_specs

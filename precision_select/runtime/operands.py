@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..arrays import is_deterministic
 from ..arrays.base import SignatureKey, parse_signature
 from ..caches import cached
 from ..device.views import Addresses
@@ -54,13 +55,15 @@ class Flags(NamedTuple):
     has_complex_factor: bool = False
     overlaps: Overlaps = NO_OVERLAPS
     share_start: bool = False  # `a` and `b` have one address, so they may be an array and its transpose
+    is_deterministic: bool = False  # then no timing counts
 
 
 NO_FLAGS = Flags()
 
 
 def flags_of(alpha: complex, beta: complex, overlaps: Overlaps = NO_OVERLAPS, share_start: bool = False) -> Flags:
-    return Flags(alpha != 1, alpha == 0, beta == 0, complex in (type(alpha), type(beta)), overlaps, share_start)
+    has_complex_factor = complex in (type(alpha), type(beta))
+    return Flags(alpha != 1, alpha == 0, beta == 0, has_complex_factor, overlaps, share_start, is_deterministic())
 
 
 def find_overlaps(inputs: Mapping[str, SignatureKey | None], out: SignatureKey, addresses: Addresses) -> Overlaps:

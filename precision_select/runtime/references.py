@@ -4,19 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ..algorithms.problem import Operand, Problem
 from ..arrays.base import Library
-from ..dtypes import F32, F64, parse_dtype, working_dtype
+from ..dtypes import F64, parse_dtype, working_dtype
 from .lookup import multiply_quietly
 from .operands import Operands
-from .requests import chooser_for
-from .settings.options import Keywords, Options
+from .settings.options import Keywords
 from .settings.snapshots import snapshot, without_rules
-
-
-def tolerance_of(options: Options, device: int | None) -> float | None:
-    """The call's or an override's, as it holds for a product there."""
-    return chooser_for(Problem(Operand(F32), Operand(F32), 1, 1, 1, 1, F32), device, options).request.tolerance
 
 
 def random_vectors(library: Library, device: int | None, length: int, count: int, seed: int = 0) -> Any:

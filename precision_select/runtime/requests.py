@@ -2,15 +2,20 @@
 
 import warnings
 
-from ..algorithms.problem import Problem
+from ..algorithms.problem import Operand, Problem
 from ..algorithms.registry import stored_method
+from ..arrays import is_deterministic
+from ..arrays.base import Library
 from ..caches import cached
-from ..hardware.calibration import card_key, measured_rates
+from ..dtypes import F32
+from ..hardware.calibration import calibration_of, card_key
 from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
 from ..policies.decisions import Decision
 from ..policies.order import Chooser
+from ..policies.overrides import CLASS
 from ..policies.request import Baseline, Request, lack
+from ..policies.timings import timings_of
 from ..precisions import TRAITS, Precision
 from ..weights.encoding import Encoding
 from .settings.options import Options
@@ -26,13 +31,14 @@ def chooser_for(
     weight: Encoding | None = None,
     any_shape: bool = False,
     is_preparing: bool = False,
+    library: Library | None = None,
 ) -> Chooser:
+    """Only with the `library` of the arrays may it time anything."""
     # Only the code can ask the host to imitate a card; the environment cannot.
     gpu = options.code_gpu or (None if device is None else options.env_gpu)
-    real_gpu = measured = None
+    real_gpu = calibration = timings = None
     if device is not None and device != NO_DEVICE:
         real_gpu = inventory().devices[device].gpu
-        measured = None if gpu else measured_rates(card_key(device), options.cache_folder)
     rule = options.code_rule or (options.env_rule if gpu or real_gpu else None)
     if rule and rule.is_coarse:
         is_lacking = lack(gpu, precision := Precision(str(rule.value))) or lack(real_gpu, precision)
@@ -40,6 +46,10 @@ def chooser_for(
             is_lacking = is_lacking or stray_accesses_on(device, TRAITS[precision].input_dtype)
         if is_lacking or (options.skips_coarse and not rule.forced):
             rule = options.finer_code_rule or (options.finer_env_rule if gpu or real_gpu else None)
+    is_by_catalogue = gpu or (rule and rule.value == CLASS) or is_deterministic()
+    if real_gpu and device is not None and not is_by_catalogue and (card := card_key(device)):
+        calibration = calibration_of(card, options.cache_folder)
+        timings = None if options.is_estimated else timings_of(calibration, device)
     prepared = weight.prepared if weight and not weight.thawed else None
     tolerance, fastest = options.tolerance, options.fastest and options.tolerance is not None
     if options.precision or options.accurate or prepared:
@@ -57,11 +67,18 @@ def chooser_for(
             rule=rule,
             gpu=gpu or real_gpu,
             real_gpu=real_gpu,
-            measured=measured,
+            measured=calibration.rates if calibration else None,
+            timings=timings,
+            library=library if options.check else None,
             any_shape=any_shape,
             is_preparing=is_preparing,
         )
     )
+
+
+def request_for(options: Options, device: int | None) -> Request:
+    """For all that does not depend on the product, such as the tolerance that holds there."""
+    return chooser_for(Problem(Operand(F32), Operand(F32), 1, 1, 1, 1, F32), device, options).request
 
 
 def decide(chooser: Chooser, rows: int | None = None) -> Decision:

@@ -19,9 +19,23 @@ from .recording.observers import is_logged, observe, observers
 from .recording.recorders import RecordedCall, is_measured, recorders, start, stop
 from .settings.sites import calling_site
 
-# After ours has failed, so many calls go straight to the library. The failures then cost under 2% in all.
-PAUSED_CALLS = 64
+PAUSED_CALLS = 64  # failures then cost under 2% in all
 NO_MEMORY = "there was no memory for its conversions"
+
+
+class BackOff:
+    """After ours has failed, the next calls go straight to the library.
+
+    A failure can be costly: a library empties its pool and collects garbage before it admits a lack of memory.
+    """
+
+    def __init__(self, cause: str) -> None:
+        self.cause, self._calls = cause, PAUSED_CALLS
+
+    def skips(self) -> bool:
+        """Whether this call is one of those."""
+        self._calls -= 1
+        return self._calls >= 0
 
 
 class Decided:
@@ -65,7 +79,7 @@ class Decided:
 class Route(Decided):
     """A call that is validated and decided. It is planned when it first runs, which a caught call may never do."""
 
-    paused_calls = 0  # still to go to the library, beneath autograd
+    back_off: BackOff | None = None  # once it has lacked memory beneath autograd
     _recorded: RecordedCall | None = None
     _has_run = False
 

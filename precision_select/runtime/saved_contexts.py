@@ -1,13 +1,14 @@
 """All that a product takes from the scopes around it, saved for code that is run again later or on another thread."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 
 from .checked_routes import needed_methods
 from .recording.recorders import is_recorded
 from .settings.scopes import Stack, stack_variable
-from .settings.snapshots import restored, snapshot
+from .settings.snapshots import Snapshot, put_in_force, restored, snapshot
 
 # The blocks of `accelerate` that this thread or task is in.
 blocks = stack_variable("precision_select_blocks")
@@ -50,3 +51,10 @@ class SavedContext:
             for block in reversed(self._blocks):
                 stack.enter_context(block)
             yield
+
+
+def start_over(settings: Snapshot) -> None:
+    """For a new context, which ends with its work: these settings hold in it, no block does, and no check is known."""
+    put_in_force(settings)
+    blocks.set(Stack(blocks.name))
+    needed_methods.set(defaultdict(lambda: None))

@@ -18,6 +18,7 @@ from ..caches import KIB, cached
 from ..device.views import ceil_div, round_up, runs
 from ..dtypes import F64, DType, parse_dtype
 from ..hardware.rates import Rates
+from ..policies.choosing import ESTIMATED_GAIN, fastest
 from ..policies.decisions import Decision, decision_for
 from ..policies.order import Chooser
 from ..precisions import TRAITS, Precision, native_precision
@@ -29,7 +30,6 @@ from ..runtime.settings.snapshots import Snapshot
 from .launches import copying, run_kernel, substitution
 from .routines import Order, Routines
 
-_CLEAR_GAIN = 1.1
 _LEAST_TILE = 256
 _TILE_LAUNCHES = 7  # the host's time for one, its slices included
 _LONGEST_NATIVE_SUM = 8192  # where a sum of squares must stay within a few roundings
@@ -133,11 +133,8 @@ class Arithmetic:
     @cached(KIB)
     def _tiling(self, dtype: DType, sums: Sums, m: int, n: int, k: int) -> _Tiling:
         result = F64 if sums is Sums.WIDE else dtype
-        native, *others = (
-            self._tiled(method, dtype, result, sums, [m, n, k]) for method in self._methods(dtype, result, sums, n, k)
-        )
-        best = min(others, key=lambda tiling: tiling.time_us, default=native)
-        return best if _CLEAR_GAIN * best.time_us < native.time_us else native
+        tilings = (self._tiled(x, dtype, result, sums, [m, n, k]) for x in self._methods(dtype, result, sums, n, k))
+        return fastest({tiling: tiling.time_us for tiling in tilings}, ESTIMATED_GAIN)
 
     def _methods(self, dtype: DType, result: DType, sums: Sums, n: int, k: int) -> list[Method]:
         """The library's arithmetic comes first."""

@@ -16,8 +16,6 @@ _TIMES_TYPICAL = 10
 # Outside these, squares could have left FP64's range.
 _LEAST_SIZE, _MOST_SIZE = 1e-120, 1e150
 
-_CLEAR_GAIN = 1.15  # the cost model can be off
-
 
 class RejectedError(ArithmeticError):
     """Our result cannot be vouched for, so the library's routine has to run."""
@@ -30,12 +28,14 @@ class Times(NamedTuple):
     ours: float
 
     @property
-    def is_gain(self) -> bool:
-        return self.theirs > _CLEAR_GAIN * self.ours
+    def gain(self) -> float:
+        return self.theirs / self.ours
 
 
 class Factorization(ABC):
     """One call. Its matrices are all float32 or all float64, and are never written to."""
+
+    has_free_signs = False  # which `settled` has to set, also where the library has run
 
     @abstractmethod
     def times(self, arithmetic: Arithmetic) -> Times: ...

@@ -50,6 +50,8 @@ class Svd(Factorization):
     a: Any
     orders: tuple[Order, Order] | None
 
+    has_free_signs = True
+
     def times(self, arithmetic: Arithmetic) -> Times:
         """The library too starts with a QR factorization, so only that is counted."""
         return cholesky_qr.times(arithmetic, self.a, self.orders is not None)

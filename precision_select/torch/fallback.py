@@ -15,7 +15,7 @@ from ..device.views import Addresses, runs
 from ..policies.op_names import Op
 from ..runtime.operands import Operands
 from ..runtime.recording.recorders import recorders, timed
-from ..runtime.routes import NO_MEMORY, PAUSED_CALLS, Route
+from ..runtime.routes import NO_MEMORY, BackOff, Route
 from .calls import result_shape
 from .flags import has_narrow_reductions, pytorch_precision
 
@@ -25,15 +25,14 @@ _matmul = torch.ops.aten.matmul.default  # the public name has our replacement
 
 def run_or_fall_back(route: Route, operands: Operands, addresses: Addresses, op: Op) -> Any:
     """Our own calls raise, as does one for which PyTorch's product would be less accurate than was asked for."""
-    if route.paused_calls > 0 and (dtype := _type_for_pytorch(route, operands)):
-        route.paused_calls -= 1
-    else:
+    if not (route.back_off and route.back_off.skips() and (dtype := _type_for_pytorch(route, operands))):
         try:
             return route.run(operands, addresses, op)
         except MEMORY_ERRORS:
             if not (dtype := _type_for_pytorch(route, operands)):
                 raise
-        route.paused_calls = PAUSED_CALLS  # PyTorch runs after that clause, whose traceback holds our temporaries
+        # PyTorch runs after that clause, whose traceback holds our temporaries.
+        route.back_off = BackOff(NO_MEMORY)
     work = functools.partial(_by_pytorch, operands, dtype, torch_dtype(route.decision.out_dtype))
     if not recorders:
         return work()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..arrays.torch_internals import is_intercepted, never_compiled
-from ..arrays.torch_tensors import TORCH, layout, out_refused
+from ..arrays.torch_tensors import TORCH, out_refused, placement
 from ..device.views import Addresses
 from ..errors import HiddenValuesError
 from ..runtime.lookup import look_up
@@ -57,10 +57,10 @@ def repeater(keywords: Keywords, settings: Snapshot) -> Callable[[Operands], Any
         if is_seen or operands.out is not None:  # the overlaps of `out` have to be looked for each time
             return multiply(operands, keywords, settings)
         addresses, (layouts, route_of) = {}, last
-        of_a, addresses["a"] = layout(operands.a)
-        of_b, addresses["b"] = layout(operands.b)
-        of_c, addresses["c"] = (None, 0) if operands.c is None else layout(operands.c)
-        of_bias, addresses["bias"] = (None, 0) if operands.bias is None else layout(operands.bias)
+        of_a, addresses["a"] = placement(operands.a)
+        of_b, addresses["b"] = placement(operands.b)
+        of_c, addresses["c"] = (None, 0) if operands.c is None else placement(operands.c)
+        of_bias, addresses["bias"] = (None, 0) if operands.bias is None else placement(operands.bias)
         now = of_a, of_b, of_c, of_bias, addresses["a"] == addresses["b"]
         if layouts != now or not (route := route_of()):
             if resolved := _resolved(operands):

@@ -18,6 +18,8 @@ class Numbers(Catcher):
     def key_of(arguments, keywords):
         return arguments[0].shape
 
+    layouts_of = key_of
+
     def operands(self, arguments, keywords):
         return arguments[:1], None
 

@@ -50,7 +50,7 @@ def test_ctrl_c_during_entry_leaves_nothing_behind(emulate):
             sys.settrace(None)
     assert count > 20 and state() != before
     with pytest.raises(KeyboardInterrupt):
-        interrupt_at(2, ["_restore"])
+        interrupt_at(0, ["undo"])
         block.__exit__(None, None, None)
     assert state() == before
 
@@ -93,6 +93,23 @@ for lock in (installation._lock, scopes._stacks_lock):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_fork_while_another_thread_enters_a_block():
     assert run_python(FORKS).split() == ["7", "7"]
+
+
+def test_undoing_goes_on_after_ctrl_c():
+    class Owner(types.SimpleNamespace):
+        def __setattr__(self, name, value):
+            if (name, value) == ("f", 1) and not interrupted:
+                interrupted.append(name)
+                raise KeyboardInterrupt
+            super().__setattr__(name, value)
+
+    owner, patches, interrupted = Owner(e=1, f=1, g=1), Patches(), []
+    for name in "efg":
+        patches.put(owner, name, 2)
+    with pytest.raises(KeyboardInterrupt):
+        patches.undo()
+    patches.undo()
+    assert vars(owner) == {"e": 1, "f": 1, "g": 1}
 
 
 def test_a_patch_over_ours_is_kept():

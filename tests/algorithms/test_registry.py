@@ -23,7 +23,7 @@ def test_a_toy_algorithm_is_chosen_run_recorded_and_compared(toy, place, slow_h1
     a, b = place.put(normal(24, 200), normal(200, 40))
     with ps.record() as recording:
         result = ps.matmul(a, b, op="up", precision="accurate", gpu=slow_h100)
-    assert observed[0].decision.reason.endswith("this is the fastest means; it is a toy.")
+    assert observed[0].decision.reason.endswith("this means is estimated to be the fastest; it is a toy.")
     assert place.is_host or [gemm.shape.input_dtype for gemm in gemms_of(observed)] == [F64]
     np.testing.assert_array_equal(to_host(result), (wide(a) @ wide(b)).astype("f"))
     (row,) = recording.rows

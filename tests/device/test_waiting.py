@@ -35,7 +35,7 @@ def test_a_failure_to_compile_reaches_the_caller(emulate, monkeypatch):
 def test_only_a_terminal_is_told_and_only_once(monkeypatch, is_terminal):
     monkeypatch.setattr(sys, "stderr", stream := io.StringIO())
     stream.isatty = lambda: is_terminal
-    waiting._tell_a_terminal_once.cache_clear()
+    waiting.tell_a_terminal_once.cache_clear()
     for _ in range(2):
         with waiting.side_by_side([lambda: threading.Event().wait(1)]):
             pass

@@ -30,8 +30,8 @@ def outcome(**keywords):
 def store(rates, key=None):
     """As another process would: this one learns of it only from the file."""
     key, folder = key or calibration.card_key(0), os.environ["PRECISION_SELECT_CACHE"]
-    calibration.store(key, rates, {}, folder)
-    calibration._known.clear()
+    calibration.calibration_of(key, folder).start_afresh(rates, {})
+    calibration.calibration_of.cache_clear()
     caches.clear()
     return calibration.cache_folder(folder) / key.file_name
 
@@ -70,7 +70,9 @@ def test_a_calibration_serves_only_its_own_card(emulate, change):
         lambda text: "",
         lambda text: "[]",
         lambda text: "[" * 100_000,
-        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"version": 2', '"version": 3'),
+        lambda text: text.replace('"timings": {}', '"timings": {"kind": {"ours": -1}}'),
+        lambda text: text.replace('"timings": {}', '"timings": [1]'),
         lambda text: text.replace("1000", "0"),
         lambda text: text.replace("1000", "NaN"),
         lambda text: text.replace("1000", '"fast"'),
@@ -90,9 +92,10 @@ def test_a_bad_file_costs_one_warning_and_no_product(emulate, damage):
 def test_a_newer_file_is_not_overwritten(emulate):
     emulate(L40)
     path = store(WITHOUT)
-    path.write_text(newer := '{"version": 2}')
-    with pytest.warns(UserWarning, match="a newer precision_select wrote the file"):
+    path.write_text(newer := '{"version": 3}')
+    with pytest.warns(UserWarning) as warned:
         store(WITH_PENALTY)
+    assert "a newer precision_select wrote the file" in str(warned[-1].message)
     assert path.read_text() == newer
 
 
@@ -101,7 +104,7 @@ def test_an_unwritable_folder_costs_a_warning(emulate, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PRECISION_SELECT_CACHE", folder := str(tmp_path / "file" / "cache"))
     with pytest.warns(UserWarning, match="lasts only for this process"):
-        calibration.store(calibration.card_key(0), WITH_PENALTY, {}, folder)
+        calibration.calibration_of(calibration.card_key(0), folder).start_afresh(WITH_PENALTY, {})
     assert outcome() == "f16_f16 calibration"
 
 
@@ -114,7 +117,7 @@ def write_and_read(index):
 def test_several_processes_may_write_at_once():
     with ProcessPoolExecutor(4, multiprocessing.get_context("spawn")) as pool:
         assert list(pool.map(write_and_read, range(4))) == [{1}, {2}, {1}, {2}]
-    assert len(os.listdir(os.environ["PRECISION_SELECT_CACHE"])) == 2
+    assert len([name for name in os.listdir(os.environ["PRECISION_SELECT_CACHE"]) if not name.endswith(".lock")]) == 2
 
 
 def test_a_file_of_format_1_opens_and_the_report_shows_it(emulate, monkeypatch, capsys):

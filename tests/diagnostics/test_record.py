@@ -102,10 +102,13 @@ def test_what_cupy_ran_is_listed_with_the_cause(place):
     found = {(row["dtypes"][0], row["calls"]): (row["precision"], row["passed_on"]) for row in recording.rows}
     assert found == {
         ("int32", 2): (None, "integers are not ours to multiply"),
-        ("float32", 2): ("f32_f32", "a block keeps products accurate, and no other means is clearly faster"),
+        ("float32", 2): (
+            "f32_f32",
+            "a block keeps products accurate, and no other means is estimated to be clearly faster",
+        ),
         ("float64", 2): (
             "f64_f64",
-            "a block keeps float64 and complex products accurate, and no other means is clearly faster",
+            "a block keeps float64 and complex products accurate, and no other means is estimated to be clearly faster",
         ),
         ("float64", 1): found["float64", 2],
     }

@@ -43,6 +43,7 @@ def cupy_modules(cards=(H100,)):
         deviceSynchronize=lambda: None,
         getDevice=lambda: memory.Device.current,
         setDevice=lambda index: setattr(memory.Device, "current", index),
+        memsetAsync=lambda address, value, size, stream: None,
         streamSynchronize=lambda stream: None,
         getDeviceCount=lambda: len(cards),
         getDeviceProperties=properties,

@@ -99,7 +99,7 @@ def eager_cards(monkeypatch, slow_h100, slow_card):
     """By type, a card on which even small matrices are ours, in small blocks and tiles, with our own products."""
     monkeypatch.setattr(cholesky, "_block_side", lambda arithmetic: 96)
     monkeypatch.setattr(triangular, "substituted_side", lambda dtype: 64)
-    monkeypatch.setattr(base, "_CLEAR_GAIN", 0)
+    monkeypatch.setattr(base.Times, "gain", property(lambda times: 2 if times.ours < math.inf else 0))
     monkeypatch.setattr(arithmetic, "_LEAST_TILE", 128)
     monkeypatch.setattr(factorizing, "_LEAST_ROOM", 0)
     monkeypatch.setattr(costs, "_QR_COLUMN_US", math.inf)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.policies.choosing import ESTIMATED_GAIN
 from precision_select.runtime.settings.snapshots import snapshot
 from precision_select.solvers import arithmetic, cholesky, refinement, tall, triangular
 
@@ -225,7 +226,7 @@ def modelled(card, dtype, make):
 
 def gains(card, dtype, make):
     factorization, on_card = modelled(card, dtype, make)
-    return factorization.times(on_card).is_gain
+    return factorization.times(on_card).gain > ESTIMATED_GAIN
 
 
 def test_the_cost_model_decides_by_card_and_size():

@@ -41,6 +41,11 @@ class _CupyCatcher(Catcher):
                 return None
         return tuple(key)
 
+    @staticmethod
+    def layouts_of(arguments: Sequence[Any]) -> Hashable:
+        arrays = [x for x in arguments if type(x) is _ARRAY]
+        return arrays[0].data.ptr == arrays[-1].data.ptr, *[x.strides for x in arrays]
+
     def operands(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Sequence[Any], int | None]:
         return [x for x in arguments[:2] if isinstance(x, _ARRAY)], cupy.cuda.runtime.getDevice()
 

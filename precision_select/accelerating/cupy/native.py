@@ -20,8 +20,6 @@ from ..verdicts import Native
 
 # The slowest card takes under a millisecond for so many complex multiplications in FP64.
 _LEAST_DOUBLE_WORK = 2**24
-# Where CuPy's arithmetic takes no longer than this many launches, a product is passed on without a decision.
-_LEAST_LAUNCHES = 3
 
 
 class Threshold(NamedTuple):
@@ -41,7 +39,9 @@ def native_for(a: DType, b: DType, is_batched: bool) -> Native:
 
 
 @cached()
-def threshold_for(options: Options, a: DType, b: DType, native: Native, device: int) -> Threshold:
+def threshold_for(
+    options: Options, a: DType, b: DType, native: Native, device: int, is_deterministic: bool
+) -> Threshold:
     rule = options.rule
     problem = Problem(Operand(a), Operand(b), 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, native.dtype)
     chooser = chooser_for(problem, device, options)
@@ -50,10 +50,9 @@ def threshold_for(options: Options, a: DType, b: DType, native: Native, device: 
     is_native = chooser.choose()[0].precision is native.precision
     if chooser.insists and not (chooser.is_accurate and native.precision is problem.native_precision):
         return Threshold(math.inf if is_native else 0, False)
-    if is_native and problem.own_precision:  # not even a large one would gain
+    if is_native and problem.own_precision and not chooser.request.timings:  # not even a large one would gain
         return Threshold(math.inf, True)
-    rates = chooser.estimates.rates
-    return Threshold(_LEAST_LAUNCHES * rates.launch_us * rates.tflops(native.precision) * 1e6 / 2, True)
+    return Threshold(gains.negligible_work(chooser.estimates.rates, native.precision, problem.is_complex), True)
 
 
 def is_small_on_any_card(options: Options, native: Native, work: int) -> bool:
@@ -71,9 +70,10 @@ def is_too_small(threshold: Threshold, a: Shape, b: Shape, is_batched: bool) -> 
     return batch * m * n * k <= threshold.work or (is_vector and threshold.needs_gain)
 
 
-def takes(route: Route, native: Native, threshold: Threshold, is_batched: bool) -> bool:
+def outlook_for(route: Route, native: Native, threshold: Threshold, is_batched: bool) -> gains.Outlook:
     problem = route.problem
     is_tiny = is_batched and problem.out_dtype == F32 and is_tiny_batch(problem.batch, route.rows, problem.n, problem.k)
     if is_tiny and threshold.needs_gain:
-        return True
-    return problem.batch * route.rows * problem.n * problem.k > threshold.work and gains.takes(route, native)
+        return gains.Outlook.LIKELY
+    is_large = problem.batch * route.rows * problem.n * problem.k > threshold.work
+    return gains.outlook_for(route, native) if is_large else gains.Outlook.NO_GAIN

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import cupy
 
+from ...arrays import is_deterministic
 from ...arrays.cupy_arrays import cupy_library
 from ...dtypes import BF16, SHORT_NAMES
+from ...precisions import Precision
 from ...runtime.einsum.calls import einsum_call
 from ...runtime.einsum.contractions import plan_contraction
 from ...runtime.einsum.equations import check_ellipsis, einsum_equation, tensordot_equation
@@ -20,8 +22,9 @@ from ...runtime.lookup import look_up, route_by_outline, route_by_shapes
 from ...runtime.operands import Operands
 from ...runtime.settings.options import Keywords, resolve
 from ..catching import Caller, Operation
-from ..verdicts import INTEGERS, NO_GAIN, UNSUPPORTED, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
-from .native import is_small_on_any_card, is_too_small, native_for, takes, threshold_for
+from ..gains import Outlook, verdict_on
+from ..verdicts import INTEGERS, NO_GAIN, UNSUPPORTED, Native, PassedOn, Verdict
+from .native import is_small_on_any_card, is_too_small, native_for, outlook_for, threshold_for
 
 FLOATS = frozenset(SHORT_NAMES)
 
@@ -78,8 +81,10 @@ def _decide(caller: Caller, call: Operands | _Contraction, may_be_batched: bool 
     ):
         return NO_GAIN
     keywords = Keywords(caller.op, baseline=caller.baseline())
+    if native.precision is Precision.TF32_F32 and not caller.fast:
+        keywords = keywords._replace(is_estimated=True)
     options = resolve(caller.settings, keywords)
-    threshold = threshold_for(options, a.dtype, b.dtype, native, a.data.device_id)
+    threshold = threshold_for(options, a.dtype, b.dtype, native, a.data.device_id, is_deterministic())
     if isinstance(call, _Contraction):
         is_small = most_work <= threshold.work
     else:
@@ -90,18 +95,17 @@ def _decide(caller: Caller, call: Operands | _Contraction, may_be_batched: bool 
         return UNSUPPORTED
     if isinstance(call, Operands):
         route = route_by_outline(call, keywords, caller.settings)
-        if is_small or not takes(route, native, threshold, is_batched):
-            return passed_on(route, native)
-        return Taken.of(functools.partial(_run_product, caller, keywords), lambda: for_lack_of_memory([route], native))
+        outlook = Outlook.NO_GAIN if is_small else outlook_for(route, native, threshold, is_batched)
+        return verdict_on(functools.partial(_run_product, caller, keywords), [route], outlook, native)
 
     equation, shapes = call.equation or tensordot_equation(a.shape, b.shape, call.axes), tuple(x.shape for x in arrays)
     products = plan_contraction(equation, shapes).product_shapes
     check_ellipsis(equation, shapes)
     routes = [route_by_shapes(cupy_library(), (a, b), pair, options) for pair in products]
-    if any(takes(route, native, threshold, is_batched) for route in routes):
-        ours = functools.partial(_run_contraction, caller, keywords, equation)
-        return Taken.of(ours, lambda: for_lack_of_memory(routes, native))
-    return passed_on(routes[-1], native) if routes else _NO_SUM
+    if not routes:
+        return _NO_SUM
+    outlook = max(outlook_for(route, native, threshold, is_batched) for route in routes)
+    return verdict_on(functools.partial(_run_contraction, caller, keywords, equation), routes, outlook, native)
 
 
 def _refusal(arrays: Sequence[Any]) -> PassedOn | None:

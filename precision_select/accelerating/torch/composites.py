@@ -18,7 +18,7 @@ from ...runtime.einsum.contractions import plan_contraction
 from ...runtime.einsum.equations import tensordot_equation
 from ...runtime.einsum.pairwise import PairwiseRun
 from ...runtime.operands import Operands
-from ...runtime.references import tolerance_of
+from ...runtime.requests import request_for
 from ...specs import Shape
 from ..catching import Caller, Function, Operation
 from ..verdicts import NO_GAIN, UNSUPPORTED, PassedOn, Taken, Verdict
@@ -100,7 +100,7 @@ def _decide_einsum(caller: Caller, call: _Einsum) -> Verdict:
         return steps.step(Operands(a, b) if native.by_autocast else Operands(a.to(native.dtype), b.to(native.dtype)))
 
     device = call.tensors[0].get_device() if call.tensors[0].is_cuda else None
-    is_measured = contraction.may_cancel_products and tolerance_of(caller.options, device) is not None
+    is_measured = contraction.may_cancel_products and request_for(caller.options, device).tolerance is not None
 
     def ours(call: _Einsum) -> Any:
         if is_measured:
@@ -139,7 +139,7 @@ def _decide_experts(caller: Caller, call: _Experts) -> Verdict:
         native = native_for(caller, rows, weights)
     if not native or internals.is_fake(ends) or internals.is_transformed():
         return UNSUPPORTED
-    steps, typical = Products(caller, native), (max(len(rows) // len(ends), 2), rows.shape[1])
+    steps, typical = Products(caller, native, is_timed=False), (max(len(rows) // len(ends), 2), rows.shape[1])
     return steps.verdict_by_steps(
         (rows, weights), [(typical, weights.shape[1:])], functools.partial(_run_experts, steps)
     )
@@ -169,7 +169,7 @@ def _decide_sum_of_batch(caller: Caller, call: Operands, is_in_place: bool = Fal
     def ours(call: Operands) -> Any:
         return verdict(dataclasses.replace(call, a=call.a.transpose(0, 1).flatten(1), b=call.b.flatten(0, 1)))
 
-    return Taken.of(ours, verdict.without_memory)
+    return verdict.through(ours)
 
 
 def _outline(like: Any, *shape: int) -> Any:

@@ -10,6 +10,8 @@ import torch
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import TORCH
 from ...errors import BadTypeError, MismatchError
+from ...policies.request import Baseline
+from ...precisions import Precision
 from ...runtime.einsum.calls import einsum_call
 from ...runtime.lookup import route_by_outline, route_by_shapes
 from ...runtime.operands import Operands
@@ -20,10 +22,11 @@ from ...torch.calls import Call
 from ...torch.gradients import requires_grad
 from ...torch.products import multiply, repeater
 from ..catching import Caller, Function
-from ..verdicts import NO_GAIN, Native, PassedOn, Taken, Verdict, for_lack_of_memory, passed_on
+from ..gains import verdict_on
+from ..verdicts import NO_GAIN, Native, PassedOn, Verdict
 from . import handover
 from .attention import attention_op
-from .native import baseline_for, takes
+from .native import baseline_for, outlook_for
 
 # Tensor cores gain nothing there. Rotary embeddings form their angles so, and need all of FP32.
 _SINGLE_TERM = PassedOn("each sum has a single term")
@@ -34,6 +37,7 @@ class Products(NamedTuple):
 
     caller: Caller
     native: Native
+    is_timed: bool = True  # false if the call cannot be run on data of our own
 
     def verdict(self, operands: Operands, may_hand_over: bool = False) -> Verdict:
         a, b = operands.a, operands.b
@@ -43,10 +47,11 @@ class Products(NamedTuple):
         if may_hand_over := may_hand_over and handover.suits(operands):
             keywords = keywords._replace(free_passes=handover.free_passes(operands))
         route, ours = route_by_outline(operands, keywords, settings), repeater(keywords, settings)
-        if may_hand_over:
-            call = Call.of(operands, keywords, settings)
-            ours = handover.handed_over(ours, route, operands, call, self.caller.is_watched)
-        return self._ours_or_passed_on(ours, [route], keywords, operands.arrays)
+        products, call = self, Call.of(operands, keywords, settings)
+        if may_hand_over and (layer := handover.handed_over(ours, route, operands, call, self.caller.is_watched)):
+            # The compiler fuses such a layer's passes with its neighbours', which a timing by itself could not show.
+            ours, products = layer, self._replace(is_timed=not internals.is_intercepted())
+        return products._ours_or_passed_on(ours, [route], keywords, operands.arrays)
 
     def verdict_by_steps(self, tensors: Sequence[Any], steps: Sequence[tuple[Shape, Shape]], ours: Function) -> Verdict:
         """For products with these shapes, of tensors like the first. The call is ours if any of them would be."""
@@ -70,7 +75,7 @@ class Products(NamedTuple):
         """One of those products, by us or by PyTorch."""
         a, b, c, bias = operands.inputs
         with contextlib.suppress(BadTypeError, MismatchError):
-            verdict = self.verdict(operands) if len(a) else NO_GAIN
+            verdict = self._replace(is_timed=False).verdict(operands) if len(a) else NO_GAIN
             if not isinstance(verdict, PassedOn):
                 return verdict(operands)
         result = torch.ops.aten.matmul(a, b)
@@ -88,12 +93,14 @@ class Products(NamedTuple):
         )
         out_dtype = native.dtype if native.by_autocast else None
         keywords = Keywords(op, require, out_dtype=out_dtype, baseline=baseline, is_layer=origin.has_weight)
-        return keywords._replace(component=origin.component, within=origin.within)
+        is_estimated = native.precision is Precision.TF32_F32 and baseline is Baseline.ACCURATE
+        return keywords._replace(is_estimated=is_estimated, component=origin.component, within=origin.within)
 
     def _ours_or_passed_on(
         self, ours: Function, routes: Sequence[Route], keywords: Keywords, tensors: Sequence[Any]
     ) -> Verdict:
         native, has_gradients = self.native, torch.is_grad_enabled() and requires_grad(*tensors)
-        if any(takes(route, native, has_gradients) for route in routes):
-            return Taken.of(ours, lambda: for_lack_of_memory(routes, native, keywords.op))
-        return passed_on(routes[-1], native, keywords.op) if routes else NO_GAIN
+        if not routes:
+            return NO_GAIN
+        outlook = max(outlook_for(route, native, has_gradients) for route in routes)
+        return verdict_on(ours, routes, outlook, native, keywords.op, self.is_timed)

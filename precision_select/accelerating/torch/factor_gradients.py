@@ -5,12 +5,14 @@ They are written for the factorization's own operands. The transposes around tho
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ...arrays.torch_tensors import without_autocast
+from ...policies.choosing import ESTIMATED_GAIN
 from ...policies.request import Baseline
 from ...runtime.front_ends import multiply
 from ...runtime.operands import Operands
@@ -23,8 +25,8 @@ from ...solvers.triangular import TriangularSolve
 from ..factorizing import Attempts, Runner, Task
 
 
-def with_gradients(attempts: Attempts, task: Task) -> Runner | None:
-    """None if forward and backward together would gain no time. Either may still be the library's."""
+def with_gradients(attempts: Attempts, task: Task) -> tuple[Runner, Times]:
+    """The times are of forward and backward together. Either may still be the library's."""
     factorization = task.factorization
     forward = factorization.times(attempts.arithmetic)
     if isinstance(factorization, Cholesky):
@@ -32,9 +34,9 @@ def with_gradients(attempts: Attempts, task: Task) -> Runner | None:
         backward = solve.times(attempts.arithmetic)
     else:
         backward = forward
-    if not Times(forward.theirs + backward.theirs, min(forward) + min(backward)).is_gain:
-        return None
-    return functools.partial(_cholesky if isinstance(factorization, Cholesky) else _triangular_solve, attempts)
+    ours = min(forward) + min(backward) if max(forward.gain, backward.gain) > ESTIMATED_GAIN else math.inf
+    run = _cholesky if isinstance(factorization, Cholesky) else _triangular_solve
+    return functools.partial(run, attempts), Times(forward.theirs + backward.theirs, ours)
 
 
 def _cholesky(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:

@@ -1,28 +1,26 @@
 """PyTorch's factorizations that a block catches."""
 
-import functools
 from typing import Any
 
 import torch
 
+from ...solvers.base import Times
 from ...solvers.cholesky import Cholesky
 from ...solvers.tall import LeastSquares, Qr, Svd, is_tall
 from ...solvers.triangular import TriangularSolve
 from ...torch.gradients import requires_grad
 from ..factorizing import Attempts, Factorizer, Runner, Task, is_system, listed, solving
-from ..verdicts import PassedOn
 from .factor_gradients import with_gradients
 from .routines import TorchRoutines
 
 
 class _TorchFactorizer(Factorizer):
-    def runner(self, attempts: Attempts, task: Task) -> Runner | PassedOn | None:
+    def runner(self, attempts: Attempts, task: Task) -> tuple[Runner | None, Times]:
         if not (torch.is_grad_enabled() and requires_grad(*task.arrays)):
             return super().runner(attempts, task)
         if isinstance(task.factorization, Cholesky | TriangularSolve):
             return with_gradients(attempts, task)
-        # Where we take the same call without gradients, its signs must be the same with them.
-        return super().runner(attempts, task) and functools.partial(attempts.leave, cause="ours has no gradient")
+        return None, task.factorization.times(attempts.arithmetic)
 
 
 def _cholesky(input: Any, *, upper: Any = False) -> Task | None:

@@ -39,9 +39,8 @@ def is_within_disabled_autocast() -> bool:
     return internals.is_within_autocast() and not any(map(torch.is_autocast_enabled, _ALL_DEVICES))
 
 
-def install(patches: Patches) -> None:
-    enter, leave = torch.autocast.__enter__, torch.autocast.__exit__
-
+@functools.cache
+def _around_autocast(enter: Any, leave: Any) -> tuple[Any, Any]:
     @functools.wraps(enter)
     def entering(autocast: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and internals.is_switched_off(autocast):
@@ -56,6 +55,11 @@ def install(patches: Patches) -> None:
             without_autocast.set(without_autocast.get()[:-1])
         return leave(autocast, *exception)
 
+    return entering, leaving
+
+
+def install(patches: Patches) -> None:
+    entering, leaving = _around_autocast(torch.autocast.__enter__, torch.autocast.__exit__)
     patches.put(torch.autocast, "__enter__", entering)
     patches.put(torch.autocast, "__exit__", leaving)
     if not internals.SHOWS_HIGHEST:

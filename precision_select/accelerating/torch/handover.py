@@ -62,8 +62,8 @@ def free_passes(operands: Operands) -> FreePasses:
     return FreePasses.CAST if torch.is_grad_enabled() and requires_grad(operands.b) else FreePasses.NONE
 
 
-def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logged: bool) -> Run:
-    """What runs calls like this one, which `suits`. That is `ours` where PyTorch could not do as well."""
+def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logged: bool) -> Run | None:
+    """What runs calls like this one, which `suits`. None where PyTorch could not do as well as `ours`."""
     a, b, is_compiled = operands.a, operands.b, internals.is_intercepted()
     trains = torch.is_grad_enabled() and requires_grad(a, b, operands.bias)
     gradient = bf16_gradient(a, b, call, route) if trains else None
@@ -71,7 +71,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     dtype = torch_dtype(route.decision.out_dtype)
     is_narrowed = not (is_compiled or a.dtype is b.dtype is dtype is torch.float32)
     if route.problem.is_empty or is_narrowed or (trains and not gradient) or not _is_sound(a):
-        return ours
+        return None
     if reads_bf16(route) and is_compiled:
         layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
     elif reads_bf16(route) and operands.bias is None:  # PyTorch would copy a bias into the result first
@@ -81,7 +81,7 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
     elif trains:
         layer = _Layer(call, lambda a, b, bias: ours(call.operands(a, b, None, bias)), False)
     else:
-        return ours
+        return None
 
     def run(operands: Operands) -> Any:
         a, b, bias = operands.a, operands.b, operands.bias

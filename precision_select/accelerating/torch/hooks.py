@@ -19,13 +19,14 @@ from ...runtime.requests import warn_once
 from ...torch import module_stack
 from ...torch.module_stack import innermost
 from ..active_blocks import ActiveBlock, current_block
-from ..catching import Catcher, Function, catching, flattened
+from ..catching import Catcher, Function, catching
 from ..factorizing import listed
+from ..measuring import flattened
 from ..patches import Patches, Replacement
 from ..verdicts import Verdict
 from . import attention, composites, factorizations, fp32_requests, products
 from .checkpoints import JournalEntry, journaled
-from .keys import key_of
+from .keys import key_of, layouts_of
 from .origins import origin_of, origins_of, running_path
 from .wrappers import around_wrapper, is_native
 
@@ -41,7 +42,7 @@ _NAMELESS_TRACE = (
 
 
 class _TorchCatcher(Catcher):
-    key_of, origin = staticmethod(key_of), staticmethod(origin_of)
+    key_of, layouts_of, origin = staticmethod(key_of), staticmethod(layouts_of), staticmethod(origin_of)
     may_be_checkpointed, journaled = staticmethod(internals.may_be_checkpointed), staticmethod(journaled)
     memory_errors = MEMORY_ERRORS
 

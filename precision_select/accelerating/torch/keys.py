@@ -1,6 +1,6 @@
 """What the verdict on a call of PyTorch may rest on."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,11 @@ from ...arrays.torch_internals import (
     is_intercepted,
 )
 from ...arrays.torch_tensors import PLAIN_TENSORS
+from ..measuring import flattened
 
 _CONSTANTS = {type(None), bool, int, float, str}
 _is_cast, _cast_to, _records = torch.is_autocast_enabled, torch.get_autocast_dtype, torch.is_grad_enabled
+_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 
 def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
@@ -31,6 +33,7 @@ def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
         fp16_reductions(),
         bf16_reductions(),
         casts,
+        _is_deterministic(),
         *keywords,
     ]
     records = _records()
@@ -44,3 +47,12 @@ def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
         else:
             return None
     return tuple(key)
+
+
+def layouts_of(arguments: Sequence[Any]) -> Hashable:
+    """For a call that has a key: the tensors' strides, and whether the first and the last start at one address."""
+    tensors = [x for x in flattened(arguments) if type(x) in PLAIN_TENSORS]
+    try:
+        return tensors[0].data_ptr() == tensors[-1].data_ptr(), *[x.stride() for x in tensors]
+    except RuntimeError:  # a sparse one
+        return None

@@ -61,7 +61,7 @@ def _say_that_fast_is_cancelled() -> None:
         witness.note(text)
 
 
-def takes(route: Route, native: Native, has_gradients: bool) -> bool:
+def outlook_for(route: Route, native: Native, has_gradients: bool) -> gains.Outlook:
     decision = route.decision
     replaces_autocast = native.by_autocast and decision.precision is not native.precision
     if replaces_autocast and not route.insists and gains.is_good_enough(route, native):
@@ -69,5 +69,5 @@ def takes(route: Route, native: Native, has_gradients: bool) -> bool:
         if decision.source == "shape" or (
             native.dtype is torch.float16 and bits < TRAITS[Precision.F16_F32].input_bits
         ):
-            return False
-    return gains.takes(route, native, has_gradients)
+            return gains.Outlook.NO_GAIN
+    return gains.outlook_for(route, native, has_gradients)

@@ -15,22 +15,22 @@ from ...arrays.torch_internals import accumulates_in_fp16, is_any_autocast_enabl
 from ...arrays.torch_tensors import PLAIN_TENSORS
 from ...caches import KIB, Cache
 from ...dtypes import parse_dtype
+from ...hardware.catalogue import typical_rates
+from ...hardware.gpu import classify
 from ...policies.estimates import NOMINAL_SIZE
 from ...policies.request import Baseline
+from ...precisions import Precision
 from ...runtime.requests import chooser_for
 from ...runtime.settings.options import Keywords, resolve
 from ...runtime.settings.snapshots import is_silent
 from ..active_blocks import current_block
 from ..catching import Caller
+from ..gains import negligible_work
 
-# For each multiprocessor, so many multiplications take less time than taking them would add.
-_NEGLIGIBLE_WORK = 2**21
 _WITH_GRADIENTS = 3  # times as many, as taking their products adds more
-_COMPLEX_COST = 4
-_FAST_FP64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 _TENSOR, _FAST = torch.Tensor, Baseline.FAST
 
-# So many are negligible in any type and on any card here. It is known from the first product on a GPU.
+# So many are left to PyTorch in any type and on any card here. It is known from the first product on a GPU.
 _negligible_anywhere = 0.0
 # By 16-bit type, the most daring baseline under which every card here leaves aligned products to PyTorch.
 _settled = Cache(KIB)
@@ -107,9 +107,9 @@ def _negligible_work(device: int, dtype: Any) -> float:
     global _negligible_anywhere
     if device < 0:
         return math.inf
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-    _negligible_anywhere = min(card.multi_processor_count for card in cards) * _NEGLIGIBLE_WORK / _COMPLEX_COST
-    card = cards[device]
-    if dtype in (torch.float64, torch.complex128) and (card.major, card.minor) in _FAST_FP64:
-        return math.inf
-    return card.multi_processor_count * _NEGLIGIBLE_WORK / (_COMPLEX_COST if dtype.is_complex else 1)
+    properties = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    rates = [typical_rates(classify(x.name, compute_capability=(x.major, x.minor))) for x in properties]
+    _negligible_anywhere = min(negligible_work(x, Precision.F32_F32, is_complex=True) for x in rates)
+    # A 16-bit product may be far from its type's rate, if its sizes are odd.
+    precision = Precision.F64_F64 if dtype in (torch.float64, torch.complex128) else Precision.F32_F32
+    return negligible_work(rates[device], precision, dtype.is_complex)

@@ -10,7 +10,7 @@ from ...arrays.torch_internals import outline_of_modules, parameter_behind
 from ...caches import KIB, Cache, charge
 from ...torch.module_stack import innermost, running_modules
 from ..active_blocks import NOWHERE, ActiveBlock, Origin, current_block
-from ..catching import flattened
+from ..measuring import flattened
 from .fp32_requests import devices_in_fp32
 
 # The modules that `run` has seen running, by their ids.

@@ -68,10 +68,11 @@ def decide(caller: Caller, operands: Operands, rank: int | None = None, is_in_pl
     has_gradients = torch.is_grad_enabled() and requires_grad(*operands.arrays)
     if (has_gradients and not is_in_place) or internals.is_transformed() or out.device != a.device:
         return UNSUPPORTED
-    verdict = Products(caller, native).verdict(operands.without_out())
+    # A leaf that wants its gradient could not be changed in place, and our own data is such a leaf.
+    verdict = Products(caller, native, is_timed=not has_gradients).verdict(operands.without_out())
     if not isinstance(verdict, Taken):
         return verdict
-    return Taken.of(functools.partial(_into_out, verdict, has_gradients), verdict.without_memory)
+    return verdict.through(functools.partial(_into_out, verdict, has_gradients))
 
 
 def _into_out(ours: Function, has_gradients: bool, operands: Operands) -> Any:

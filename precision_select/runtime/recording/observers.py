@@ -4,12 +4,16 @@ import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from ...caches import cached
 from ...device.plans import Plan
+from ...policies.choosing import Timing
 from ...policies.decisions import Decision
 from ...policies.op_names import Op
+from ...policies.timings import is_timing
 from ...text import printable
 
 
@@ -28,6 +32,14 @@ _logger = logging.getLogger("precision_select")
 # Every call asks these two before it spends time on `observe`.
 is_logged = _logger.isEnabledFor
 observers: list[Callable[[Observation], None]] = []
+# While a caught call runs that somebody is watching: the timing by which it was taken from its library.
+timing_of_call: ContextVar[Timing | None] = ContextVar("precision_select_timing_of_call", default=None)
+
+
+def as_timed(decision: Decision, timing: Timing | None) -> Decision:
+    if timing is None:
+        return decision
+    return replace(decision, reason=f"{decision.reason} For the whole call, {timing}.", _measured_gain=timing.gain)
 
 
 @contextlib.contextmanager
@@ -42,6 +54,9 @@ def observing(observer: Callable[[Observation], None]) -> Iterator[None]:
 
 def observe(op: Op, decision: Decision, route: Planned | None, prints: bool) -> None:
     """`route` is None where nothing of ours runs."""
+    if is_timing.get():
+        return
+    decision = as_timed(decision, timing_of_call.get())
     for observer in tuple(observers):
         observer(Observation(op, decision, route.plan if route else None))
     card = decision.gpu.name if decision.gpu else None

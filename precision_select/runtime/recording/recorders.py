@@ -9,14 +9,16 @@ from typing import Any
 
 from ...algorithms.problem import Problem
 from ...arrays.base import Library
-from ...policies.decisions import Decision
+from ...policies.choosing import Timing
+from ...policies.decisions import Decision, Source
 from ...policies.op_names import Op
+from ...policies.timings import is_timing
 from ...precisions import Precision
 from ...specs import Shape
 from ..settings.options import Options
 from ..settings.sites import calling_site
 from ..settings.snapshots import Snapshot, parse_settings, snapshot
-from .observers import observers
+from .observers import observers, timing_of_call
 from .timers import Interval, timer_of
 
 # Past this many rows new shapes share one, and past twice as many so do new names.
@@ -46,13 +48,13 @@ class RecordedCall:
         function = self.decision.reason if self.decision and not self.is_product else None
         return repr((self.shapes, self.dtypes, self.device, decided, self.passed_on, function))
 
-    def as_run_in(self, precision: Precision, cause: str) -> "RecordedCall":
+    def as_run_in(self, precision: Precision, cause: str, source: Source = "shape") -> "RecordedCall":
         """The same call, where the library ran it in this precision."""
         assert self.decision is not None
         if self.decision.precision is precision:
             return self
         reason = f"{precision} because {cause}."
-        return replace(self, decision=replace(self.decision, precision=precision, source="shape", reason=reason))
+        return replace(self, decision=replace(self.decision, precision=precision, source=source, reason=reason))
 
     def of_any_shape(self) -> "RecordedCall":
         return RecordedCall(None, self.dtypes, self.device, self.decision, self.passed_on, is_product=self.is_product)
@@ -65,6 +67,7 @@ class Tally:
         self.name, self.call = name, call
         self.calls = self.timed_calls = 0
         self.error: float | None = None
+        self.timing: Timing | None = None  # by which its calls were taken from their library, or left to it
         self._first_us = self._later_us = 0.0
 
     def add_time(self, microseconds: float) -> None:
@@ -119,6 +122,8 @@ if hasattr(os, "register_at_fork"):
 
 def start(library: Library, device: int | None) -> Interval | float | None:
     """Start timing a call: by the clock on the host, and by events on a GPU. None where it cannot be timed."""
+    if is_timing.get():
+        return None
     if device is None:
         return time.perf_counter()
     return timer.start(library.stream(device)) if (timer := timer_of(device)) else None
@@ -127,8 +132,9 @@ def start(library: Library, device: int | None) -> Interval | float | None:
 def stop(started: Interval | float | None, name: Op, call: RecordedCall) -> list[Tally]:
     """Count the call in each recording, and return its rows."""
     settings, tallies = snapshot(), []
-    for recorder in recorders[:]:
-        tallies.append(recorder.count(name, call, settings))
+    for recorder in () if is_timing.get() else recorders[:]:
+        tallies.append(tally := recorder.count(name, call, settings))
+        tally.timing = timing_of_call.get()
     if isinstance(started, Interval):
         started.timer.stop(started, tallies)
     elif started:
@@ -146,11 +152,11 @@ def timed(op: Op, library: Library, call: RecordedCall, work: Callable[[], Any])
 
 def is_recorded() -> bool:
     """Whether anyone wants to hear of every call. A log is content with the first."""
-    return bool(recorders or observers)
+    return bool(recorders or observers) and not is_timing.get()
 
 
 def is_measured() -> bool:
-    for recorder in recorders:  # noqa: SIM110  (every recorded call asks, and `any` is slower)
+    for recorder in recorders:
         if recorder.measures:
-            return True
+            return not is_timing.get()
     return False

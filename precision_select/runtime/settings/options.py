@@ -39,6 +39,7 @@ class Keywords(NamedTuple):
     baseline: Baseline | None = None
     is_layer: bool = False  # an operand is a weight
     free_passes: FreePasses = FreePasses.NONE
+    is_estimated: bool = False  # nothing is timed for it, as the library would run it whatever we found
     component: str | None = None  # of a pipeline. The op starts with its name.
     within: str | None = None  # the path of the layer that a shared graph was traced for
 
@@ -52,6 +53,7 @@ class Options(Demands):
 
     may_centre: bool
     free_passes: FreePasses
+    is_estimated: bool
     out_dtype: DType | None
     # What the code asks for applies everywhere; what the environment asks for, only to a GPU.
     code_rule: Rule | None
@@ -101,6 +103,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
         free_passes=keywords.free_passes,
+        is_estimated=keywords.is_estimated,
         require=None if keywords.require is None else parse_requirement(keywords.require),
         built_in=built_in,
         tolerance=None if keywords.tolerance is None else parse_tolerance(keywords.tolerance),

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
@@ -106,11 +106,15 @@ def variables_in(saved: Snapshot) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text}
 
 
+def put_in_force(saved: Snapshot) -> tuple[Token[Stack], Token[Environment | None]]:
+    """In place of what is."""
+    overrides, environment = saved
+    return _overrides.set(Stack(_overrides.name, tuple(map(Entry, overrides)))), _environment.set(environment)
+
+
 @contextlib.contextmanager
 def restored(saved: Snapshot) -> Iterator[None]:
-    """Put a snapshot in force in place of what is."""
-    overrides, environment = saved
-    tokens = _overrides.set(Stack(_overrides.name, tuple(map(Entry, overrides)))), _environment.set(environment)
+    tokens = put_in_force(saved)
     try:
         yield
     finally:

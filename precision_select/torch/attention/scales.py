@@ -13,7 +13,7 @@ import torch
 
 from ...arrays.base import Signature, SignatureKey, parse_signature
 from ...arrays.torch_internals import empty_strided, is_intercepted
-from ...arrays.torch_tensors import TORCH, layout
+from ...arrays.torch_tensors import TORCH, placement
 from ...caches import KIB, cached
 from ...device.bound_plans import BoundPlan
 from ...device.plans import Plan, PlanBuilder
@@ -119,7 +119,7 @@ def _suits_kernels(*tensors: Any) -> bool:
     return (
         channels % 8 == 0
         and channels <= MOST_CHANNELS
-        and all(x.shape[-1] == channels and layout(x)[0] for x in tensors)
+        and all(x.shape[-1] == channels and placement(x)[0] for x in tensors)
     )
 
 

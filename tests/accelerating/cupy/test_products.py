@@ -12,7 +12,8 @@ import opt_einsum
 import pytest
 
 import precision_select as ps
-from precision_select.accelerating.cupy.native import native_for, takes, threshold_for
+from precision_select.accelerating.cupy.native import native_for, outlook_for, threshold_for
+from precision_select.accelerating.gains import Outlook
 from precision_select.arrays import cupy_library
 from precision_select.dtypes import BF16
 from precision_select.hardware import devices
@@ -100,7 +101,9 @@ def gets(shapes, dtype=np.float32, batched=False, baseline=Baseline.FAST):
     dtype, like = np.dtype(dtype), cupy.asarray(np.ones(1, dtype))
     options, native = resolve(snapshot(), Keywords(baseline=baseline)), native_for(dtype, dtype, batched)
     route = lookup.route_by_shapes(cupy_library(), (like, like), shapes, options)
-    is_taken = takes(route, native, threshold_for(options, dtype, dtype, native, 0), batched)
+    is_taken = (
+        outlook_for(route, native, threshold_for(options, dtype, dtype, native, 0, False), batched) >= Outlook.LIKELY
+    )
     return route.decision.precision if is_taken else None
 
 

@@ -8,8 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....accelerating.catching import flattened
 from ....accelerating.factorizing import SolverCall
+from ....accelerating.measuring import flattened
 from ....runtime.operands import Operands
 from ..records import GOLDEN
 
