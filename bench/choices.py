@@ -31,6 +31,7 @@ from .workloads import WORKLOADS, Setup
 
 Work = Callable[[], Any]
 RANDOM_CASES = 200
+_CONTROL = "no block at all, to show the noise"
 # By how much each stored rate is wrong.
 CALIBRATIONS = {
     "none": {},
@@ -66,8 +67,9 @@ def forget() -> None:
     timings.Timings.count = 0
 
 
-def plain_and_ours_us(work: Work, fast: bool = False, rounds: int = 5) -> tuple[float, float]:
-    ways, times = (contextlib.nullcontext, lambda: ps.accelerate(fast=fast)), ([], [])
+def plain_and_ours_us(work: Work, block: Callable[[], Any] = ps.accelerate, rounds: int = 5) -> tuple[float, float]:
+    """The lower quartiles, as a busy host can only add time."""
+    ways, times = (contextlib.nullcontext, block), ([], [])
     for way in ways:
         with way():
             work()
@@ -77,7 +79,8 @@ def plain_and_ours_us(work: Work, fast: bool = False, rounds: int = 5) -> tuple[
             with way():
                 work()  # Python forgets what it knew of a class whose methods were replaced
                 own.append(1e6 * seconds(work, calls))
-    return statistics.median(times[0]), statistics.median(times[1])
+    plain, ours = (statistics.quantiles(own, method="inclusive")[0] for own in times)
+    return plain, ours
 
 
 def normal(library: Any, dtype: str, *shape: int) -> Any:
@@ -154,13 +157,13 @@ def named() -> None:
 
 def randoms() -> None:
     rows, worst = [], []
-    for title, errors in CALIBRATIONS.items():
+    for title, errors in {**CALIBRATIONS, _CONTROL: {}}.items():
         with stored(errors) as folder:
-            found = []
+            found, block = [], contextlib.nullcontext if title == _CONTROL else ps.accelerate
             for name, work in random_cases():
-                plain, ours = plain_and_ours_us(work)
+                plain, ours = plain_and_ours_us(work, block)
                 if ours > 1.05 * plain + 10:  # among so many, some have met a disturbance
-                    plain, ours = plain_and_ours_us(work, rounds=21)
+                    plain, ours = plain_and_ours_us(work, block, rounds=31)
                 found.append((ours - 1.05 * plain, ours / plain, plain, name))
             kinds, ratios = len(Calibration(card_key(0), folder).timings), [x[1] for x in found]
         over = [x for x in sorted(found, reverse=True) if x[0] > 10]

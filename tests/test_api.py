@@ -137,7 +137,7 @@ def test_a_repeated_call_plans_nothing_but_sees_a_changed_variable(place, monkey
     a, b = place.put(normal(16, 64), normal(64, 16))
     plain = ps.matmul(a, b)
     with monkeypatch.context() as patch:
-        patch.setattr(route_building, "_executor_for", None)
+        patch.setattr(route_building, "_valid_call", None)
         assert error(ps.matmul(*place.put(normal(16, 64), normal(64, 16))), wide(plain)) == 0
     monkeypatch.setenv("PRECISION_SELECT", "bf16")
     assert error(ps.matmul(a, b), wide(plain)) > 1e-3

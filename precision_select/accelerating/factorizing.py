@@ -14,6 +14,7 @@ from ..hardware.devices import inventory
 from ..policies.choosing import ESTIMATED_GAIN
 from ..policies.decisions import Decision
 from ..policies.requirements import strongest
+from ..policies.timings import is_timing
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
 from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
@@ -86,6 +87,8 @@ class Attempts:
                 result = task.factorization.settled(self.arithmetic, result)
         # These take in the libraries' own errors for a bad matrix, and for a lack of memory.
         except (RejectedError, MemoryError, RuntimeError, ValueError) as error:
+            if is_timing.get() and not isinstance(error, RejectedError):  # a passing lack must not be kept as a loss
+                raise
             cause = str(error) if isinstance(error, RejectedError) else f"ours met a {type(error).__name__}"
         else:
             if self.caller.is_watched or recorders:

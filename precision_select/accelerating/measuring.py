@@ -16,6 +16,8 @@ from .verdicts import Proposal
 
 LIBRARY, OURS = "the library", "ours"
 _FACTORED_US = 50_000
+# A program's backward pass runs on autograd's thread, where the host takes about twice as long as in our timing.
+_IN_BACKWARD = 2
 
 
 def flattened(arguments: Sequence[Any]) -> Iterator[Any]:
@@ -66,7 +68,9 @@ class WholeCall(NamedTuple):
             }
             return {name: Contestant(self.library.with_backward(work, arrays)) for name, work in ways.items() if work}
 
-        return proposal.timings.measured(kind, self.library, contestants)
+        # A factorization waits for the GPU, so its time on the host says nothing.
+        is_trained = not self.condition and any(layout.requires_grad for layout in layouts)
+        return proposal.timings.measured(kind, self.library, contestants, _IN_BACKWARD if is_trained else 1)
 
 
 def _replaced(value: Any, by_id: dict[int, Any], other: Callable[[Any], Any] = lambda value: value) -> Any:

@@ -152,7 +152,7 @@ class Method(ABC):
     @abstractmethod
     def cublas_plan(self, product: Product, target: Target) -> Plan: ...
 
-    def examine(self, device: DeviceResources, api: BlasApi, may_wait: bool) -> str | None:
+    def examine(self, device: DeviceResources, api: BlasApi, may_wait: Callable[[], bool]) -> str | None:
         """It raises `RefusedError` if this cuBLAS cannot be trusted, and says why if it would gain no time."""
         return None
 

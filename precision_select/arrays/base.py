@@ -13,7 +13,7 @@ Result = TypeVar("Result")
 # The start of a temporary, what keeps it alive, and what to call when its last use is enqueued.
 Scratch: TypeAlias = tuple[int, Any, Callable[[], None] | None]
 # A `Signature` in the form that is cheapest to make and hash. Every call makes one for each array, and a named record
-# would be felt (`python -m bench.host_time`). Only the library that made it can read it: all others `parse_signature`.
+# would cost CPU time (`python -m bench.host_time`). Only its own library reads it; other code calls `parse_signature`.
 SignatureKey: TypeAlias = tuple[Any, ...]
 # An array's key, and its address.
 Described: TypeAlias = tuple[SignatureKey, int]

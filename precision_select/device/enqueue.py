@@ -36,9 +36,9 @@ def _layouts(views: int, numbers: int) -> tuple[struct.Struct, struct.Struct]:
 
 
 def plain(address: Address) -> tuple[str, int]:
-    """As a bare tuple, which the garbage collector stops tracking.
+    """As a plain tuple, which the garbage collector stops tracking.
 
-    Every tracked object that a plan keeps brings Python's next full collection nearer, which new shapes would feel.
+    Every tracked object that a plan keeps brings Python's next full collection nearer, which would slow new shapes.
     """
     return sys.intern(str(address.slot)), address.offset
 

@@ -1,4 +1,4 @@
-"""The choice when nobody names a precision: class, calibration and shape."""
+"""The choice when nobody names a precision: by class, calibration, shape and timing."""
 
 from ..algorithms.plain.tiny import is_tiny_batch
 from ..algorithms.problem import Problem

@@ -94,7 +94,7 @@ class Contest:
         def bound(method: Method) -> BoundPlan:
             def planned(backend: Backend) -> Plan | None:
                 if backend.api:
-                    method.examine(device, backend.api, may_wait=True)
+                    method.examine(device, backend.api, may_wait=lambda: True)
                 return plan_on(backend, method, product, device, problem.cublas_scales_lines)
 
             return first_accepted(planned, method.precision, "auto", device)[1]

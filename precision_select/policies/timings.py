@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ..arrays.base import Library, Result
 from ..device.bound_plans import DoubtedError
@@ -28,6 +28,8 @@ class Contestant(NamedTuple):
     work: Work
     least_us: float = 0  # by a generous estimate. It is not even compiled if the first way is faster than that.
 
+
+Prepare: TypeAlias = Callable[[], Mapping[str, Contestant]]
 
 # A product is timed on a part that takes the library about so long, and whose arrays have at most so many bytes.
 PART_US, PART_BYTES = 8000, 2**29
@@ -55,19 +57,21 @@ class Timings:
         times = self._calibration.timings.get(kind)
         return None if times is None else Timing(times)
 
-    def measured(self, kind: str, library: Library, prepare: Callable[[], Mapping[str, Contestant]]) -> Timing | None:
-        """The stored timing, or a new one of the ways that `prepare` makes. None while a graph is captured."""
+    def measured(self, kind: str, library: Library, prepare: Prepare, host_weight: float = 1) -> Timing | None:
+        """The stored timing, or a new one of the ways that `prepare` makes. None while a graph is captured.
+
+        A way takes at least `host_weight` times as long as the host spends on it.
+        """
         if (timing := self.stored(kind)) or self.is_spent or resources_of(self.device).is_capturing(library):
             return timing
+        run_race = functools.partial(self._race, library, prepare, host_weight)
         if is_timing.get():  # it is a step of other work that is being timed
-            self._measure(kind, lambda: self._race(library, prepare))
+            self._measure(kind, run_race)
             return self.stored(kind)
         with _one_at_a_time:
             _wait(library, self.device)  # the program's own work must neither count nor disturb
             began = time.time()
-            self._measure(
-                kind, lambda: library.apart(lambda: _in_new_context(self._race, library, prepare), self.device)
-            )
+            self._measure(kind, lambda: library.apart(lambda: _in_new_context(run_race), self.device))
             note_wait(began)
         return self.stored(kind)
 
@@ -84,7 +88,7 @@ class Timings:
         tell_a_terminal_once("timing products on this GPU; the results are kept for later runs")
         try:
             times, is_steady = run_race()
-        except (MemoryError, RuntimeError, ValueError, TypeError) as error:  # the libraries' own errors too
+        except Exception as error:  # mostly a lack of memory. Whatever it is, the program's own call can still run.
             _logger.debug("could not time %s: %r", kind, error)
             times, is_steady = {}, False
         if not is_steady:
@@ -95,13 +99,13 @@ class Timings:
         except OSError as error:
             tell_a_terminal_once(f"timings last only for this process: {calibration.path}: {error.strerror or error}")
 
-    def _race(self, library: Library, prepare: Callable[[], Mapping[str, Contestant]]) -> tuple[WayTimes, bool]:
+    def _race(self, library: Library, prepare: Prepare, host_weight: float) -> tuple[WayTimes, bool]:
         contestants, runtime = prepare(), resources_of(self.device).cuda.runtime
         word, stream = library.empty((1,), F32, self.device), library.stream(self.device)
         return race(
             contestants,
             lambda: runtime.memsetAsync(library.address(word), 0, F32.itemsize, stream),
-            functools.partial(_microseconds, functools.partial(runtime.streamSynchronize, stream)),
+            functools.partial(_microseconds, functools.partial(runtime.streamSynchronize, stream), host_weight),
         )
 
 
@@ -146,13 +150,14 @@ def _agree(found: Mapping[str, list[float]]) -> bool:
     return len(found) > 1 and len({fastest(times, MEASURED_GAIN) for times in rounds}) == 1
 
 
-def _microseconds(wait: Work, work: Work) -> float:
+def _microseconds(wait: Work, host_weight: float, work: Work) -> float:
     """From an idle card until the result is there, so the host's time counts too."""
     wait()
     start = time.perf_counter()
     work()
+    on_host = time.perf_counter() - start
     wait()
-    return max(1e6 * (time.perf_counter() - start), 0.1)
+    return 1e6 * max(time.perf_counter() - start, host_weight * on_host, 1e-7)
 
 
 def _wait(library: Library, device: int) -> None:
@@ -161,7 +166,7 @@ def _wait(library: Library, device: int) -> None:
         resources.cuda.runtime.streamSynchronize(library.stream(device))
 
 
-def _in_new_context(function: Callable[..., Result], *arguments: Any) -> Result:
+def _in_new_context(function: Callable[[], Result]) -> Result:
     context = contextvars.Context()
     context.run(is_timing.set, True)
-    return context.run(function, *arguments)
+    return context.run(function)

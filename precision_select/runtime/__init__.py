@@ -1,5 +1,5 @@
 """One call: describe its arrays, validate them, decide, run, and check.
 
 Start with `lookup.py`, which finds a call's `Route`, and then `routes.py`. `route_building.py` makes a route the first
-time, and an executor runs it on the host or a GPU. The folder einsum turns an einsum into such calls.
+time, for the host or a GPU. The folder einsum turns an einsum into such calls.
 """

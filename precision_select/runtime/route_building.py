@@ -6,15 +6,14 @@ from ..arrays.base import SignatureKey, parse_signature
 from ..caches import KIB, cached
 from ..dtypes import is_complex
 from ..errors import BadTypeError
-from .checked_routes import CheckedRoute, needs_check
-from .device_executor import DeviceExecutor
-from .executors import Executor
-from .host_executor import HostExecutor
+from .checking import with_check
+from .device_routes import DeviceRoute
+from .host_routes import HostRoute
 from .operands import NO_FLAGS, Flags
 from .requests import decide
 from .routes import Route
-from .row_counts import nominal_rows, varying_rows, with_rows
 from .settings.options import Options
+from .valid_calls import ValidCall, nominal_rows, varying_rows, with_rows
 from .validation import Signatures, Validated, validate
 
 
@@ -23,27 +22,25 @@ def route_for(options: Options, linear: bool, flags: Flags | None, *keys: Signat
     """The keys are those of a, b, c, the bias and `out`. `flags` is None for the usual ones, which hashes faster."""
     parsed: Any = [None if key is None else parse_signature(key) for key in keys]
     signatures = Signatures(*parsed, linear=linear)  # type: ignore[misc]
-    executor, rows = _executor_for(signatures, flags or NO_FLAGS, options)
-    decision = decide(executor.chooser, rows)
-    return (CheckedRoute if needs_check(executor.chooser, decision) else Route)(executor, rows, decision)
+    call, rows = _valid_call(signatures, flags or NO_FLAGS, options)
+    kind = HostRoute if call.validated.device is None else DeviceRoute
+    return with_check(kind(call, rows, decide(call.chooser, rows)))
 
 
-def _executor_for(signatures: Signatures, flags: Flags, options: Options) -> tuple[Executor, int]:
+def _valid_call(signatures: Signatures, flags: Flags, options: Options) -> tuple[ValidCall, int]:
     """Also the call's M."""
     if not flags.share_start and (rows := varying_rows(signatures)):
         try:
-            return executor_for_any_rows(with_rows(signatures, nominal_rows(signatures)), flags, options), rows
+            return call_for_any_rows(with_rows(signatures, nominal_rows(signatures)), flags, options), rows
         except (TypeError, ValueError):
             pass  # it is raised again below, with the caller's own shapes in the message
     validated = _validate(signatures, flags, options)
-    if validated.device is None:
-        return HostExecutor(signatures, validated, options), validated.problem.m
-    return DeviceExecutor(signatures, validated, flags, options, any_rows=False), validated.problem.m
+    return ValidCall(signatures, validated, flags, options), validated.problem.m
 
 
 @cached(8 * KIB)
-def executor_for_any_rows(signatures: Signatures, flags: Flags, options: Options) -> DeviceExecutor:
-    return DeviceExecutor(signatures, _validate(signatures, flags, options), flags, options, any_rows=True)
+def call_for_any_rows(signatures: Signatures, flags: Flags, options: Options) -> ValidCall:
+    return ValidCall(signatures, _validate(signatures, flags, options), flags, options, any_rows=True)
 
 
 def _validate(signatures: Signatures, flags: Flags, options: Options) -> Validated:

@@ -1,23 +1,29 @@
 """A route: all that is remembered of a call, so that repeating it takes only a look-up and its launches."""
 
 import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from logging import DEBUG
-from typing import Any
+from typing import Any, Protocol, Self
 
-from ..algorithms.checks.verdicts import measured_error
+import ml_dtypes
+
+from ..algorithms.checks.verdicts import ProbeTotals, measured_error
 from ..algorithms.registry import librarys_method
+from ..arrays.norms import finite_norm
 from ..device.plans import Plan
 from ..device.views import Addresses
+from ..dtypes import unit_roundoff
 from ..policies.decisions import Decision
 from ..policies.op_names import Op
 from ..policies.order import Chooser
 from ..precisions import TRAITS, Precision
-from .executors import Execute, Executor
 from .operands import Operands
-from .probes import Probe
 from .recording.observers import is_logged, observe, observers
 from .recording.recorders import RecordedCall, is_measured, recorders, start, stop
 from .settings.sites import calling_site
+from .valid_calls import ValidCall
 
 PAUSED_CALLS = 64  # failures then cost under 2% in all
 NO_MEMORY = "there was no memory for its conversions"
@@ -76,85 +82,155 @@ class Decided:
         return librarys_method(precision).expected_error(self.problem) <= tolerance
 
 
-class Route(Decided):
+class Check(Protocol):
+    """What holds a route's results to a tolerance."""
+
+    def attempt(self, route: "Route", operands: Operands, addresses: Addresses, op: Op) -> tuple[Any, "Route"]:
+        """The result, and the route that gave it. After a miss that is another one."""
+
+
+class Route(Decided, ABC):
     """A call that is validated and decided. It is planned when it first runs, which a caught call may never do."""
 
+    check: Check | None = None
+    has_quick_check = False  # whether it can measure an error in FP32, which is faster than in FP64
     back_off: BackOff | None = None  # once it has lacked memory beneath autograd
     _recorded: RecordedCall | None = None
     _has_run = False
 
-    def __init__(self, executor: Executor, rows: int, decision: Decision, ignores_out: bool = False) -> None:
-        super().__init__(executor.chooser, rows, decision)
-        self.executor, self._ignores_out, self.prints = executor, ignores_out, executor.options.prints
+    def __init__(self, call: ValidCall, rows: int, decision: Decision, ignores_out: bool = False) -> None:
+        """With `ignores_out` it is for the same call without `out`."""
+        super().__init__(call.chooser, rows, decision)
+        self.call, self.options, self._ignores_out, self.prints = call, call.options, ignores_out, call.options.prints
+        self.library, self.device = call.validated.library, call.validated.device
 
-    @functools.cached_property
-    def execute(self) -> Execute:
-        """Runs the product, and tells nobody."""
-        return self.executor.bind(self.decision._method, self.rows, self._ignores_out)
+    @abstractmethod
+    def execute(self, operands: Operands, addresses: Addresses) -> Any:
+        """Run the product, with no check, and tell nobody."""
 
-    @functools.cached_property
+    @abstractmethod
+    def probe(self, operands: Operands, addresses: Addresses, result: Any, careful: bool, round: int) -> ProbeTotals:
+        """One round of measuring the result's error. `addresses` are as the product left them."""
+
+    @abstractmethod
+    def store(self, result: Any, out: Any) -> None:
+        """Copy a result to `out`."""
+
+    @property
     def plan(self) -> Plan | None:
-        return self.executor.plan(self.decision._method, self.rows, self._ignores_out)
+        """Its steps, if it has any to show."""
+        return None
+
+    def compile_with_check(self) -> None:
+        """Compile its kernels and those of a first check side by side, if it has any."""
+
+    def is_capturing(self) -> bool:
+        """Whether a CUDA graph is being captured, in which nothing can wait for the GPU."""
+        return False
+
+    def deciding(self, decision: Decision, ignores_out: bool = True) -> Self:
+        """A route for the same call, with another decision and no check."""
+        return type(self)(self.call, self.rows, decision, ignores_out)
 
     def run(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         if recorders:
             return self._run_recorded(operands, addresses, op)
-        if self.prints or observers or is_logged(DEBUG):
-            observe(op, self.decision, self, self.prints)
+        if self.check or self.prints or observers or is_logged(DEBUG):
+            return self.attempt(operands, addresses, op)[0]
         return self.execute(operands, addresses)
+
+    def attempt(self, operands: Operands, addresses: Addresses, op: Op) -> tuple[Any, "Route"]:
+        """See `Check.attempt`."""
+        if self.check:
+            return self.check.attempt(self, operands, addresses, op)
+        observe(op, self.decision, self, self.prints)
+        return self.execute(operands, addresses), self
 
     def recorded_call(self, operands: Operands | None = None) -> RecordedCall:
         """What a recording says of it. Without `operands`, the shapes and types are left to the caller."""
         if operands and self._recorded:
             return self._recorded
-        executor, problem = self.executor, self.problem
-        dtypes = [problem.a.type.name, problem.b.type.name]
+        dtypes = [self.problem.a.type.name, self.problem.b.type.name]
         call = RecordedCall(
             shapes=[tuple(operands.a.shape), tuple(operands.b.shape)] if operands else None,
-            dtypes=dtypes[::-1] if executor.validated.swapped else dtypes,
-            device=executor.device,
+            dtypes=dtypes[::-1] if self.call.validated.swapped else dtypes,
+            device=self.device,
             decision=self.decision,
-            problem=problem._replace(m=self.rows),
-            options=executor.options,
-            is_fixed=executor.chooser.fixed is not None or executor.options.accurate,
+            problem=self.problem._replace(m=self.rows),
+            options=self.options,
+            is_fixed=self.chooser.fixed is not None or self.options.accurate,
         )
         self._recorded = call if operands else self._recorded
         return call
 
-    def _attempt(self, operands: Operands, addresses: Addresses, op: Op) -> tuple[Any, "Route"]:
-        """The result, and the route that gave it. After a failed check that is another one."""
-        observe(op, self.decision, self, self.prints)
-        return self.execute(operands, addresses), self
-
     def _run_recorded(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
-        executor = self.executor
-        if is_measured() and not executor.is_capturing():
+        if is_measured() and not self.is_capturing():
             return self._run_measured(operands, addresses, op)
-        name, started = op or calling_site(3), start(executor.library, executor.device)
-        result, route = self._attempt(operands, addresses, op)
+        name, started = op or calling_site(3), start(self.library, self.device)
+        result, route = self.attempt(operands, addresses, op)
         stop(started, name, route.recorded_call(operands))
         return result
 
     @functools.cached_property
     def _without_out(self) -> "Route":
-        return type(self)(self.executor, self.rows, self.decision, ignores_out=True)
+        route = self.deciding(self.decision)
+        route.check, route.is_unproved = self.check, self.is_unproved
+        return route
 
     def _run_measured(self, operands: Operands, addresses: Addresses, op: Op) -> Any:
         # `out` is written last, as it may be an input that the probes must read.
-        executor, problem, out, operands = self.executor, self.problem, operands.out, operands.without_out()
+        out, operands = operands.out, operands.without_out()
         first = self if out is None else self._without_out
         if not first._has_run:  # loading its kernels must not count, so that even a single call gets its true time
-            first._has_run = first._attempt(operands, addresses, op) is not None
-        name, started = op or calling_site(), start(executor.library, executor.device)
-        result, route = first._attempt(operands, addresses, op)
+            first._has_run = first.attempt(operands, addresses, op) is not None
+        name, started = op or calling_site(), start(self.library, self.device)
+        result, route = first.attempt(operands, addresses, op)
         tallies = stop(started, name, route.recorded_call(operands))
-        if not problem.is_empty:
-            probe = Probe(executor, self.rows, route.decision._method, operands, addresses, result)
-            narrows_range = route.decision._method.narrows_range(problem)
-            error = measured_error(probe, executor.has_quick_check, narrows_range)
+        if not self.problem.is_empty:
+            narrows_range = route.decision._method.narrows_range(self.problem)
+            error = measured_error(Probe(route, operands, addresses, result), self.has_quick_check, narrows_range)
             for tally in tallies:
                 tally.error = max(tally.error or 0.0, error)
         if out is None:
             return result
-        executor.store(self.rows, result, out)
+        self.store(result, out)
         return out
+
+
+class Probe:
+    """Measures one result's error, also where infinities in `c` or the bias hide it. Call it for each round."""
+
+    def __init__(self, route: Route, operands: Operands, addresses: Addresses, result: Any) -> None:
+        self._route, self._operands, self._addresses, self._result = route, operands, addresses, result
+
+    def __call__(self, careful: bool, round: int) -> ProbeTotals:
+        operands = self._operands
+        totals = self._route.probe(operands, self._addresses, self._result, careful, round)
+        if not (careful and totals.dropped) or (operands.c is None and operands.bias is None):
+            return totals
+        # A probe sums along a row, so one infinity hides the whole row. A causal mask has one in nearly all.
+        # The product alone is then measured: its error is at least that of the elements which stay finite.
+        bare = self._bare_probe(careful, round)
+        if bare.dropped >= totals.dropped:
+            return totals
+        size, rounding = self._finite_size, self._rounding if bare.term_squares else 0.0
+        residuals = [residual + rounding * rounding for residual in bare.residuals]
+        return bare._replace(residuals=residuals, result_squares=size * size)
+
+    @functools.cached_property
+    def _bare_probe(self) -> Callable[[bool, int], ProbeTotals]:
+        given, addresses = self._operands, dict(self._addresses)
+        operands = Operands(given.a, given.b, alpha=given.alpha, linear=given.linear)
+        route = type(self._route)(self._route.call.without_addends, self._route.rows, self._route.decision, True)
+        return functools.partial(route.probe, operands, addresses, route.execute(operands, addresses))
+
+    @functools.cached_property
+    def _finite_size(self) -> float:
+        return finite_norm(self._route.library, self._result, self._route.problem.out_dtype)
+
+    @property
+    def _rounding(self) -> float:
+        """The norm of what rounding to the result's type adds, if it is spread evenly up to half a step."""
+        dtype, count = self._route.problem.out_dtype, math.prod(self._result.shape)
+        of_subnormals = float(ml_dtypes.finfo(dtype).smallest_subnormal) / 2 * math.sqrt(count)
+        return math.hypot(unit_roundoff(dtype) * self._finite_size, of_subnormals) / math.sqrt(3)

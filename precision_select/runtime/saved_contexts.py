@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from .checked_routes import needed_methods
+from .checking import needed_methods
 from .recording.recorders import is_recorded
 from .settings.scopes import Stack, stack_variable
 from .settings.snapshots import Snapshot, put_in_force, restored, snapshot

@@ -157,7 +157,10 @@ class Arithmetic:
                 break
             sides[sides.index(longest)] = round_up(ceil_div(longest, 2), _LEAST_TILE // 2)
         tiles = ceil_div(sizes[0], sides[0]) * ceil_div(sizes[1], sides[1]) * ceil_div(sizes[2], sides[2])
-        each_us = self._chooser(dtype, result, *sides).estimates.time_us(method, sides[0])
+        chooser = self._chooser(dtype, result, *sides)
+        each_us, by_catalogue = chooser.estimates.range_us(method, sides[0])
+        if chooser.request.timings and method.traits.tensor_cores:  # the whole is timed, so a proposal can be generous
+            each_us = min(each_us, by_catalogue)
         time_us = tiles * max(each_us, _TILE_LAUNCHES * self.rates.launch_us)
         return _Tiling(decision_for(method), (sides[0], sides[1], sides[2]), time_us)
 

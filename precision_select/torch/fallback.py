@@ -13,6 +13,7 @@ import torch
 from ..arrays.torch_tensors import MEMORY_ERRORS, TORCH, torch_dtype, without_autocast
 from ..device.views import Addresses, runs
 from ..policies.op_names import Op
+from ..policies.timings import is_timing
 from ..runtime.operands import Operands
 from ..runtime.recording.recorders import recorders, timed
 from ..runtime.routes import NO_MEMORY, BackOff, Route
@@ -42,8 +43,8 @@ def run_or_fall_back(route: Route, operands: Operands, addresses: Addresses, op:
 
 def _type_for_pytorch(route: Route, operands: Operands) -> Any:
     """The type to multiply in. None where the error has to stand, or where the caught call can fall back whole."""
-    options, is_on_card = route.executor.options, route.decision.gpu is not None
-    if options.baseline is None or operands.out is not None:
+    options, is_on_card = route.options, route.decision.gpu is not None
+    if options.baseline is None or operands.out is not None or is_timing.get():
         return None
     types = {operands.a.dtype, operands.b.dtype, torch_dtype(route.decision.out_dtype)}
     wide = functools.reduce(torch.promote_types, types, torch.float32)

@@ -109,8 +109,8 @@ def _run_on_copies(route: Route, operands: Operands, call: Call, of_a: Any, of_b
     """The forward product reads the BF16 copies too. It is reported as it was decided for the originals."""
     a, b = operands.a if of_a is None else of_a, operands.b if of_b is None else of_b
     copied, op = call.operands(a, b, operands.c, operands.bias), call.keywords.op
-    on_copies, addresses, _ = look_up(copied, call.with_result(route.decision.out_dtype).keywords, call.settings)
-    assert on_copies.decision.precision is route.decision.precision
+    keywords = call.keywords._replace(precision=route.decision, out_dtype=route.decision.out_dtype)
+    on_copies, addresses, _ = look_up(copied, keywords, call.settings)
     observe(op, route.decision, on_copies, route.prints)
     if recorders:
         return timed(op, TORCH, route.recorded_call(operands), functools.partial(on_copies.execute, copied, addresses))

@@ -37,7 +37,7 @@ _library.define(
 
 def suits(route: Route) -> bool:
     decision, problem = route.decision, route.problem
-    if route.executor.device is None or route.has_tolerance or not TRAITS[decision.precision].has_narrow_sums:
+    if route.device is None or route.has_tolerance or not TRAITS[decision.precision].has_narrow_sums:
         return False
     piece = TRAITS[decision.precision].longest_piece or 0
     is_short = decision._method == F16Sums(decision.precision, piece) and problem.k <= _MOST_PIECES * piece

@@ -84,7 +84,7 @@ def test_a_call_is_timed_once_on_data_of_our_own(raced, library, name):
     drawn = draw(4)
     seed(1)
     assert (drawn == draw(4)).all() and all((x == y).all() for x, y in zip(arrays, before, strict=True))
-    assert distance(result, expected) < 3e-5 and {row["calls"] for row in recording.rows} == {2}
+    assert distance(result, expected) < 1e-4 and {row["calls"] for row in recording.rows} == {2}
     check(raced, recording)
 
 

@@ -111,7 +111,7 @@ def test_explain(no_gpu, run, line, expected):
 @pytest.mark.parametrize(("dtype", "side"), [("float32", 8192), ("float32", 64), ("float16", 8192), ("float64", 8192)])
 def test_explain_says_what_a_block_does(no_gpu, run, monkeypatch, card, dtype, side):
     torch = pytest.importorskip("torch")
-    monkeypatch.setattr("precision_select.runtime.routes.Route.execute", lambda *_: None)
+    monkeypatch.setattr("precision_select.runtime.host_routes.HostRoute.execute", lambda *_: None)
     ways = run(f"explain {side} {side} {side} --dtype {dtype} --gpu {card} --json")["ways"]
     a, b = torch.empty(2, side, side, dtype=getattr(torch, dtype))
     monkeypatch.setattr("precision_select.accelerating.catching.timed", note_only)

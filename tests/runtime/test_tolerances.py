@@ -8,7 +8,8 @@ from precision_select.algorithms.checks import imitation as host_probes
 from precision_select.algorithms.checks.verdicts import MOST_ROUNDS, ProbeTotals, missed_by
 from precision_select.dtypes import BF16, C64, C128, F16, F32, F64
 from precision_select.precisions import PROBES
-from precision_select.runtime import device_executor, host_executor
+from precision_select.runtime.device_routes import DeviceRoute
+from precision_select.runtime.host_routes import HostRoute
 
 from ..algorithms.plain.test_layouts import random_case
 from ..support import (
@@ -52,7 +53,7 @@ HARD = {
 def probes(monkeypatch):
     """Whether each probe of the test was a careful one."""
     made = []
-    for kind in (device_executor.DeviceExecutor, host_executor.HostExecutor):
+    for kind in (DeviceRoute, HostRoute):
         monkeypatch.setattr(kind, "probe", lambda *x, probe=kind.probe: made.append(x[-2]) or probe(*x))
     return made
 
@@ -149,7 +150,7 @@ def test_the_probes_measure_the_error_in_any_layout(place, monkeypatch, first):
     def measure_only(probe, tolerance, rounds, has_quick, narrows_range):
         found[:] = [probe(True, round) for round in range(2)] + [probe(False, 0)] * has_quick
 
-    monkeypatch.setattr("precision_select.runtime.checked_routes.missed_by", measure_only)
+    monkeypatch.setattr("precision_select.runtime.checking.missed_by", measure_only)
     monkeypatch.setattr("precision_select.algorithms.method.PrecisionModel.proved_error", lambda *_: np.inf)
     for seed in range(first, first + 20):
         a, b, c, _, alpha, beta, precision, dtype = random_case(seed, [1, 2, 8, 13, 33, 70, 150])

@@ -132,10 +132,10 @@ def _in_pytorch(is_linear: bool, a: Any, b: Any, bias: None) -> Any:
 
 def _writes_bf16(route: Route, call: Call) -> bool:
     """Whether a model's layer widens so much that FP32 sums would cost compiled code its race with autocast."""
-    options, problem = route.executor.options, route.problem
-    has_say = route.insists or options.built_in or options.imposed or options.out_dtype is not None
+    options, problem = route.options, route.problem
+    is_constrained = route.insists or options.built_in or options.imposed or options.out_dtype is not None
     is_layer = call.linear or call.keywords.is_layer
-    return is_layer and not has_say and problem.n >= 2 * problem.k
+    return is_layer and not is_constrained and problem.n >= 2 * problem.k
 
 
 def _in_compiler(is_linear: bool, dtype: Any, writes_bf16: bool, a: Any, b: Any, bias: Any) -> Any:

@@ -23,7 +23,7 @@ from ...precisions import Precision
 from ...runtime.requests import chooser_for
 from ...runtime.settings.options import Keywords, resolve
 from ...runtime.settings.snapshots import is_silent
-from ..active_blocks import current_block
+from ..active_blocks import ActiveBlock, current_block
 from ..catching import Caller
 from ..gains import negligible_work
 
@@ -52,7 +52,7 @@ def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any,
             if accumulates_in_fp16() and (dtype is torch.float16 or is_any_autocast_enabled()):
                 return False  # its op may have a floor
             if (settled := _recently_settled(dtype)) and b.dtype is dtype:
-                is_kept = settled is _FAST or not ((block := current_block()) and block.fast)
+                is_kept = settled is _FAST or not (block := current_block()) or not _may_lower(block, settled)
                 if is_kept and not (of_b[-1] % 8 or of_b[-2] % 8):
                     return True
             if is_linear:
@@ -66,6 +66,11 @@ def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any,
             return False
 
     return is_negligible
+
+
+def _may_lower(block: ActiveBlock, settled: Baseline) -> bool:
+    """Whether the block may give a product a more daring baseline than this one."""
+    return block.fast or (settled is Baseline.ACCURATE and bool(block.terms.models or block.node))
 
 
 _negligible_linear = negligible_from(0, is_linear=True)
@@ -99,7 +104,7 @@ def note_if_settled(caller: Caller, tensor: Any) -> None:
             choices = (chooser_for(problem, card, options, any_shape=True).choose()[0] for card in cards)
             return all(choice.precision is problem.native_precision for choice in choices)
 
-        _settled[tensor.dtype] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS)), False)
+        _settled[tensor.dtype] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS, Baseline.ACCURATE)), False)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """`f8_f32`: one GEMM on operands that are scaled line by line and rounded to FP8."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,5 +35,5 @@ class Fp8(Gemms):
             return Gemms(Precision.BF16_F32).cublas_plan(product, target)
         return super().cublas_plan(product, target)
 
-    def examine(self, device: DeviceResources, api: BlasApi, may_wait: bool) -> str | None:
+    def examine(self, device: DeviceResources, api: BlasApi, may_wait: Callable[[], bool]) -> str | None:
         return device.cublas_fault(F8) if api.reads_fp8 else "it needs nvmath-python, and a kernel in cuBLASLt"

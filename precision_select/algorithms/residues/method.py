@@ -1,6 +1,7 @@
 """`split_f64`: exact INT8 GEMMs modulo several numbers. moduli.py has the arithmetic."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -119,8 +120,8 @@ class Residues(Method):
             return Gemms(native_precision(working_dtype(product.a.dtype, product.b.dtype))).cublas_plan(product, target)
         return residue_plan(product, self.moduli, self.certified, typical_rates(target.gpu).has_slow_fp64)
 
-    def examine(self, device: DeviceResources, api: BlasApi, may_wait: bool) -> None:
-        if may_wait:
+    def examine(self, device: DeviceResources, api: BlasApi, may_wait: Callable[[], bool]) -> None:
+        if may_wait():
             require_exact_int8(device, api)
 
     def if_refused(self, problem: Problem) -> Precision:

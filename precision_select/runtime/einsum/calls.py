@@ -12,7 +12,7 @@ from ...device.resources import resources_of
 from ...dtypes import F32, F64, DType, is_double, parse_dtype, unit_roundoff, working_dtype
 from ...errors import BadValueError, OutOfReachError, must_be
 from ...policies.overrides import ACCURATE
-from ..checked_routes import needed_methods
+from ..checking import needed_methods
 from ..lookup import look_up
 from ..operands import Operands
 from ..requests import chooser_for

@@ -35,14 +35,14 @@ class OverrideArguments(NamedTuple):
 
 Environment: TypeAlias = tuple[Any, ...]  # the values of VARIABLES as text, bytes or None; empty if none is set
 # The overrides and variables at one moment. It can key a cache, and be pickled for another process.
-# Every call makes one, and a named record would be felt (`python -m bench.host_time`). So it is a bare tuple, which
+# Every call makes one, so it is a plain tuple, to save CPU time (`python -m bench.host_time`), and
 # only this module reads.
 Snapshot: TypeAlias = tuple[tuple[OverrideArguments, ...], Environment]
 
 _overrides = stack_variable("precision_select_overrides")
 # It replaces this process's variables while a snapshot is restored, as in a backward pass or on a worker.
 _environment: ContextVar[Environment | None] = ContextVar("precision_select_environment", default=None)
-# `os.environ.get` raises and catches for each unset name, which a small product would feel.
+# `os.environ.get` raises and catches for each unset name, which would slow a small product.
 _RULES, _GPU, _LOG, _CACHE = map(getattr(os.environ, "encodekey", str), VARIABLES)
 _last_rules: tuple[Any, Any] = None, None  # PRECISION_SELECT as it was last seen, and anchored
 

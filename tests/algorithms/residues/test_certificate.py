@@ -6,7 +6,7 @@ import pytest
 import precision_select as ps
 from precision_select.algorithms.residues import planner as residue_plans
 from precision_select.algorithms.residues.moduli import COUNT_FOR_FP32
-from precision_select.runtime.device_executor import DeviceExecutor
+from precision_select.runtime.device_routes import DeviceRoute
 
 from ...support import (
     HARD_DATA,
@@ -30,13 +30,10 @@ BOUND = 3e-14
 @pytest.fixture
 def ran(monkeypatch):
     """The precision of each plan that was started."""
-    found, plain = [], DeviceExecutor._plain
-
-    def noting(self, method, *arguments):
-        execute = plain(self, method, *arguments)
-        return lambda *given: found.append(method.precision) or execute(*given)
-
-    monkeypatch.setattr(DeviceExecutor, "_plain", noting)
+    found, enqueue = [], DeviceRoute._enqueue
+    monkeypatch.setattr(
+        DeviceRoute, "_enqueue", lambda route, *given: found.append(route.decision.precision) or enqueue(route, *given)
+    )
     return found
 
 

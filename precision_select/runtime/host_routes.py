@@ -1,6 +1,5 @@
-"""A validated call on the host."""
+"""A route on the host, which imitates a GPU's rounding."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,24 @@ from ..algorithms.checks import imitation as probes
 from ..algorithms.checks.verdicts import ProbeTotals
 from ..algorithms.host import products
 from ..algorithms.host.lines import Lines
-from ..algorithms.method import Method
 from ..device.views import Addresses
 from ..rounding import Array
 from ..weights.weight import Weight
-from .executors import Execute, Executor
 from .operands import Operands
+from .routes import Route
 from .validation import check_writable
 
 
-class HostExecutor(Executor):
-    def bind(self, method: Method, rows: int, ignores_out: bool) -> Execute:
-        return functools.partial(self._multiply, method)
-
-    def _multiply(self, method: Method, operands: Operands, addresses: Addresses) -> Any:
+class HostRoute(Route):
+    def execute(self, operands: Operands, addresses: Addresses) -> Any:
         if operands.out is not None:
             check_writable(self.library, operands.out)
         dtype, (c, bias) = self.problem.out_dtype, self._addends(operands)
-        a, b = self._lines(operands)
-        sums = products.multiply(a, b, method, self.validated.geometry.matrices, dtype, self.problem.may_centre)
+        (a, b), method = self._lines(operands), self.decision._method
+        sums = products.multiply(a, b, method, self.call.validated.geometry.matrices, dtype, self.problem.may_centre)
         if method.precision is not self.problem.native_precision and self._is_gram(operands):
             sums = np.where(np.tri(sums.shape[-1], dtype=bool), sums, sums.mT)
-        shape, alpha = self.validated.geometry.result, self.validated.whole_alpha(operands)
+        shape, alpha = self.call.validated.geometry.result, self.call.validated.whole_alpha(operands)
         result = products.finish(sums.reshape(shape), alpha, operands.beta, c, bias, dtype)
         return self.library.as_result(result) if operands.out is None else self._write(result, operands.out)
 
@@ -45,13 +40,11 @@ class HostExecutor(Executor):
         b = b if operands.linear else b.mT
         return (a.ctypes.data, a.dtype, a.shape, a.strides) == (b.ctypes.data, b.dtype, b.shape, b.strides)
 
-    def probe(
-        self, rows: int, operands: Operands, addresses: Addresses, result: Any, careful: bool, round: int
-    ) -> ProbeTotals:
-        validated, (a, b), sketch = self.validated, self._lines(operands), None
+    def probe(self, operands: Operands, addresses: Addresses, result: Any, careful: bool, round: int) -> ProbeTotals:
+        validated, (a, b), sketch = self.call.validated, self._lines(operands), None
 
         def as_matrices(array: Array) -> Array:
-            matrices = np.broadcast_to(array, validated.geometry.result).reshape(self.validated.geometry.matrices)
+            matrices = np.broadcast_to(array, validated.geometry.result).reshape(self.call.validated.geometry.matrices)
             return matrices.mT if validated.swapped else matrices
 
         factors = zip((operands.beta, 1), self._addends(operands), strict=True)
@@ -63,7 +56,7 @@ class HostExecutor(Executor):
             a, b, as_matrices(self.library.to_numpy(result)), validated.whole_alpha(operands), addends, sketch, round
         )
 
-    def store(self, rows: int, result: Any, out: Any) -> None:
+    def store(self, result: Any, out: Any) -> None:
         check_writable(self.library, out)
         self._write(self.library.to_numpy(result), out)
 
