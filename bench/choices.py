@@ -155,6 +155,12 @@ def named() -> None:
     print_table("Time over plain's, by stored calibration", ["Work", "Plain, µs", *CALIBRATIONS], rows.values())
 
 
+def is_passed_on(work: Work) -> bool:
+    with ps.accelerate(), ps.record() as recording:
+        work()
+    return all(row["passed_on"] for row in recording.rows)
+
+
 def randoms() -> None:
     rows, worst = [], []
     for title, errors in {**CALIBRATIONS, _CONTROL: {}}.items():
@@ -164,6 +170,7 @@ def randoms() -> None:
                 plain, ours = plain_and_ours_us(work, block)
                 if ours > 1.05 * plain + 10:  # among so many, some have met a disturbance
                     plain, ours = plain_and_ours_us(work, block, rounds=31)
+                name += ", passed on" * (ours > 1.05 * plain + 10 and is_passed_on(work))
                 found.append((ours - 1.05 * plain, ours / plain, plain, name))
             kinds, ratios = len(Calibration(card_key(0), folder).timings), [x[1] for x in found]
         over = [x for x in sorted(found, reverse=True) if x[0] > 10]

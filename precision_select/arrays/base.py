@@ -160,6 +160,14 @@ class Library:
         """Run it on this device, out of sight of any tracer, mode or hook that the program has set up."""
         raise NotImplementedError
 
+    def pooled_bytes(self, device: int) -> int:
+        """What its pool has taken from the current device, in use or not."""
+        raise NotImplementedError
+
+    def empty_pool(self) -> None:
+        """Give the unused part of that back."""
+        raise NotImplementedError
+
     def with_backward(self, forward: Callable[[], Any], arrays: Sequence[Any]) -> Callable[[], Any]:
         """The same work, followed by the gradients of those arrays that want one."""
         return forward

@@ -75,6 +75,12 @@ class CupyLibrary(Library):
         with self._cupy.cuda.Device(device):
             return work()
 
+    def pooled_bytes(self, device: int) -> int:
+        return self._cupy.get_default_memory_pool().total_bytes()
+
+    def empty_pool(self) -> None:
+        self._cupy.get_default_memory_pool().free_all_blocks()
+
     def stream(self, device: int) -> int:
         return self._current_stream(device).ptr
 

@@ -209,17 +209,34 @@ class _TorchLibrary(Library):
         return (view.conj() if layout.is_conjugate else view).detach().requires_grad_(layout.requires_grad)
 
     def apart(self, work: Callable[[], Result], device: int) -> Result:
-        """PyTorch keeps all such state for each thread, so a new thread has none. Only autocast is carried over."""
         casts = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
 
-        def in_thread() -> Result:
-            autocast = torch.autocast("cuda", casts) if casts else contextlib.nullcontext()
-            # The caller may be autograd's own thread, which a backward pass must then not wait for.
-            with torch.cuda.device(device), torch.autograd.set_multithreading_enabled(False), autocast:
+        def quietly() -> Result:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.cuda.device(device))
+                # A backward pass then runs on this thread, where it is known to be a timing.
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+                if casts:
+                    stack.enter_context(torch.autocast("cuda", casts, cache_enabled=False))
+                if internals.may_be_checkpointed():  # a checkpoint must not count what we save
+                    stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x))
                 return work()
 
+        if not (internals.is_intercepted() or internals.is_compiled()):
+            return quietly()
+        # A new thread has no tracers, transforms or modes. It is the last resort, as PyTorch keeps a further
+        # workspace for that thread's cuBLAS.
         with ThreadPoolExecutor(1, "precision_select timing") as thread:
-            return thread.submit(in_thread).result()
+            return thread.submit(quietly).result()
+
+    def pooled_bytes(self, device: int) -> int:
+        try:
+            return torch.cuda.memory_reserved(device)
+        except RuntimeError:  # the program has plugged in an allocator of its own
+            return 0
+
+    def empty_pool(self) -> None:
+        torch.cuda.empty_cache()
 
     def with_backward(self, forward: Callable[[], Any], arrays: Sequence[Any]) -> Callable[[], Any]:
         def both() -> Any:

@@ -68,10 +68,16 @@ class Timings:
         if is_timing.get():  # it is a step of other work that is being timed
             self._measure(kind, run_race)
             return self.stored(kind)
-        with _one_at_a_time:
-            _wait(library, self.device)  # the program's own work must neither count nor disturb
-            began = time.time()
+        device = resources_of(self.device)
+        with _one_at_a_time, device.made_current():
+            # The program's own work must neither count nor disturb.
+            device.cuda.runtime.streamSynchronize(library.stream(self.device))
+            began, pooled = time.time(), library.pooled_bytes(self.device)
             self._measure(kind, lambda: library.apart(lambda: _in_new_context(run_race), self.device))
+            # The program's arrays would be cut out of our blocks, and the rests could keep it from fitting.
+            if library.pooled_bytes(self.device) > pooled:
+                with contextlib.suppress(RuntimeError):  # PyTorch may refuse while it fills a graph's pool
+                    library.empty_pool()
             note_wait(began)
         return self.stored(kind)
 
@@ -158,12 +164,6 @@ def _microseconds(wait: Work, host_weight: float, work: Work) -> float:
     on_host = time.perf_counter() - start
     wait()
     return 1e6 * max(time.perf_counter() - start, host_weight * on_host, 1e-7)
-
-
-def _wait(library: Library, device: int) -> None:
-    resources = resources_of(device)
-    with resources.made_current():
-        resources.cuda.runtime.streamSynchronize(library.stream(device))
 
 
 def _in_new_context(function: Callable[[], Result]) -> Result:

@@ -6,11 +6,13 @@ Other tests share the card, so here the ways run but their times are given: ours
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 
 import pytest
 
 import precision_select as ps
+from precision_select.arrays import library_of
 from precision_select.hardware.calibration import calibration_of, card_key
 from precision_select.hardware.catalogue import typical_rates
 from precision_select.policies import timings
@@ -163,3 +165,17 @@ def test_fp16_sums_are_timed_where_the_rates_show_a_penalty(raced, observed, for
     result = ps.linear(x, w)
     assert raced == [["bf16_f32", "f16_f16/4096"]] and observed[-1].decision.precision == "f16_f16"
     assert distance(result, x @ (w.dequantize() if format else w).T) < 2e-2
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_timing_leaves_no_memory_behind(raced, library):
+    xp = pytest.importorskip(library)
+    x, y = (xp.ones((SIDE, SIDE), dtype=xp.float32, **({"device": "cuda"} if library == "torch" else {})) for _ in "xy")
+    arrays, _ = library_of(x), x @ y  # the library's own workspace is there now
+    gc.collect(), arrays.empty_pool()
+    before = arrays.pooled_bytes(0)
+    with ps.accelerate():
+        result = x @ y
+    if raced.wins:  # our product's own temporaries stay in the pool
+        arrays.empty_pool()
+    assert len(raced) == 2 and arrays.pooled_bytes(0) <= before + result.nbytes + 2**21

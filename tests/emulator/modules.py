@@ -65,6 +65,7 @@ def cupy_modules(cards=(H100,)):
 
     products = {name: memory.on_values(getattr(np, name)) for name in ("matmul", "tensordot", "inner", "einsum")}
     cupy = SimpleNamespace(cuda=cuda, ndarray=memory.ndarray, asarray=memory.asarray, RawKernel=raw_kernel, **products)
+    cupy.get_default_memory_pool = lambda: SimpleNamespace(total_bytes=lambda: 0, free_all_blocks=lambda: None)
     cupy.linalg, cupy.dot = SimpleNamespace(matmul=cupy.matmul), lambda a, b, out=None: a.dot(b, out=out)
     return {
         "cupy": cupy,

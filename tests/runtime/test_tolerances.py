@@ -151,7 +151,7 @@ def test_the_probes_measure_the_error_in_any_layout(place, monkeypatch, first):
         found[:] = [probe(True, round) for round in range(2)] + [probe(False, 0)] * has_quick
 
     monkeypatch.setattr("precision_select.runtime.checking.missed_by", measure_only)
-    monkeypatch.setattr("precision_select.algorithms.method.PrecisionModel.proved_error", lambda *_: np.inf)
+    monkeypatch.setattr("precision_select.algorithms.method.Method.proved_error", lambda *_: np.inf)
     for seed in range(first, first + 20):
         a, b, c, _, alpha, beta, precision, dtype = random_case(seed, [1, 2, 8, 13, 33, 70, 150])
         result = ps.gemm(*place.put(a, b, c), alpha=alpha, beta=beta, precision=precision, out_dtype=dtype, tolerance=1)

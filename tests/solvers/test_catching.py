@@ -286,7 +286,7 @@ def large_cases(dtype):
     def ill(m, n):
         return new(m, n) + 1000
 
-    n = 12288 if dtype is torch.float32 else 6144
+    n = 14336 if dtype is torch.float32 else 6144
     yield torch.linalg.cholesky, [definite_on_gpu(n)]
     yield torch.cholesky_solve, [new(8192, 4096), definite_on_gpu(8192)]
     yield torch.linalg.qr, [ill(60_000, 512)]

@@ -51,7 +51,8 @@ def key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
 
 def layouts_of(arguments: Sequence[Any]) -> Hashable:
     """For a call that has a key: the tensors' strides, and whether the first and the last start at one address."""
-    tensors = [x for x in flattened(arguments) if type(x) in PLAIN_TENSORS]
+    # Only `einsum` and `multi_dot` have their tensors in a list, and for the others a generator would cost time.
+    tensors = [x for x in arguments if type(x) in PLAIN_TENSORS] or [*filter(torch.is_tensor, flattened(arguments))]
     try:
         return tensors[0].data_ptr() == tensors[-1].data_ptr(), *[x.stride() for x in tensors]
     except RuntimeError:  # a sparse one
