@@ -102,7 +102,11 @@ class Calibration:
         from filelock import FileLock
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self.path.with_suffix(".lock"), _LOCK_SECONDS):
+        try:
+            lock = FileLock(self.path.with_suffix(".lock"), _LOCK_SECONDS).acquire()
+        except NotImplementedError as error:  # as on some clusters' shared folders
+            raise OSError("its file system has no locks") from error
+        with lock:
             record = self._empty_record()
             try:
                 record |= {**self._read(), "version": FORMAT_VERSION}

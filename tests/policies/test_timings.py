@@ -152,6 +152,17 @@ def test_a_corrupt_file_is_replaced_and_a_newer_one_is_not(tmp_path):
     assert path.read_text() == '{"version": 3}' and list(kept.timings) == ["one", "two"]
 
 
+def test_without_locks_a_timing_lasts_for_the_process(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise NotImplementedError
+
+    monkeypatch.setattr("filelock.FileLock.acquire", refuse)
+    kept = Calibration(KEY, str(tmp_path))
+    with pytest.raises(OSError, match="no locks"):
+        kept.keep("one", {"theirs": 1})
+    assert kept.timings == {"one": {"theirs": 1}} and not kept.path.exists()
+
+
 def test_a_file_of_format_1_keeps_all_that_it_had_and_calibrating_starts_afresh(tmp_path):
     (sample,) = (ROOT / "tests/data/calibration-1").iterdir()
     old = json.loads(sample.read_text())
