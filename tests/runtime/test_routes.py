@@ -104,8 +104,8 @@ def test_a_reused_plan_is_the_one_that_would_be_made(place, observed, plans_do_n
         for _ in ("shared", "each on its own"):
             for function, arguments, keywords in calls:
                 function(*arguments, **keywords)
-            calls = route_building.call_for_any_rows.cache_info().currsize
-            assert calls == (1 if len(observed) == len(calls) else 0)
+            shared = route_building.call_for_any_rows.cache_info().currsize
+            assert shared == (1 if len(observed) == len(calls) else 0)
             caches.clear()
             monkeypatch.setattr(route_building, "varying_rows", lambda _: None)
     assert observed[: len(calls)] == observed[len(calls) :]
