@@ -21,6 +21,7 @@ from precision_select.algorithms.passes.conversions import (
     convert_rows,
 )
 from precision_select.algorithms.passes.finishing import finish
+from precision_select.algorithms.passes.head_scaling import narrow_heads, widen_heads
 from precision_select.algorithms.plain.method import Gemms
 from precision_select.algorithms.plain.repairing import repair_tf32
 from precision_select.algorithms.plain.tiny import tiny_products
@@ -40,7 +41,6 @@ from precision_select.hardware.gpu import most_shared_bytes
 from precision_select.precisions import Guard, Precision
 from precision_select.solvers.launches import copying, elimination, substitution
 from precision_select.specs import Folding
-from precision_select.torch.attention.head_scaling import narrow_heads, widen_heads
 
 from ..support import plan_of
 

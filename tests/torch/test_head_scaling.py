@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
+from precision_select.algorithms.passes.head_scaling import narrow_heads, widen_heads
 from precision_select.arrays import library_of
 from precision_select.device.bound_plans import BoundPlan
 from precision_select.device.plans import PlanBuilder
 from precision_select.device.resources import resources_of
 from precision_select.device.views import dense_view
 from precision_select.dtypes import I8
-from precision_select.torch.attention.head_scaling import narrow_heads, widen_heads
 from precision_select.weights.device_views import stored_view
 
 from ..support import error, normal, on_devices, to_host, wide

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from ...algorithms.passes.head_scaling import LARGEST_VALUE, TOP
 from ...arrays.torch_tensors import without_autocast
 from . import scales as scaling
-from .head_scaling import LARGEST_VALUE, TOP
 from .scales import Scales, by_key_head, by_query_head, exponent_above, largest, times
 
 _ABSORBING = 2.0**25  # beside this, FP32 keeps no bit of an ordinary score

@@ -11,6 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...algorithms.passes.head_scaling import (
+    KEYS_LEAD,
+    LARGEST_VALUE,
+    MOST_CHANNELS,
+    REACH,
+    TOP,
+    narrow_heads,
+    widen_heads,
+)
 from ...arrays.base import Signature, SignatureKey, parse_signature
 from ...arrays.torch_internals import empty_strided, is_intercepted
 from ...arrays.torch_tensors import TORCH, placement
@@ -22,7 +31,6 @@ from ...device.views import View, dense_view
 from ...dtypes import F32, I8, parse_dtype
 from ...specs import Shape
 from ...weights.device_views import stored_view
-from .head_scaling import KEYS_LEAD, LARGEST_VALUE, MOST_CHANNELS, REACH, TOP, narrow_heads, widen_heads
 
 # The slots of the plans here.
 _INPUTS, _COPIES = ("query", "key", "value"), ("f16_query", "f16_key", "f16_value")
