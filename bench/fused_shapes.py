@@ -13,7 +13,7 @@ import torch
 
 import precision_select as ps
 from precision_select import caches
-from precision_select.algorithms.quantized import fused as direct_plans
+from precision_select.algorithms.quantized import fused as fused_plans
 from precision_select.formats import FORMATS
 
 from .gguf_writing import random_blocks
@@ -67,7 +67,7 @@ def one_way(name: str, is_timed: bool) -> dict[Case, tuple[float, float]]:
 def both_ways(name: str, is_timed: bool = False) -> list[dict[Case, tuple[float, float]]]:
     with torch.cuda.stream(torch.cuda.Stream()):
         fused = one_way(name, is_timed)
-        with mock.patch.object(direct_plans, "fused_plan", return_value=None):
+        with mock.patch.object(fused_plans, "fused_plan", return_value=None):
             return [fused, one_way(name, is_timed)]
 
 

@@ -173,7 +173,8 @@ class Factorizer:
             return librarys_own(name)
         runner, times = self.runner(attempts, call.task)
         timings = request_for(caller.options, attempts.arithmetic.device).timings
-        if (outlook := Outlook.of(times.gain)) < (Outlook.POSSIBLE if timings else Outlook.LIKELY):
+        outlook = Outlook.of(times.gain)
+        if not outlook.is_worth_trying(can_be_timed=bool(timings)):
             return librarys_own(name, _NO_GAIN)
         has_free_signs = call.task.factorization.has_free_signs
 

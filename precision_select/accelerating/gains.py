@@ -35,6 +35,9 @@ class Outlook(enum.IntEnum):
             return cls.LIKELY
         return cls.POSSIBLE if max(gain, kindest_gain) > PROPOSED_GAIN else cls.NO_GAIN
 
+    def is_worth_trying(self, can_be_timed: bool) -> bool:
+        return self >= (Outlook.POSSIBLE if can_be_timed else Outlook.LIKELY)
+
 
 def negligible_work(rates: Rates, precision: Precision, is_complex: bool) -> float:
     """So many multiplications take the library no longer than taking them would add. They need no decision."""
@@ -52,18 +55,18 @@ def verdict_on(
 ) -> Verdict:
     """For a call that is made of these products, with the best of their outlooks."""
     timings = routes[-1].chooser.request.timings if is_timed and outlook is not Outlook.NEEDED else None
-    if outlook < (Outlook.POSSIBLE if timings else Outlook.LIKELY):
+    if not outlook.is_worth_trying(can_be_timed=bool(timings)):
         return passed_on(routes[-1], native, op)
-    taken = Taken.of(ours, lambda: for_lack_of_memory(routes, native, op))
+    proposal = None
     if timings:
-        taken.proposal = Proposal(
+        proposal = Proposal(
             f"{'+'.join(dict.fromkeys(route.decision._method.name for route in routes))} for {native.precision}",
             timings,
             sum(x.chooser.estimates.time_us(librarys_method(native.precision), x.rows) for x in routes),
             outlook is Outlook.LIKELY,
             lambda cause: left_to(native, cause, op, routes[-1].recorded_call(), "calibration"),
         )
-    return taken
+    return Taken.of(ours, lambda: for_lack_of_memory(routes, native, op), proposal)
 
 
 def is_asked_for(product: Decided) -> bool:

@@ -30,9 +30,8 @@ class Chooser:
             request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
         if request.rule and request.rule.value == CLASS:
             request = replace(request, any_shape=True)
-        if (
-            request.method and request.method.certified and request.is_preparing
-        ):  # a prepared weight has no room for the certificate
+        # A prepared weight has no room for the certificate.
+        if request.method and request.method.certified and request.is_preparing:
             request = replace(request, precision=None, method=None, accurate=True)
         self.request, self.estimates = request, Estimates(request)
         value = request.rule.value if request.rule and not request.fastest else None

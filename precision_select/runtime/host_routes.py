@@ -44,7 +44,7 @@ class HostRoute(Route):
         validated, (a, b), sketch = self.call.validated, self._lines(operands), None
 
         def as_matrices(array: Array) -> Array:
-            matrices = np.broadcast_to(array, validated.geometry.result).reshape(self.call.validated.geometry.matrices)
+            matrices = np.broadcast_to(array, validated.geometry.result).reshape(validated.geometry.matrices)
             return matrices.mT if validated.swapped else matrices
 
         factors = zip((operands.beta, 1), self._addends(operands), strict=True)

@@ -47,11 +47,13 @@ class Products(NamedTuple):
         if may_hand_over := may_hand_over and handover.suits(operands):
             keywords = keywords._replace(free_passes=handover.free_passes(operands))
         route, ours = route_by_outline(operands, keywords, settings), repeater(keywords, settings)
-        products, call = self, Call.of(operands, keywords, settings)
-        if may_hand_over and (layer := handover.handed_over(ours, route, operands, call, self.caller.is_watched)):
-            # The compiler fuses such a layer's passes with its neighbours', which a timing by itself could not show.
-            ours, products = layer, self._replace(is_timed=not internals.is_intercepted())
-        return products._ours_or_passed_on(ours, [route], keywords, operands.arrays)
+        if may_hand_over:
+            call = Call.of(operands, keywords, settings)
+            if layer := handover.handed_over(ours, route, operands, call, self.caller.is_watched):
+                # The compiler fuses such a layer's passes with its neighbours', which a timing alone could not show.
+                products = self._replace(is_timed=not internals.is_intercepted())
+                return products._ours_or_passed_on(layer, [route], keywords, operands.arrays)
+        return self._ours_or_passed_on(ours, [route], keywords, operands.arrays)
 
     def verdict_by_steps(self, tensors: Sequence[Any], steps: Sequence[tuple[Shape, Shape]], ours: Function) -> Verdict:
         """For products with these shapes, of tensors like the first. The call is ours if any of them would be."""

@@ -16,10 +16,11 @@ def is_tiny_batch(batch: int, m: int, n: int, k: int) -> bool:
 
 def tiny_plan(product: Product) -> Plan | None:
     """None for any other product."""
-    (*batch, m, n), a, b, plan = product.out.shape, product.a, product.b, PlanBuilder()
+    (*batch, m, n), a, b = product.out.shape, product.a, product.b
     is_plain = a.dtype == b.dtype == F32 and not (b.is_packed or a.folding or b.folding)
     if not (is_plain and is_tiny_batch(math.prod(batch), m, n, a.columns)):
         return None
+    plan = PlanBuilder()
     product = without_hazards(plan, product, "c", "bias", "a", "b")
     direct = product.out.dtype == F32 and not (product.has_alpha or product.has_addends)
     sums = product.out if direct else plan.reserve(F32, product.out.shape)

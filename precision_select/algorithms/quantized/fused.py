@@ -18,7 +18,7 @@ _LONGEST_FUSED_ROW = 2**27  # the kernels count its bytes in 31 bits
 
 def fused_plan(product: Product, precision: Precision, piece: int | None, capability: tuple[int, int]) -> Plan | None:
     """None for a product that the fused kernels do not take."""
-    traits, plan = TRAITS[precision], PlanBuilder()
+    traits = TRAITS[precision]
     if not (
         product.b_is_quantized
         and product.b.T.runs_along_rows
@@ -29,6 +29,7 @@ def fused_plan(product: Product, precision: Precision, piece: int | None, capabi
         and (capability >= FUSED_TENSOR_CAPABILITY or not traits.tensor_cores)
     ):
         return None
+    plan = PlanBuilder()
     _add_fused(plan, without_hazards(plan, product, "c", "bias"), precision, capability)
     return plan.build()
 
