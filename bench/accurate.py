@@ -1,5 +1,6 @@
 """`accurate` beside CuPy's own arithmetic: times, and each element's error as a share of its own terms."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -9,10 +10,17 @@ import cupy
 import precision_select as ps
 
 from .harness import cupy_tf32, label, normal, print_table, race, sweep_operands
+from .steps import plan_of, step_times, without_wgmma
 
 SHAPES = [
     *((1, side, side, side) for side in (768, 1024, 2048, 2049, 4096, 8192)),
-    *[(1, 768, 768, 400_000), (1, 100_000, 64, 64), (1, 100_000, 256, 256), (1, 100_000, 1024, 1024)],
+    *[
+        (1, 12288, 768, 768),
+        (1, 768, 768, 400_000),
+        (1, 100_000, 64, 64),
+        (1, 100_000, 256, 256),
+        (1, 100_000, 1024, 1024),
+    ],
     *[(1, 16384, 16384, 256), (1, 8192, 64, 8192), (64, 512, 512, 512)],
 ]
 _ROWS = 256  # of each result, that errors are taken over
@@ -44,6 +52,7 @@ def kinds_of_data(side: int, dtype: str) -> dict[str, Callable[[], Any]]:
         "lower triangular": lambda: cupy.tril(values()),
         "narrow kernel": kernel,
         "softmax": softmax,
+        "one-hot": lambda: cupy.eye(side, dtype=dtype)[cupy.random.default_rng(0).integers(side, size=side)],
     }
 
 
@@ -51,8 +60,7 @@ def timed_row(name: str, a: Any, b: Any) -> list[object]:
     ours = partial(ps.matmul, a, b, precision="accurate")
     work = {"ours": ours, "CuPy": lambda: a @ b, "TF32": lambda: cupy_tf32(a, b)}
     errors = {key: element_error(run(), a, b) for key, run in work.items()}
-    times, decision = race(work, rounds=7), ps.select(a, b, precision="accurate")
-    means = f"{decision.precision}{', one kernel' * ('one kernel' in decision.reason)}"
+    times, means = race(work, rounds=7), ps.select(a, b, precision="accurate").precision
     return [
         name,
         means,
@@ -71,12 +79,45 @@ def single_precision() -> Iterator[list[object]]:
     yield timed_row("`x.T @ x`, 400000 x 768", tall.T, tall)
 
 
-def errors_by_data() -> Iterator[list[object]]:
+def by_data() -> Iterator[list[object]]:
     for name, make in kinds_of_data(4096, "f").items():
-        a, b = make(), make().T.copy()
-        results = a @ b, *(ps.matmul(a, b, precision=precision) for precision in ("accurate", "split_f32"))
-        thin = ps.matmul(a[:_ROWS], b, precision="accurate")
-        yield [name, *(f"{element_error(x, a, b):.0e}" for x in (*results[:2], thin, results[2]))]
+        a, b = make(), normal(4096, 4096) if name == "one-hot" else make().T.copy()
+        work = {
+            "accurate": partial(ps.matmul, a, b, precision="accurate"),
+            "CuPy": partial(cupy.matmul, a, b),
+            "split": partial(ps.matmul, a, b, precision="split_f32"),
+        }
+        errors, times = {key: element_error(run(), a, b) for key, run in work.items()}, race(work, rounds=7)
+        cells = (f"{times[key]:.0f} ({max(errors[key], 0):.0e})" for key in work)
+        yield [name, *cells, f"{times['CuPy'] / times['accurate']:.2f}"]
+
+
+def geforce_form() -> Iterator[list[object]]:
+    """With the instructions that a GeForce has, but at this card's rates."""
+    a, b, out = (normal(4096, 4096) for _ in range(3))
+    with without_wgmma():
+        plan = plan_of(partial(ps.matmul, a, b, precision="accurate", gpu="RTX 4090", out=out))
+    for name, time in (times := step_times(plan, a=a, b=b, out=out)).items():
+        yield [name, f"{time:.0f}", f"{2e-6 * 4096**3 / time:.0f}" if time == max(times.values()) else ""]
+
+
+def memory() -> Iterator[list[object]]:
+    pool, wide = cupy.get_default_memory_pool(), normal(16384, 16384)
+    thin, weights = normal(16384, 2048), normal(4096, 4096)
+    rows = wide.reshape(-1, 4096)
+    for name, pairs in {
+        "16384 x 2048 x 16384": [(wide, thin)],
+        "64 products with growing M": [(rows[: 192 * i], weights) for i in range(1, 65)],
+    }.items():
+        found = []
+        for block in (contextlib.nullcontext, ps.accelerate):
+            pool.free_all_blocks()
+            before = pool.total_bytes()
+            with block():
+                for a, b in pairs:
+                    a @ b
+            found.append((pool.total_bytes() - before) // 2**20)
+        yield [name, *found]
 
 
 def double_precision() -> Iterator[list[object]]:
@@ -101,9 +142,9 @@ def main() -> None:
     print_table(
         "Float32: µs (error)", ["M x N x K", "Means", "`accurate`", "CuPy", "`CUPY_TF32=1`", "Gain"], single_precision()
     )
-    print_table(
-        "Errors at 4096³", ["Data", "FP32", "`accurate`", "the same, 256 rows", "`split_f32`"], errors_by_data()
-    )
+    print_table("At 4096³: µs (error)", ["Data", "`accurate`", "CuPy", "`split_f32`", "Gain"], by_data())
+    print_table("The steps at 4096³, as on an RTX 4090", ["Step", "µs", "TFLOP/s"], geforce_form())
+    print_table("What CuPy's pool grows by, in MiB", ["Work", "Plain", "In a block"], memory())
     print_table(
         "Float64 at 8192³, as on an RTX 4090: ms (error)",
         ["Data", "`accurate`", "`split_f64`", "CuPy"],

@@ -1,4 +1,4 @@
-"""A process's first product, with nothing compiled yet and with CuPy's cache on disk filled."""
+"""A process's first product, with nothing compiled or timed yet, and with the caches on disk filled."""
 
 import os
 import statistics
@@ -13,13 +13,13 @@ from .tables import print_table
 CALLS = {
     "`ps.matmul`, `bf16_f32`": "ps.matmul(a, b)",
     "`f16_f16`": "ps.matmul(a, b, precision='f16_f16')",
-    "`a @ b` in a block, `split_tf32`": "with ps.accelerate(): a @ b",
-    "thin, in our own kernel": "ps.matmul(a[:256], b, precision='accurate')",
+    "`a @ b` in a block": "with ps.accelerate(): a @ b",
     "with a tolerance": "ps.matmul(a, b, tolerance=1e-4)",
     "float64 as on an RTX 4090": "ps.matmul(x, y, precision='accurate', gpu='RTX 4090')",
     "Q4_K, one token": "ps.linear(a[:1], w)",
     "Q4_K, 128 tokens": "ps.linear(a[:128], w)",
 }
+CACHES = "CUPY_CACHE_DIR", "CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "PRECISION_SELECT_CACHE"
 PROGRAM = """
 import time, cupy, numpy, precision_select as ps
 a, b, x, y = (cupy.asarray(numpy.random.default_rng(0).standard_normal((4096, 4096), kind)) for kind in "ffdd")
@@ -33,7 +33,7 @@ print(time.perf_counter() - start)
 
 def cold_and_warm(call: str) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
-        caches = {name: str(Path(folder, name)) for name in ("CUPY_CACHE_DIR", "CUDA_CACHE_PATH")}
+        caches = {name: str(Path(folder, name)) for name in CACHES}
         command = sys.executable, "-c", PROGRAM.format(call)
         return [f"{float(subprocess.check_output(command, env={**os.environ, **caches})):.2f}" for _ in range(2)]
 

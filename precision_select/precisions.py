@@ -43,9 +43,9 @@ class Precision(StrEnum):
 
     @property
     def input_dtype(self) -> DType:
-        """The type in which cuBLAS reads real operands; for `split_f32` and `split_tf32`, that of the high parts.
+        """The type in which cuBLAS reads real operands; for `split_f32`, that of the parts.
 
-        For `split_f64`, this and the next two describe the FP64 GEMM that it stands in for.
+        For `split_tf32` and `split_f64`, this and the next two describe the FP32 or FP64 GEMM that it stands in for.
         """
         return TRAITS[self].input_dtype
 
@@ -91,6 +91,7 @@ class Traits:
     min_capability: tuple[int, int] = (0, 0)
     tensor_cores: bool = True  # whether it uses them where the card has them
     needs_tensor_cores: bool = False
+    needs_triton: bool = False
     fused_rows: int = 0  # up to this many rows, a kernel of ours reads a quantized weight's blocks directly
     fused_accumulators: int = 1  # that kernel shares K among at least this many sums
 
@@ -142,7 +143,7 @@ class Traits:
 
     def centres(self, a: DType | None, b: DType | None, m: int, n: int) -> bool:
         """Whether two arrays with so many lines are centred: both must be real, and lose bits in a conversion."""
-        is_converted = self.embeds_complex
+        is_converted = self.embeds_complex and not self.bounds_elements
         is_lossy = all(x is not None and not is_complex(x) and unit_roundoff(x) < 2.0**-self.input_bits for x in (a, b))
         return is_converted and is_lossy and m >= LEAST_CENTRED_LINES and n >= LEAST_CENTRED_LINES
 
@@ -249,18 +250,18 @@ TRAITS = {
     Precision.SPLIT_TF32: Traits(
         aliases=(),
         provides=("f32_accumulate",),
-        rate="tf32_f32",
+        rate="f16_f32",
         input_dtype=F32,
         accumulate_dtype=F32,
-        compute_type=_TF32,
-        round_on_host=rounding.unchanged,  # its multiplier splits them
-        input_bits=19,
+        compute_type=_32F,
+        round_on_host=rounding.unchanged,  # its method splits them
+        input_bits=22,
         drift=F32_DRIFT,
-        omitted_error=2.0**-18,  # and of rounding the high parts in the cross terms
         bounds_elements=True,
         in_attention=Precision.F32_F32,
         min_capability=(8, 0),
         needs_tensor_cores=True,
+        needs_triton=True,
     ),
     Precision.F32_F32: Traits(
         aliases=("f32", "fp32", "float32"),

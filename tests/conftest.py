@@ -12,6 +12,7 @@ from precision_select.accelerating import libraries
 from precision_select.accelerating.patches import owner_of
 from precision_select.algorithms.residues import trust
 from precision_select.arrays.folded import Folded
+from precision_select.device import resources
 from precision_select.device.bound_plans import BoundPlan
 from precision_select.device.resources import resources_of
 from precision_select.hardware import calibration, catalogue, cuda_libraries, devices
@@ -21,7 +22,7 @@ from precision_select.runtime.recording import observers
 from precision_select.runtime.recording.timers import timer_of
 from precision_select.runtime.settings import snapshots
 
-from .emulator import kernels, memory, modules
+from .emulator import kernels, memory, modules, triton_kernels
 from .support import Place
 
 
@@ -169,7 +170,7 @@ def no_gpu(fake_modules):
 
 
 @pytest.fixture
-def emulate(fake_modules):
+def emulate(fake_modules, monkeypatch):
     """Call it to put emulated cards in the machine."""
 
     def install(*cards):
@@ -177,6 +178,7 @@ def emulate(fake_modules):
         if not kernels.has_compiler():
             pytest.skip("the emulated GPU needs g++ 12 or later")
         fake_modules({**modules.cupy_modules(cards), "pynvml": modules.nvml_module(cards)})
+        monkeypatch.setattr(resources, "cubin_of", triton_kernels.cubin_of)
         return Place("emulated")
 
     yield install

@@ -12,6 +12,7 @@ from precision_select.formats import FORMATS
 from precision_select.solvers.launches import copying, elimination, run_kernel, substitution
 
 from .algorithms.plain.test_layouts import check_case
+from .algorithms.split.forms import USUAL, WAITING
 from .runtime.einsum.test_einsum import FOLDED, check_folded
 from .support import ROOT, Place, by_method, error, expanded_weight, limit, mixed_units, normal, random_weight, wide
 from .torch.test_head_scaling import check_heads
@@ -22,7 +23,7 @@ ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args
 
 def main():
     run_all()
-    assert {kernel.entry for kernel in resources_of(0)._functions} == ENTRIES
+    assert {kernel.entry for kernel in resources_of(0)._functions} == {*ENTRIES, "certify", "multiply"}
     print("all results right")
 
 
@@ -81,9 +82,10 @@ def run_all():
 
 def run_accurate_products(place):
     certified = by_method("split_f64", 15, certified=True)
-    for method, dtype in (*((by_method("split_tf32", piece), "f") for piece in (16, 1024)), (certified, "d")):
+    for method, dtype in (*((method, "f") for method in (USUAL, WAITING)), (certified, "d")):
         for order, k in (("C", 67), ("F", 1101)):
             a, b = (np.asarray(10 + normal(*shape, dtype=dtype), order=order) for shape in ((131, k), (k, 37)))
+            a[0] = np.arange(k) == 3  # its tiles are doubted
             x, y = place.put(a, b)
             assert error(ps.matmul(x, y, precision=method, out_dtype=dtype), wide(a) @ wide(b)) < 1e-5
             assert error(ps.matmul(x, x.T, precision=method, out_dtype=dtype), wide(a) @ wide(a).T) < 1e-5

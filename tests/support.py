@@ -200,7 +200,7 @@ TYPICAL_ERROR = {
     "f16_f32": 6e-4,
     "tf32_f32": 6e-4,
     "split_f32": 1.2e-5,
-    "split_tf32": 5e-6,
+    "split_tf32": 5e-7,
     "f32_f32": 3e-6,
     "split_f64": 1e-14,
     "f64_f64": 1e-14,

@@ -119,7 +119,7 @@ def _by_estimates(product: Decided, native: Native, has_gradients: bool) -> Outl
 
 def _of_padding(product: Decided) -> Outlook:
     """The library does as we would, except that it leaves odd 16-bit matrices to cuBLAS's slow kernels."""
-    problem, is_16_bits = product.problem, product.decision.precision.input_dtype.itemsize == 2
+    problem, is_16_bits = product.problem, product.decision._method.traits.input_dtype.itemsize == 2
     rows = product.rows * problem.batch
     if not is_16_bits or product.decision.gpu is None or not (problem.n % 8 or problem.k % 8) or rows <= FEW_ROWS:
         return Outlook.NO_GAIN

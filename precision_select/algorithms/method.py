@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import ClassVar, Self, TypeAlias
 
-from ..device.blas.interface import BlasApi
+from ..device.blas.interface import BlasApi, RefusedError
 from ..device.plans import Plan
 from ..device.resources import DeviceResources
 from ..dtypes import F16, F32, is_double, unit_roundoff
@@ -37,15 +37,17 @@ class Method(ABC):
     """One way to run a product. An algorithm is a subclass, and adds the fields that its methods differ in."""
 
     precision: Precision
-    certified: bool = field(default=False, kw_only=True)  # its plan waits for a certificate, and may then give up
+    certified: bool = field(default=False, kw_only=True)  # a certificate vouches for each element, or has it redone
 
     precisions: ClassVar[tuple[Precision, ...]]  # those that the algorithm computes
     # Naming such a precision does not lower float64, as it has FP64's error by default.
     has_fp64_error: ClassVar[bool] = False
     # Its finest method has a proved bound, also for values that are too large or small to be measured.
     can_prove_any_range: ClassVar[bool] = False
-    # A more accurate method may also be the faster one, depending on the shape.
-    is_chosen_by_shape: ClassVar[bool] = False
+    # What a decision shows, unless the user has named the method's own precision.
+    chosen_as: ClassVar[Precision | None] = None
+    # After its plan has given up on doubted data, so many calls go straight to the library.
+    paused_calls: ClassVar[int] = 0
 
     @property
     def traits(self) -> Traits:
@@ -55,6 +57,11 @@ class Method(ABC):
     def name(self) -> str:
         """As timings are stored under it."""
         return f"{self.precision}/{self.stored_number}" if self.stored_number else self.precision.value
+
+    @property
+    def waits(self) -> bool:
+        """Whether the host waits for its certificate, and may then leave the product to the library."""
+        return self.certified
 
     # Candidates.
 
@@ -74,6 +81,18 @@ class Method(ABC):
     def accurate_candidates(cls, problem: Problem) -> Iterable[Self]:
         """Its methods that keep the promise of `accurate` for these float32, float64 or complex operands."""
         return ()
+
+    def for_card(self, rates: Rates) -> Self:
+        """Its form for a card with these rates."""
+        return self
+
+    def on_doubted_data(self) -> Self | None:
+        """A method that takes as long as this one would if its certificate doubted everything, for timing that."""
+        return None
+
+    def for_doubts(self, gains: bool | None, may_wait: bool) -> Self:
+        """`gains` says whether `on_doubted_data` has beaten the library. It is None if that was not timed."""
+        return self
 
     def is_offered(self, problem: Problem, fastest: bool) -> bool:
         """Whether a tolerance may lead to it. `fastest` is true where the tolerance alone decides."""
@@ -149,8 +168,8 @@ class Method(ABC):
         """A plan that needs no cuBLAS, where that is the faster one."""
         return None
 
-    @abstractmethod
-    def cublas_plan(self, product: Product, target: Target) -> Plan: ...
+    def cublas_plan(self, product: Product, target: Target) -> Plan:
+        raise RefusedError(f"{self.precision} has no plan for cuBLAS")
 
     def examine(self, device: DeviceResources, api: BlasApi, may_wait: Callable[[], bool]) -> str | None:
         """It raises `RefusedError` if this cuBLAS cannot be trusted, and says why if it would gain no time."""
@@ -165,11 +184,6 @@ class Method(ABC):
     @abstractmethod
     def imitate(self, a: Array, b: Array) -> Array:
         """a @ b.T for operands that are scaled and rounded already, with the sums that a GPU would make."""
-
-    @property
-    def is_centred(self) -> bool:
-        """Whether it takes the means off operands that allow that."""
-        return True
 
     def for_reals(self) -> Self:
         """The same, for the real product that stands for a complex one and has twice as many terms."""

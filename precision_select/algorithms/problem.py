@@ -49,7 +49,6 @@ class Problem(NamedTuple):
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
     cublas_scales_lines: bool = False  # whether the card can undo the guard of FP8 within the GEMM
     may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
-    is_squaring: bool = False  # `b` is `a` itself
     free_passes: FreePasses = FreePasses.NONE
 
     @property

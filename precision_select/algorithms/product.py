@@ -46,6 +46,9 @@ class Product(NamedTuple):
     def with_results(self, change: Callable[[View], View]) -> "Product":
         return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))
 
+    def with_views(self, change: Callable[[View], View]) -> "Product":
+        return self.with_results(change)._replace(a=change(self.a), b=change(self.b))
+
     def transposed(self) -> "Product":
         return self.with_results(lambda view: view.T)._replace(a=self.b.T, b=self.a.T)
 
@@ -61,7 +64,7 @@ class Product(NamedTuple):
         return part._replace(is_gram=False) if self.is_gram and part.b != self.b else part
 
     def matrices(self, axis: int, start: int, stop: int) -> "Product":
-        return self._with_views([view.cut(axis, start, stop) for view in self._views()])
+        return self.with_views(lambda view: view.cut(axis, start, stop))
 
     def simplified(self) -> "Product":
         """The same product with fewer batch dimensions. A batch that shares one matrix becomes one tall product."""

@@ -1,21 +1,22 @@
 """The one list of algorithms."""
 
 from ..device.backends import Backend
-from ..device.plans import Plan, PlanBuilder
+from ..device.plans import MOST_SCRATCH_BYTES, MOST_SCRATCH_BYTES_IN_FP64, Plan, PlanBuilder
 from ..device.resources import DeviceResources
-from ..dtypes import F8
+from ..dtypes import F8, is_double
 from ..precisions import Precision
 from .f16_sums.method import F16Sums
 from .fp8.method import Fp8
 from .method import Method
+from .parts import within
 from .passes.staging import add_finish, without_hazards
 from .plain.method import Gemms
 from .product import Product, Target
 from .residues.method import Residues
-from .split.method import Fp16Parts, Tf32Parts
+from .split.method import Fp16Parts, ShortSums
 
 # A precision belongs to the first one that computes it.
-ALGORITHMS: list[type[Method]] = [Gemms, F16Sums, Fp8, Fp16Parts, Tf32Parts, Residues]
+ALGORITHMS: list[type[Method]] = [Gemms, F16Sums, Fp8, Fp16Parts, ShortSums, Residues]
 
 
 def algorithm_for(precision: Precision) -> type[Method]:
@@ -36,13 +37,14 @@ def plan_on(
     backend: Backend, method: Method, product: Product, device: DeviceResources, scales_lines: bool
 ) -> Plan | None:
     """None if that back end has no plan for it."""
+    is_fp64 = any(is_double(x) for x in (method.traits.input_dtype, product.a.dtype, product.b.dtype))
+    room = MOST_SCRATCH_BYTES_IN_FP64 if is_fp64 else MOST_SCRATCH_BYTES
     if api := backend.api:
         reads_fp8 = api.reads_fp8 and not device.cublas_fault(F8)
-        return method.cublas_plan(
-            product, Target(device.gpu, device.multiprocessors, backend.fuses, reads_fp8, scales_lines)
-        )
+        target = Target(device.gpu, device.multiprocessors, backend.fuses, reads_fp8, scales_lines)
+        return within(room, product, lambda part: method.cublas_plan(part, target))
     if 0 not in (*product.out.shape, product.a.columns):
-        return method.kernel_plan(product, Target(device.gpu, device.multiprocessors))
+        return within(room, product, lambda part: method.kernel_plan(part, Target(device.gpu, device.multiprocessors)))
     plan = PlanBuilder()
     if 0 not in product.out.shape:
         add_finish(plan, without_hazards(plan, product, "c", "bias"))

@@ -8,14 +8,15 @@ from ..dtypes import I8
 from .blas.int8 import divisible
 from .blas.interface import BlasApi, FaultError, PreparedGemm, check_types
 from .blas.tuning import tuning_for
-from .enqueue import Enqueue, bind_launch
+from .enqueue import Enqueue, bind_launch, bind_triton_launch
 from .launches import Launch
 from .plans import Gate, Gemm, GemmShape, Plan
 from .resources import DeviceResources
-from .views import Addresses, round_up
+from .triton_launches import TritonLaunch
+from .views import Addresses
 
-# Large scratch memory comes in whole units, so that the pool can serve a slightly larger shape from the same block.
-_SCRATCH_UNIT = 2**20
+# Scratch memory comes in powers of two, so that a pool can serve many shapes from a few blocks.
+_LEAST_ROUNDED_BYTES, _MOST_ROUNDED_BYTES = 2**20, 2**31
 _BYTES_PER_STEP = KIB
 
 
@@ -52,10 +53,12 @@ class BoundPlan:
         # cuBLAS loads and chooses while the kernels compile.
         with device.compiling(plan.kernels):
             products = iter([bind_product(step) for step in plan.steps if isinstance(step, Gemm)])
-        self._steps = [next(products) if isinstance(step, Gemm) else _bound(step, device) for step in plan.steps]
+        self._steps = [next(products) if isinstance(step, Gemm) else bound_step(step, device) for step in plan.steps]
         # The workspace is part of each call's scratch memory, so no two streams ever share one.
         size = plan.scratch_bytes + workspace
-        self._scratch_bytes = round_up(size, _SCRATCH_UNIT) if size > _SCRATCH_UNIT else size
+        self._scratch_bytes = (
+            1 << (size - 1).bit_length() if _LEAST_ROUNDED_BYTES < size < _MOST_ROUNDED_BYTES else size
+        )
 
     def run(self, library: Library, addresses: Addresses, alpha: complex = 1) -> None:
         """As `enqueue`, whichever device is current."""
@@ -78,13 +81,15 @@ class BoundPlan:
                 release()
 
 
-def _bound(step: Gate | Launch, device: DeviceResources) -> Enqueue:
+def bound_step(step: Gate | Launch | TritonLaunch, device: DeviceResources) -> Enqueue:
     if isinstance(step, Gate):
         return _bound_gate(step, device)
-    function = device.function(step.kernel)
-    if step.shared_bytes:
-        device.allow_shared_bytes(function, step.shared_bytes)
-    return bind_launch(step, function, device.cuda.driver.launchKernel)
+    function, launch_kernel = device.function(step.kernel), device.cuda.driver.launchKernel
+    if shared_bytes := step.shared_bytes if isinstance(step, Launch) else function.shared_bytes:
+        device.allow_shared_bytes(function.handle, shared_bytes)
+    if isinstance(step, Launch):
+        return bind_launch(step, function.handle, launch_kernel)
+    return bind_triton_launch(step, function.handle, shared_bytes, launch_kernel)
 
 
 class DoubtedError(Exception):

@@ -7,9 +7,12 @@ from ..dtypes import DType
 from ..precisions import ComputeType
 from ..specs import Shape, dense_strides
 from .launches import Kernel, Launch
+from .triton_launches import TritonKernel, TritonLaunch
 from .views import Address, Slot, View, round_up
 
 SCRATCH_ALIGNMENT = 256
+# For one product. With cuBLASLt's workspace they come to 512 MiB and 2 GiB.
+MOST_SCRATCH_BYTES, MOST_SCRATCH_BYTES_IN_FP64 = 480 * 2**20, 2016 * 2**20
 
 
 class Matrix(NamedTuple):
@@ -62,7 +65,7 @@ class Gate(NamedTuple):
     most_share: float
 
 
-Step: TypeAlias = Launch | Gemm | Gate
+Step: TypeAlias = Launch | TritonLaunch | Gemm | Gate
 
 
 class Plan(NamedTuple):
@@ -72,8 +75,8 @@ class Plan(NamedTuple):
     scratch_bytes: int = 0
 
     @property
-    def kernels(self) -> list[Kernel]:
-        return [step.kernel for step in self.steps if isinstance(step, Launch)]
+    def kernels(self) -> list[Kernel | TritonKernel]:
+        return [step.kernel for step in self.steps if isinstance(step, Launch | TritonLaunch)]
 
 
 class PlanBuilder:

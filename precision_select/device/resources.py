@@ -4,19 +4,30 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..arrays.base import Library
 from ..dtypes import DType
+from ..errors import UnavailableError
 from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
 from .blas.interface import BlasApi, BlasSession
 from .compiler import compile_kernel, load_compiler
 from .launches import Kernel
+from .triton_compiler import cubin_of
+from .triton_launches import TritonKernel
 from .waiting import side_by_side
 
 _PINNED_BYTES = 512
 _ALREADY = contextlib.nullcontext()
+
+
+class Function(NamedTuple):
+    """A kernel that is loaded."""
+
+    handle: int  # its CUfunction
+    shared_bytes: int = 0  # what Triton has laid out. Our other kernels are told by their launches.
+    owner: Any = None
 
 
 class _Thread(threading.local):
@@ -37,7 +48,7 @@ class DeviceResources:
         self.cuda = cupy.cuda
         self._get_device = cupy.cuda.runtime.getDevice
         self._thread, self._lock = _Thread(), threading.Lock()
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel | TritonKernel, Function] = {}
         self._sessions: dict[BlasApi, BlasSession] = {}
 
     def is_current(self) -> bool:
@@ -66,7 +77,7 @@ class DeviceResources:
             self._thread.pinned_buffer = memory.ptr, memoryview(memory)
         return self._thread.pinned_buffer
 
-    def compiling(self, kernels: Iterable[Kernel]) -> contextlib.AbstractContextManager[None]:
+    def compiling(self, kernels: Iterable[Kernel | TritonKernel]) -> contextlib.AbstractContextManager[None]:
         """Those that are not loaded yet are compiled side by side during the block, whose end waits for them."""
         missing = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]
         if not missing:
@@ -74,16 +85,25 @@ class DeviceResources:
         load_compiler()
         return side_by_side([functools.partial(self._load_in_thread, kernel) for kernel in missing])
 
-    def _load_in_thread(self, kernel: Kernel) -> None:
+    def _load_in_thread(self, kernel: Kernel | TritonKernel) -> None:
         self.cuda.runtime.setDevice(self.index)
         with contextlib.suppress(Exception):  # `function` then raises it again, in the thread that wants the kernel
             self.function(kernel)
 
-    def function(self, kernel: Kernel) -> int:
-        """Its CUfunction."""
-        if (function := self._functions.get(kernel)) is None:
-            function = self._functions.setdefault(kernel, compile_kernel(kernel).kernel)
-        return function.ptr
+    def function(self, kernel: Kernel | TritonKernel) -> Function:
+        return self._functions.get(kernel) or self._functions.setdefault(kernel, self._loaded(kernel))
+
+    def _loaded(self, kernel: Kernel | TritonKernel) -> Function:
+        if isinstance(kernel, Kernel):
+            compiled = compile_kernel(kernel).kernel
+            return Function(compiled.ptr, owner=compiled)
+        cubin, driver = cubin_of(kernel, self.capability), self.cuda.driver
+        try:
+            return Function(
+                driver.moduleGetFunction(driver.moduleLoadData(cubin.code), kernel.entry), cubin.shared_bytes
+            )
+        except driver.CUDADriverError as error:  # Triton's assembler can be newer than the driver
+            raise UnavailableError(f"cannot load a kernel that Triton has compiled: {error}") from error
 
     def allow_shared_bytes(self, function: int, size: int) -> None:
         driver = self.cuda.driver

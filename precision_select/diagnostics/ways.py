@@ -41,12 +41,12 @@ def _way(product: Decided, is_ours: bool) -> dict[str, Any]:
     decision, estimates, theirs = product.decision, product.chooser.estimates, librarys_method(_librarys(product))
     method = decision._method if is_ours else theirs
     reason, gain = decision.reason, None
-    if method.precision is not decision.precision:
+    if method.precision is not decision._method.precision:
         reason = f"{method.precision} because {decision.precision} would gain no time."
     if decision.gpu and not (product.problem.is_quantized or product.problem.is_empty):
         gain = estimates.time_us(theirs, product.rows) / estimates.time_us(method, product.rows)
     return {
-        "precision": method.precision.value,
+        "precision": (decision if is_ours else theirs).precision.value,
         "passed_on": not is_ours,
         "reason": reason,
         "typical_error": method.typical_error(product.problem),

@@ -35,17 +35,18 @@ def why_accurate(request: Request) -> tuple[Source, str] | None:
 
 class AccurateRule:
     def __init__(self, request: Request, estimates: Estimates, source: Source, because: str) -> None:
-        self._estimates, self._source, self._because = estimates, source, because
+        self._request, self._estimates, self._source, self._because = request, estimates, source, because
+        self._doubts_contests: dict[Method, Contest] = {}
         native = request.problem.native_precision
         self._native = librarys_method(Precision.F32_F32 if request.lack(native) else native)
         means = _other_means(request, self._native.precision)
-        others = [
-            method for method in means if not request.lack(method.precision) and estimates.meets_tolerance(method)
-        ]
+        means = [x for x in means if not request.lack(x.precision)]
+        forms = [[form for form in estimates.forms_of(x) if estimates.meets_tolerance(form)] for x in means]
+        others = [form for of_one in forms for form in of_one]
         self._contest = Contest(request, estimates, [self._native, *others]) if others and request.timings else None
         # Where FP64 is fast, only a measurement is trusted to say that something else is faster.
         is_fast_fp64 = others and is_double(native.input_dtype) and not estimates.rates.has_slow_fp64
-        self._others = [] if is_fast_fp64 else others
+        self._others = [] if is_fast_fp64 else [of_one[0] for of_one in forms if of_one]
 
     def choose(self, rows: int) -> Choice:
         if self._contest and (outcome := self._contest.outcome(rows)):
@@ -59,8 +60,19 @@ class AccurateRule:
                 if is_native
                 else "this means is estimated to be the fastest"
             )
-        named = None if method is self._native else method
+        named = None if method is self._native else self._for_doubts(method, rows)
         return Choice(method.precision, self._source, f"{self._because}, and {because}", named, gain)
+
+    def _for_doubts(self, method: Method, rows: int) -> Method:
+        """The way for doubted data has to beat the library too, and is timed as a kind of its own."""
+        request, estimates = self._request, self._estimates
+        if (doubted := method.on_doubted_data()) is None:
+            return method
+        if doubted not in self._doubts_contests:
+            self._doubts_contests[doubted] = Contest(request, estimates, [self._native, doubted])
+        outcome = self._doubts_contests[doubted].outcome(rows)
+        may_wait = not request.is_preparing and estimates.time_us(self._native, rows) >= LEAST_US_TO_WAIT
+        return method.for_doubts(outcome[0] is not self._native if outcome else None, may_wait)
 
     def _by_estimates(self, rows: int) -> Method:
         estimates, winner = self._estimates, self._native
@@ -71,7 +83,7 @@ class AccurateRule:
             return winner
         # A means that waits for its certificate must also clearly beat the best of those that never wait.
         for waits in (False, True) if native_us >= LEAST_US_TO_WAIT else (False,):
-            methods = winner, *(method for method in self._others if method.certified == waits)
+            methods = winner, *(method for method in self._others if method.waits == waits)
             winner = fastest({method: estimates.time_us(method, rows) for method in methods}, ESTIMATED_GAIN)
         return winner
 
@@ -84,5 +96,5 @@ def _other_means(request: Request, native: Precision) -> list[Method]:
     if all(dtype.itemsize == 2 for dtype in problem.dtypes):  # they are promised exact inputs
         return []
     means = [method for algorithm in ALGORITHMS for method in algorithm.accurate_candidates(problem)]
-    # A prepared weight has no room for a certificate.
-    return [method for method in means if not (method.certified and request.is_preparing)]
+    # A prepared weight cannot be left to the library.
+    return [method for method in means if not (method.waits and request.is_preparing)]

@@ -112,7 +112,7 @@ class Contest:
 
 def _least_us(estimates: Estimates, method: Method, rows: int) -> float:
     """The first method must take longer than this, or this one has no hope."""
-    return max(PROPOSED_GAIN * min(estimates.range_us(method, rows)), LEAST_US_TO_WAIT * method.certified)
+    return max(PROPOSED_GAIN * min(estimates.range_us(method, rows)), LEAST_US_TO_WAIT * method.waits)
 
 
 def _part(problem: Problem, most_share: float) -> Problem:

@@ -34,7 +34,15 @@ class Estimates:
         return dataclasses.replace(measured, **{name: getattr(typical, name) * ratio for name in missing})
 
     def usual(self, precision: Precision) -> Method:
-        return algorithm_for(precision).usual(self._request.problem, precision)
+        return self.for_card(algorithm_for(precision).usual(self._request.problem, precision))
+
+    def for_card(self, method: Method) -> Method:
+        return method.for_card(self.rates) if self._request.gpu else method
+
+    def forms_of(self, method: Method) -> list[Method]:
+        """By the card's own rates, and then by the catalogue's if that gives another."""
+        by_catalogue = self._by_catalogue if self._request.measured else self
+        return list(dict.fromkeys([self.for_card(method), by_catalogue.for_card(method)]))
 
     def working_error(self, method: Method) -> float:
         return method.working_error(self._request.problem)
@@ -67,13 +75,6 @@ class Estimates:
     def meets_tolerance(self, method: Method) -> bool:
         return self._request.tolerance is None or self._error(method) <= self._request.tolerance
 
-    def by_shape(self, precision: Precision, rows: int) -> Method | None:
-        """The fastest method, for a precision whose most accurate one may be that. None for the others."""
-        if not algorithm_for(precision).is_chosen_by_shape or self._request.gpu is None or self._given(precision):
-            return None
-        within = filter(self.meets_tolerance, self.candidates(precision))
-        return min(within, key=lambda method: self.time_us(method, rows), default=None)
-
     def least_error(self, precision: Precision) -> float:
         return min(map(self._error, self.candidates(precision)))
 
@@ -81,7 +82,9 @@ class Estimates:
         """The ways to run it, fastest first."""
         problem, floor = self._request.problem, self._request.stated_floor
         needs_fp32_inputs = bool(floor and floor.needs_fp32_inputs)
-        return algorithm_for(precision).candidates(problem, precision, self._given(precision), needs_fp32_inputs)
+        given = self._given(precision)
+        methods = algorithm_for(precision).candidates(problem, precision, given, needs_fp32_inputs)
+        return methods if given else map(self.for_card, methods)
 
     def _given(self, precision: Precision) -> Method | None:
         method = self._request.method

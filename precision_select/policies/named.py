@@ -41,6 +41,7 @@ def by_preparation(request: Request, prepared: Precision, estimates: Estimates) 
 
 
 def _check_runnable(request: Request, precision: Precision, argument: str) -> None:
-    if missing := request.lack(precision):
+    """Without Triton it is no error: FP32 then runs in its place, with a warning."""
+    if missing := request.cards_lack(precision):
         offered = one_of(p for p in Precision if not request.lack(p))
         raise BadValueError(f"{must_be(argument, offered, str(precision))}: {missing}")

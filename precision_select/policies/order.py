@@ -30,8 +30,8 @@ class Chooser:
             request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
         if request.rule and request.rule.value == CLASS:
             request = replace(request, any_shape=True)
-        # A prepared weight has no room for the certificate.
-        if request.method and request.method.certified and request.is_preparing:
+        # A prepared weight cannot be left to the library.
+        if request.method and request.method.waits and request.is_preparing:
             request = replace(request, precision=None, method=None, accurate=True)
         self.request, self.estimates = request, Estimates(request)
         value = request.rule.value if request.rule and not request.fastest else None
@@ -81,8 +81,6 @@ class Chooser:
                 warning = None if request.fastest else f"{missing}; using {choice.precision} instead"
             if request.tolerance is not None:
                 choice = self._by_tolerance(choice, rows)
-        if not choice.method and (method := self.estimates.by_shape(choice.precision, rows)):
-            choice = choice._replace(method=method)
         return choice, warning
 
     def admits(self, precision: Precision) -> bool:
@@ -216,8 +214,10 @@ class Chooser:
         return self._decision(method, choice.source, choice.because + hint, choice.measured_gain)
 
     def _decision(self, method: Method, source: Source, because: str, gain: float | None = None) -> Decision:
-        problem, precision, traits = self.request.problem, method.precision, TRAITS[method.precision]
-        remark = method.remark(problem)
+        request, problem = self.request, self.request.problem
+        named = request.prepared, None if request.method else request.precision, request.rule and request.rule.value
+        precision = method.precision if method.precision in named else method.chosen_as or method.precision
+        traits, remark = TRAITS[method.chosen_as or precision], method.remark(problem)
         return Decision(
             precision=precision,
             out_dtype=problem.out_dtype,

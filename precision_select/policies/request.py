@@ -8,6 +8,7 @@ from typing import Any
 from ..algorithms.method import Method
 from ..algorithms.problem import Problem
 from ..arrays.base import Library
+from ..device.triton_compiler import triton_lack
 from ..hardware.gpu import Gpu
 from ..hardware.rates import Rates
 from ..precisions import TRAITS, Precision
@@ -72,6 +73,12 @@ class Request(Demands):
         return None if self.rule and self.rule.forced else self.built_in
 
     def lack(self, precision: Precision) -> str | None:
+        """Why it cannot run here, if it cannot. The host's imitation needs no Triton."""
+        if (missing := self.cards_lack(precision)) or not (self.real_gpu and TRAITS[precision].needs_triton):
+            return missing
+        return triton_lack(self.real_gpu.compute_capability)
+
+    def cards_lack(self, precision: Precision) -> str | None:
         return lack(self.gpu, precision) or lack(self.real_gpu, precision)
 
 

@@ -1,6 +1,5 @@
 """A route on a GPU: its plan, and those of its check."""
 
-import contextlib
 import functools
 import struct
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from ..algorithms.method import Method
 from ..algorithms.passes.finishing import finish
 from ..algorithms.plain.method import Gemms
 from ..algorithms.registry import librarys_method, plan_on
+from ..arrays import is_deterministic
 from ..caches import KIB, cached, charge
 from ..device.backends import Backend, first_accepted
 from ..device.blas.interface import FaultError
@@ -37,23 +37,30 @@ _SYMBOLIC_BYTES_PER_STEP = 6 * KIB
 
 class DeviceRoute(Route):
     has_quick_check = True
+    _paused_calls = 0  # that are yet to go straight to the library, since its certificate last failed
     _ready: tuple[BoundPlan, Callable[[], Any]] | None = None  # the plan, and what allocates a result
 
     def __init__(self, call: ValidCall, rows: int, decision: Decision, ignores_out: bool = False) -> None:
         super().__init__(call, rows, decision, ignores_out)
-        self._resources, self._is_certified = resources_of(self.device), decision._method.certified
+        self._resources, self._waits = resources_of(self.device), decision._method.waits
         self._has_weight_extras = bool(call.validated.scaled_weights or call.validated.weights_with_factor)
 
     def execute(self, operands: Operands, addresses: Addresses) -> Any:
         if not self._resources.is_current():
             with self._resources.current():
                 return self.execute(operands, addresses)
-        if not self._is_certified:
+        if not self._waits:
             return self._enqueue(operands, addresses)
-        if not self.is_capturing():  # a graph cannot wait for the certificate
-            with contextlib.suppress(DoubtedError):
+        if self.is_capturing():  # a graph cannot wait for the certificate
+            return self._without_waiting.execute(operands, addresses)
+        if self._paused_calls > 0:
+            self._paused_calls -= 1
+        else:
+            try:
                 addresses[Slot.TOTALS] = self._resources.pinned_buffer()[0]
                 return self._enqueue(operands, addresses)
+            except DoubtedError:
+                self._paused_calls = 0 if is_deterministic() else self.decision._method.paused_calls
         return self._as_the_library.execute(operands, addresses)
 
     def _enqueue(self, operands: Operands, addresses: Addresses) -> Any:
@@ -85,12 +92,17 @@ class DeviceRoute(Route):
         return self.deciding(decision_for(librarys_method(self.problem.native_precision)), self._ignores_out)
 
     @functools.cached_property
+    def _without_waiting(self) -> Route:
+        method = self.decision._method.for_doubts(gains=None, may_wait=False)
+        return self._as_the_library if method.waits else self.deciding(decision_for(method), self._ignores_out)
+
+    @functools.cached_property
     def plan(self) -> Plan:
         return self._accepted(self.decision._method)[0]
 
     def compile_with_check(self) -> None:
         # After a call with another M, planning the check again would cost more than it could save.
-        if not (self.call.symbolic_plans or self._is_certified):
+        if not (self.call.symbolic_plans or self._waits):
             with self._resources.compiling(_check_plan(self.call, self.rows, False, 0).kernels):
                 self._bind()
 

@@ -47,6 +47,4 @@ def _validate(signatures: Signatures, flags: Flags, options: Options) -> Validat
     validated = validate(signatures, options.out_dtype)
     if flags.has_complex_factor and not is_complex(validated.problem.out_dtype):
         raise BadTypeError("alpha and beta must be real, as the result is; got a complex number")
-    if flags.share_start and signatures.a == signatures.b and not signatures.linear:
-        return validated._replace(problem=validated.problem._replace(is_squaring=True))
     return validated

@@ -71,11 +71,11 @@ class Decided:
         if not chooser.admits(precision) or (has_narrow_reductions and chooser.request.imposed):
             return False
         if (tolerance := chooser.request.tolerance) is None:
-            is_lower = theirs.accuracy < TRAITS[self.decision.precision].accuracy
+            is_lower = theirs.accuracy < self.decision._method.traits.accuracy
             return (chooser.is_accurate and is_own) or not (self.insists and is_lower)
         if not is_last_resort:
             # Ours would need no check either. The library's FP16 sums have no guard, though.
-            if precision is self.decision.precision and not (self.is_unproved or theirs.has_narrow_sums):
+            if precision is self.decision._method.precision and not (self.is_unproved or theirs.has_narrow_sums):
                 return True
             if theirs.tensor_cores or not is_own:
                 return False

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from ..algorithms.method import Method
 from ..algorithms.problem import Operand, Problem
-from ..algorithms.registry import librarys_method, stored_method
+from ..algorithms.registry import librarys_method
 from ..algorithms.residues.method import Residues
 from ..algorithms.residues.moduli import count_for_fp64, piece_length
-from ..algorithms.split.method import CUBLAS_PIECE, KERNEL_PIECE, Tf32Parts
+from ..algorithms.split.method import ShortSums
 from ..caches import KIB, cached
 from ..device.views import ceil_div, round_up, runs
 from ..dtypes import F64, DType, parse_dtype
@@ -117,7 +117,7 @@ class Arithmetic:
     def _run(self, a: Any, b: Any, out: Any, sums: Sums, subtracts: bool) -> None:
         sizes = *out.shape, a.shape[1]
         decision, sides, _ = self._tiling(parse_dtype(a.dtype, "the dtype"), sums, *sizes)
-        self._count(decision.precision, sizes[0] * sizes[1] * sizes[2])
+        self._count(decision._method.chosen_as or decision.precision, sizes[0] * sizes[1] * sizes[2])
         keywords = Keywords(precision=decision)
         cuts = ([slice(*run) for run in runs(size, side)] for size, side in zip(sizes, sides, strict=True))
         for rows, columns, inner in itertools.product(*cuts):
@@ -144,8 +144,7 @@ class Arithmetic:
             count = count_for_fp64(min(k, piece_length(n)))
             others = [Residues(Precision.SPLIT_F64, count, certified=dtype == F64)] * self.rates.has_slow_fp64
         elif sums is not Sums.NATIVE:
-            pieces = (KERNEL_PIECE, CUBLAS_PIECE) if sums is Sums.USUAL else (KERNEL_PIECE,)
-            others = [stored_method(Precision.SPLIT_TF32, piece) for piece in pieces]
+            others = [self._estimates.usual(Precision.SPLIT_TF32)]
         return [librarys_method(native_precision(result)), *(x for x in others if not self._lack(x.precision))]
 
     def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
@@ -169,6 +168,6 @@ def _temporary_bytes(method: Method, is_widened: bool) -> tuple[int, int]:
     """For each value of an operand, and of the result."""
     if isinstance(method, Residues):
         return method.moduli, 4 * method.moduli + 8
-    if isinstance(method, Tf32Parts) and not method.in_kernel:
-        return 8, 4
+    if isinstance(method, ShortSums):
+        return 6, 0
     return 8 * is_widened, 0

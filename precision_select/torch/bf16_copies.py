@@ -21,7 +21,7 @@ from ..device.views import Slot, dense_view
 from ..dtypes import BF16, F32
 from ..errors import HiddenValuesError, PrecisionSelectError
 from ..policies.decisions import Decision
-from ..precisions import TRAITS, Guard
+from ..precisions import Guard
 from ..runtime.lookup import route_by_outline
 from ..runtime.operands import Operands
 from ..runtime.routes import Route
@@ -37,16 +37,14 @@ _answers = Cache(KIB // 2)
 
 def reads_bf16(route: Route) -> bool:
     """Whether the product is the same on BF16 copies. A check needs the originals, and so does centring."""
-    traits, is_centred = (
-        TRAITS[route.decision.precision],
-        route.problem.is_centred_in(route.decision.precision),
-    )
+    method = route.decision._method
+    traits, is_centred = method.traits, route.problem.is_centred_in(method.precision)
     return traits.input_dtype == BF16 and traits.guard is Guard.NONE and not (route.has_tolerance or is_centred)
 
 
 def bf16_gradient(a: Any, b: Any, call: Call, forward: Route) -> Decision | None:
     """The decision for the product's gradients, if they can run on BF16 copies."""
-    if forward.has_tolerance or TRAITS[forward.decision.precision].input_dtype.itemsize > BF16.itemsize:
+    if forward.has_tolerance or forward.decision._method.traits.input_dtype.itemsize > BF16.itemsize:
         return None
     if (answer := _answers[key := (forward, call.keywords, call.settings)]) is None:
         gradient, answer = call.of_gradient(), False

@@ -25,18 +25,19 @@ from precision_select.algorithms.passes.head_scaling import narrow_heads, widen_
 from precision_select.algorithms.plain.method import Gemms
 from precision_select.algorithms.plain.repairing import repair_tf32
 from precision_select.algorithms.plain.tiny import tiny_products
-from precision_select.algorithms.product import Product
+from precision_select.algorithms.product import Product, Target
 from precision_select.algorithms.quantized.launches import Epilogue, RowSelection, fused_product, take_rows
 from precision_select.algorithms.quantized.tilings import tiling_for
-from precision_select.algorithms.registry import stored_method
 from precision_select.algorithms.residues.method import Residues
-from precision_select.algorithms.split.launches import SplitTiling, split_product
+from precision_select.algorithms.split.method import ShortSums
+from precision_select.algorithms.split.planner import Redo
 from precision_select.device import compiler
 from precision_select.device.launches import Launch
 from precision_select.device.plans import PlanBuilder
 from precision_select.device.views import EXPONENT, Slot, View, dense_view
 from precision_select.dtypes import BF16, C64, C128, F8, F16, F32, F64, I8
 from precision_select.formats import FORMATS
+from precision_select.hardware.catalogue import CATALOGUE
 from precision_select.hardware.gpu import most_shared_bytes
 from precision_select.precisions import Guard, Precision
 from precision_select.solvers.launches import copying, elimination, substitution
@@ -48,10 +49,7 @@ CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 VARIANTS = (87, 103, 110, 121)  # they take the branches of 86, 100 or 120, so one form of each kernel will do
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
-# The largest tile of `split_tf32` has half of the registers for its sums.
-MOST_SPILLED_BYTES = collections.defaultdict(
-    lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96, split_product=160
-)
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
@@ -69,17 +67,15 @@ def launches(plan):
 
 
 def steps_of_accurate_products():
-    square, cut = dense(F32, 1024, 1024), dense(F32, 1023, 1023)
+    square, cut = dense(F32, 1024, 1024), dense(C64, 1023, 1023)
     general, gram = (Product(square, b, square, may_centre=True, is_gram=b != square) for b in (square, square.T))
-    on_cublas, certified = stored_method(Precision.SPLIT_TF32, 1024), Residues(Precision.SPLIT_F64, 15, certified=True)
+    certified, target = Residues(Precision.SPLIT_F64, 15, certified=True), Target(CATALOGUE["H100"], 132)
     of_certificate = launches(plan_of(certified, Product(*[dense(C128, 1024, 1024)] * 3)))
     return [
         *launches(plan_of(F16Sums(Precision.F16_F16, 4096), general)),
         *launches(plan_of(Gemms(Precision.BF16_F32), gram))[2:],
-        *launches(plan_of(on_cublas, general))[2:],
-        *launches(plan_of(on_cublas, Product(*[dense(C64, 1024, 1024)] * 3))),
-        split_product(square, square.T, [square], SplitTiling(128, 128, 2), alpha=True, c=square, bias=square),
-        split_product(cut, cut, [cut], SplitTiling(64, 64, 4), is_symmetric=True),
+        *launches(ShortSums(Precision.SPLIT_TF32).kernel_plan(general, target)),
+        *launches(ShortSums(Precision.SPLIT_TF32, True, Redo.FP32).kernel_plan(Product(cut, cut, cut), target)),
         *of_certificate[8:11],
         of_certificate[-1],
     ]

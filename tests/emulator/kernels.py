@@ -11,6 +11,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from precision_select.device.compiler import read_file
+from precision_select.device.triton_launches import TritonKernel
+
+from . import triton_kernels
 
 HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / "build" / "emulator"
@@ -57,12 +60,17 @@ def launch(function, *extents_and_more):
     *grid, x, y, z, shared, _stream, parameters, _extra = extents_and_more
     assert 0 < grid[0] < 2**31 and min(grid) > 0 and max(grid[1:]) < 2**16 and 0 < x * y * z <= 1024
     assert shared <= shared_limits.get(function, 48 * 1024)
+    if isinstance(function, TritonKernel):
+        return triton_kernels.launch(function, grid[0], parameters)
     scheduler().run_grid(function, ctypes.c_void_p.from_address(parameters).value, *grid, x, y, z)
 
 
 shared_limits = {}
 driver = SimpleNamespace(
     launchKernel=launch,
+    CUDADriverError=RuntimeError,
+    moduleLoadData=lambda code: code,
+    moduleGetFunction=lambda module, entry: module,
     CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
     funcGetAttribute=lambda attribute, function: shared_limits.get(function, 48 * 1024),
     funcSetAttribute=lambda function, attribute, size: shared_limits.update({function: size}),

@@ -112,8 +112,7 @@ inline float multiply(float a, float b) { return a * b; }
 inline float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float double_to_float(double value) { return value; }
 inline double float_to_double(float value) { return value; }
-inline float tf32_part(float value) { return __builtin_fmaf(value, -8192.0f, value * 8193.0f); }
-inline float __fdividef(float a, float b) { return a / b; }
+inline float rintf(float value) { return __builtin_rintf(value); }
 inline float half_to_float(unsigned short bits) { return same_bits<_Float16>(bits); }
 inline unsigned pack_halves(float low, float high) {
     return same_bits<unsigned short>(_Float16(low)) | unsigned(same_bits<unsigned short>(_Float16(high))) << 16;
@@ -145,37 +144,21 @@ template <bool IS_HALF> void multiply_tiles(float (&sums)[4], const unsigned (&a
     __syncthreads();
 }
 
-inline void multiply_tf32_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    static unsigned tiles[1024][6];
-    memcpy(tiles[threadIdx.x], a, sizeof(a));
-    tiles[threadIdx.x][4] = b0, tiles[threadIdx.x][5] = b1;
-    __syncthreads();
-    const unsigned warp = threadIdx.x / 32 * 32, lane = threadIdx.x % 32;
-    auto element = [&](unsigned line, unsigned k, unsigned word) {
-        return same_bits<float>(tiles[warp + 4 * line + k % 4][word] & 0xFFFFE000);
-    };
-    for (unsigned i = 0; i < 4; ++i)
-        for (unsigned k = 0; k < 8; ++k)
-            sums[i] += element(lane / 4, k, i / 2 + k / 4 * 2) * element(lane % 4 * 2 + i % 2, k, 4 + k / 4);
-    __syncthreads();
-}
-
 // A copy spoils its target at once and arrives as late as it may, so that a missing wait or barrier shows.
 struct Copies {
-    struct { uint4 bytes; unsigned to, group, size; } under_way[128];
+    struct { uint4 bytes; unsigned to, group; } under_way[128];
     unsigned started, arrived, groups;
 };
 static Copies copies_of_thread[512];
 
-inline void start_copy(unsigned to, const char* from, unsigned present = 16, unsigned size = 16) {
+inline void start_copy(unsigned to, const char* from, unsigned present = 16) {
+    constexpr unsigned size = 16;
     Copies& own = copies_of_thread[threadIdx.x];
     if (size_t(from) % size || to % size || own.started - own.arrived == 128) __builtin_trap();
-    auto& copy = own.under_way[own.started++ % 128] = {{}, to, own.groups, size};
+    auto& copy = own.under_way[own.started++ % 128] = {{}, to, own.groups};
     memcpy(&copy.bytes, from, present);
     memset(dynamic_shared() + to, 0xFF, size);
 }
-
-inline void start_word_copy(unsigned to, const char* from, unsigned present) { start_copy(to, from, present, 4); }
 
 inline void end_group_of_copies() { ++copies_of_thread[threadIdx.x].groups; }
 
@@ -183,6 +166,6 @@ template <int LATEST> void await_copies() {
     Copies& own = copies_of_thread[threadIdx.x];
     for (; own.arrived != own.started && own.groups - own.under_way[own.arrived % 128].group > LATEST; ++own.arrived) {
         const auto& copy = own.under_way[own.arrived % 128];
-        memcpy(dynamic_shared() + copy.to, &copy.bytes, copy.size);
+        memcpy(dynamic_shared() + copy.to, &copy.bytes, sizeof(copy.bytes));
     }
 }

@@ -12,7 +12,7 @@ from precision_select import caches
 from precision_select.algorithms.fp8.method import Fp8
 from precision_select.algorithms.plain import planner as gemm_plans
 from precision_select.algorithms.plain.method import Gemms
-from precision_select.algorithms.split.method import Tf32Parts
+from precision_select.algorithms.split.method import ShortSums
 from precision_select.device import compiler
 from precision_select.device.bound_plans import BoundPlan
 from precision_select.device.launches import Extent, launch
@@ -72,8 +72,8 @@ def test_a_new_m_is_not_planned_again(place, monkeypatch, precision):
     ps.linear(x[:, :113].copy(), w, precision=precision)
     searches = blas.lt.searches
     monkeypatch.setattr(route_building, "validate", None)
-    for algorithm in (Gemms, Fp8, Tf32Parts):  # the blocks of residues depend on the exact M
-        monkeypatch.setattr(algorithm, "cublas_plan", None)
+    for algorithm in (Gemms, Fp8, ShortSums):  # the blocks of residues depend on the exact M
+        monkeypatch.setattr(algorithm, "kernel_plan" if algorithm is ShortSums else "cublas_plan", None)
     for part in (x[:, :rows].copy() for rows in (114, 121, 128)):
         assert error(ps.linear(part, w, precision=precision), wide(part) @ wide(w).T) < limit(precision, F32)
     assert blas.lt.searches == searches

@@ -75,9 +75,6 @@ def _factors(lines: Array, u: Array, size: Array, traits: Traits) -> Array:
     shrinks = along * factors > _LEAST_COSINE_SQUARED * np.square(lines).sum(-1, keepdims=True)
     is_lossy = (narrow.view(np.uint32) & np.uint32(2 ** (24 - traits.input_bits) - 1)).any(-1, keepdims=True)
     centres = shrinks & is_lossy & (abs(factors) < _MOST_SIZES * size)
-    if traits.bounds_elements:
-        centres &= (abs(lines - factors * u) <= 2 * abs(lines)).all(-1, keepdims=True)
-    else:
-        ratios = np.where(u, np.fmin(np.log2(abs(u * size / lines)), _MOST_RATIO_BITS), 0).sum(-1, keepdims=True)
-        centres &= ratios / np.count_nonzero(u, -1, keepdims=True) + np.log2(abs(factors) / size) <= 1
+    ratios = np.where(u, np.fmin(np.log2(abs(u * size / lines)), _MOST_RATIO_BITS), 0).sum(-1, keepdims=True)
+    centres &= ratios / np.count_nonzero(u, -1, keepdims=True) + np.log2(abs(factors) / size) <= 1
     return np.where(centres, factors, 0)

@@ -19,7 +19,7 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
     """a @ b.T, in FP32 or wider, as a new array of this shape."""
     traits = TRAITS[method.precision]
     of_a = math.prod(a.shape[:-1]) if math.prod(b.shape[:-2]) == 1 else a.shape[-2]
-    is_centred = may_centre and method.is_centred and traits.centres(a.dtype, b.dtype, of_a, b.shape[-2])
+    is_centred = may_centre and traits.centres(a.dtype, b.dtype, of_a, b.shape[-2])
     is_whole = 0 not in (*shape, a.shape[-1]) and not (a.is_expanded or b.is_expanded)
     if is_centred and is_whole and (found := centred(a.whole(), b.whole(), traits)):
         of_rests = multiply(Lines.of(found.a), Lines.of(found.b), method, shape, result_dtype)

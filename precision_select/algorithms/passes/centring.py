@@ -93,7 +93,6 @@ def find_centres(
                 **{f"{name}_ALONG_K": int(x.runs_along_rows) for name, x in (("A", a), ("B", b))},
                 "RAGGED": _is_ragged(a) + 2 * _is_ragged(b),
                 "EXACT_BITS": traits.input_bits,
-                "KEEPS_ELEMENTS": int(traits.bounds_elements),
                 "HAS_TAILS": int(tails is not None),
                 "SYMMETRIC": int(sides == 1),
                 "AGAIN": again,

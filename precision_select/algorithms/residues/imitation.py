@@ -32,7 +32,8 @@ def _piece(a: Array, b: Array, count: int, is_certified: bool, own: DType) -> Ar
     sums = high_left @ high_right.mT + (high_left @ (right - high_right).mT + (left - high_left) @ right.mT)
     sums = _scaled(sums, -row_scales - column_scales.mT)
     if is_certified and a.shape[-1]:
-        is_doubted = _doubted(left, right, certificate_for(count, a.shape[-1], parts, is_double(own)))
+        certificate = certificate_for(count, a.shape[-1], parts, is_double(own))
+        is_doubted = _doubted(left, right, row_scales + column_scales.mT, certificate) | _selects(a) | _selects(b).mT
         sums = np.where(is_doubted, a.astype(own) @ b.astype(own).mT, sums) if is_doubted.any() else sums
     if all(mask.all() for mask in finite):
         return sums
@@ -40,11 +41,17 @@ def _piece(a: Array, b: Array, count: int, is_certified: bool, own: DType) -> Ar
     return np.where(rows & columns.mT, sums, a @ b.mT)
 
 
-def _doubted(left: Array, right: Array, certificate: Certificate) -> Array:
-    """As in kernels/doubt_tiles.cu, but element by element."""
+def _doubted(left: Array, right: Array, scales: Array, certificate: Certificate) -> Array:
+    """As in kernels/doubt_tiles.cu, but element by element. It doubts all that may be a large whole number."""
     sizes = [np.maximum(abs(x.real), abs(x.imag)) for x in (left, right)]
     of_left, of_right = (np.minimum(np.floor(x * 2.0**-certificate.coarseness), 127) for x in sizes)
-    return of_left @ of_right.mT < certificate.least
+    sums = of_left @ of_right.mT
+    at_least = np.ldexp(sums, 2 * certificate.coarseness - scales)
+    return (sums < certificate.least) | ((at_least > 2**40) & (at_least < 2**53))
+
+
+def _selects(values: Array) -> Array:
+    return (abs(values).sum(-1, keepdims=True) <= 2) & (values == np.rint(values)).all(-1, keepdims=True)
 
 
 def _scaled(values: Array, exponents: Array) -> Array:

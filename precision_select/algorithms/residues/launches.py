@@ -4,15 +4,15 @@ import functools
 import math
 
 from ...device.launches import THREADS, Extent, Launch, launch, merged, source_name, team_size, type_name
-from ...device.views import Slot, View, ceil_div, dense_view
-from ...dtypes import F32, DType, is_complex, working_dtype
-from .moduli import MODULI
+from ...device.views import View, ceil_div
+from ...dtypes import DType, is_complex, working_dtype
+from .moduli import MODULI, Certificate
 from .norms import OperandNorms
 
 _LOW_BITS = 30
 _OCTETS_ACROSS = 16  # in a block, where K runs down the columns
 _MENDED_ROWS, _MENDED_TERMS = 64, 128  # of a block, and of one turn in it
-DOUBTED_SIDE, _REDONE_TILES, _COUNTING_THREADS = 16, 16, 1024
+DOUBTED_SIDE, _REDONE_TILES = 16, 16
 _MENDING_BLOCKS = 512  # a small result is also shared out along K, until there are so many
 
 
@@ -116,7 +116,9 @@ def mend_lines(out: View, a: OperandNorms, b: OperandNorms) -> Launch:
     )
 
 
-def doubt_tiles(sums: View, a: OperandNorms, b: OperandNorms, doubts: View, least: int, adds: bool) -> Launch:
+def doubt_tiles(
+    sums: View, a: OperandNorms, b: OperandNorms, doubts: View, certificate: Certificate, adds: bool
+) -> Launch:
     """`sums` is the magnitudes' product, with room for whole tiles. `doubts` has a byte for each tile."""
     views, batch = merged(SUMS=sums, A_LINES=a.lines, B_LINES=b.lines, DOUBTS=doubts)
     rows, columns = a.values.rows, b.values.rows
@@ -126,21 +128,8 @@ def doubt_tiles(sums: View, a: OperandNorms, b: OperandNorms, doubts: View, leas
         grid=Extent(math.prod(batch) * doubts.rows * strips),
         shape=(*batch, doubts.rows, columns),
         views=views,
-        settings={"rows": rows, "strips": strips, "least": least},
+        settings={"rows": rows, "strips": strips, **certificate._asdict()},
         macros={"ADDS": int(adds)},
-    )
-
-
-def count_doubts(doubts: View) -> Launch:
-    """It writes the doubted share of a dense view's tiles to slot TOTALS, in FP32."""
-    return launch(
-        "count_doubts",
-        grid=Extent(1),
-        block=Extent(_COUNTING_THREADS),
-        shape=(1, 1),
-        views={"DOUBTS": doubts.first_matrix(), "SHARE": dense_view(Slot.TOTALS, F32, (1, 1))},
-        settings={"tiles": math.prod(doubts.shape)},
-        macros={"THREADS": _COUNTING_THREADS},
     )
 
 

@@ -19,7 +19,6 @@ from ..problem import Problem
 from ..product import Product, Target
 from .imitation import multiply_by_residues
 from .moduli import (
-    COUNT_FOR_FP32,
     COUNTS,
     MODULI,
     allowed_spread,
@@ -58,9 +57,8 @@ class Residues(Method):
 
     @classmethod
     def accurate_candidates(cls, problem: Problem) -> list[Self]:
-        is_single = problem.native_precision is Precision.F32_F32
-        count = COUNT_FOR_FP32 if is_single else count_for_fp64(_runs(problem)[0])
-        return [cls(Precision.SPLIT_F64, count, certified=True)]
+        is_fp64 = problem.native_precision is Precision.F64_F64
+        return [cls(Precision.SPLIT_F64, count_for_fp64(_runs(problem)[0]), certified=True)] * is_fp64
 
     def is_offered(self, problem: Problem, fastest: bool) -> bool:
         return fastest and not problem.is_quantized

@@ -13,8 +13,6 @@ _NORM_MARGIN = 0.999
 _FP64_ERROR = 8e-16
 # Balancing can leave the operands' norms this much above those of normal data, so less is not worth balancing.
 _SLACK, _LEAST_SPREAD = 1.25, 16
-# The fewest that keep a line of integers under 2^19 exact, which `accurate` promises for float32.
-COUNT_FOR_FP32 = 7
 # What the certificate allows an element, as a share of its terms. The rest of the promise is for the last rounding.
 _FP64_BOUND, _FP32_BOUND = 2.7e-14, 1e-5
 # An element's error over the limit on a norm: six standard deviations of rounding, and the most that rebuilding adds.
@@ -26,8 +24,9 @@ _TYPICAL_MAGNITUDE = 32
 class Certificate(NamedTuple):
     """How an INT8 product of magnitudes shows that an element's terms are large beside its error."""
 
-    coarseness: int  # the bits that are dropped from a scaled value's magnitude
     least: int  # of that product, for an element to be vouched for
+    coarseness: int  # the bits that are dropped from a scaled value's magnitude
+    rebuilt_unit: int  # a scaled sum is rebuilt as a multiple of this power of two
 
 
 def piece_length(columns: int) -> int:
@@ -63,4 +62,4 @@ def certificate_for(count: int, k: int, parts: int, is_double: bool) -> Certific
     coarseness = max(math.ceil(math.log2(limit / (_TYPICAL_MAGNITUDE * math.sqrt(k)))), 0)
     error = (_DEVIATIONS + _REBUILDING * limit) * limit * math.sqrt(parts)
     least = error / (_FP64_BOUND if is_double else _FP32_BOUND) / 4**coarseness
-    return Certificate(coarseness, min(math.ceil(least), 2**31 - 1))
+    return Certificate(min(math.ceil(least), 2**31 - 1), coarseness, math.prod(MODULI[:count]).bit_length() - 64)

@@ -13,11 +13,12 @@ from ...device.views import View, ceil_div, round_up, runs
 from ...dtypes import F64, I8, I32, is_complex, is_double, working_dtype
 from ...precisions import ComputeType
 from ..passes import unpacking
+from ..passes.doubts import count_doubts
 from ..passes.finishing import mirror
 from ..passes.staging import add_finish, without_hazards
 from ..passes.symmetry import add_symmetric
 from ..product import Product
-from .launches import DOUBTED_SIDE, count_doubts, doubt_tiles, mend_lines, rebuild_sums, redo_tiles, take_residues
+from .launches import DOUBTED_SIDE, doubt_tiles, mend_lines, rebuild_sums, redo_tiles, take_residues
 from .moduli import certificate_for, norm_limit, piece_length
 from .norms import OperandNorms, find_scales, reserve_shifts, reserve_survey, survey_bytes
 
@@ -150,7 +151,7 @@ class _Planner:
             plan.steps.append(take_residues(tile, shifts, right, self.value, certificate.coarseness))
             plan.steps += gemm_steps(left, right.T, sums.broadcast((1, *sums.shape)), ComputeType.CUBLAS_COMPUTE_32I)
             own = doubts.cut(-1, start // DOUBTED_SIDE, ceil_div(stop, DOUBTED_SIDE))
-            plan.steps.append(doubt_tiles(sums, a, tile, own, certificate.least, adds))
+            plan.steps.append(doubt_tiles(sums, a, tile, own, certificate, adds))
         if self.may_give_up:
             plan.steps += count_doubts(doubts), self.gate
         plan.scratch_in_use = before

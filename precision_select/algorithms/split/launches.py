@@ -1,108 +1,174 @@
-"""The launches of `split_tf32`: a product that splits its operands as it goes, and a split for cuBLAS to multiply."""
+"""The launches of short sums. The kernels' sources say what each does."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...device.launches import THREADS, Extent, Launch, launch, merged, team_size, type_name
-from ...device.views import View, ceil_div
-from ...dtypes import DType, is_complex
-from ..passes.centring import Centres
+from ...device.launches import THREADS, Extent, Launch, launch, team_size, type_name
+from ...device.triton_launches import TritonLaunch, triton_launch
+from ...device.views import View, ceil_div, round_up
+from ...dtypes import BF16, F16, F32, DType, is_complex
+from ..product import Product
+from .tilings import RESIDENT, Form, Tiling
 
-_THREADS, _STEP, _STAGES = 128, 16, 4
+_KERNELS = f"{__package__}.kernels.short_sums"
+_PART_TYPES = {Form.HALVES: F16, Form.THIRDS: BF16, Form.WHOLE: F32}
+_WARPS = 4
+_RESIDENT_SPLITTERS = 4
+_GOLDEN_SHARE = 0.618
 
 
-class SplitTiling(NamedTuple):
-    rows: int
-    columns: int
-    resident: int  # blocks on one multiprocessor
+class Side(NamedTuple):
+    """An operand with two batch axes and K along its rows, and the room for its parts and its lines' records."""
+
+    source: View
+    parts: View
+    lines: View
+
+
+class Work(NamedTuple):
+    """What the launches for one run of K share."""
+
+    a: Side
+    b: Side  # it is `a` itself if both have the same parts
+    value: DType
+    slices: int
+    slice_length: int  # in values, with its padding
+    tiling: Tiling
+    verdicts: View  # a byte for each tile
+    any_doubted: View
+    multiprocessors: int
 
     @property
-    def shared_bytes(self) -> int:
-        """The stages of both operands, whose room the tile of results takes afterwards."""
-        return max(_STAGES * _STEP * (4 * (self.rows + self.columns) + 64), 4 * self.rows * (self.columns + 1))
-
-    def tiles(self, m: int, n: int, is_symmetric: bool) -> int:
-        down, across = ceil_div(m, self.rows), ceil_div(n, self.columns)
-        return across * (across + 1) // 2 if is_symmetric else down * across
+    def reals(self) -> int:
+        return 1 + is_complex(self.value)
 
 
-def split_product(
-    a: View,
-    b: View,
-    outs: Sequence[View],
-    tiling: SplitTiling,
-    is_symmetric: bool = False,
-    alpha: bool = False,
-    c: View | None = None,
-    bias: View | None = None,
-) -> Launch:
-    """Both operands have K along their rows. Each of `outs` gets the sums of one slice of K; all views are FP32."""
-    a, b = map(_without_unused_strides, (a, b))
-    views, batch = merged(A=a, B=b, OUT=outs[0], C=c, BIAS=bias)
-    tiles = tiling.tiles(a.rows, b.rows, is_symmetric)
+def top_exponent(sums_cross_in_fp16: bool) -> int:
+    """Scaled values are under this power of two. 64 cross terms of values under 2^5 cannot overflow FP16."""
+    return 5 if sums_cross_in_fp16 else 15
+
+
+def split_lines(work: Work, form: Form) -> Launch:
+    settings, macros, sources = dict[str, int](), dict[str, object](), dict[str, View]()
+    for name, side in (("a", work.a), ("b", work.b)):
+        source, along_k = side.source, side.source.runs_along_rows
+        at_once, length = 1 if along_k and form is not Form.WHOLE else 4, work.slice_length * work.reals
+        team = team_size(ceil_div(length, 32 // at_once), THREADS // at_once)
+        units = math.prod(source.without_repeats().shape[:-2]) * work.slices * ceil_div(source.rows, at_once**2)
+        is_stored = name == "b" and work.b is work.a
+        settings[f"{name}_lines"], settings[f"{name}_team_bits"] = source.rows, team.bit_length() - 1
+        settings[f"{name}_blocks"] = 0 if is_stored else ceil_div(units, THREADS // (at_once * team))
+        of_source = {"TYPE": type_name(source.dtype), "ALONG_K": int(along_k), "VECTORS": int(source.is_aligned)}
+        macros |= {f"{name.upper()}_{macro}": value for macro, value in of_source.items()}
+        *batch, line_step, k_step = source.strides
+        sources[name.upper()] = source._replace(strides=(*batch, work.slice_length * k_step, line_step, k_step))
+    blocks, shape = settings["a_blocks"] + settings["b_blocks"], (*work.a.source.shape[:2], work.slices, 1, 1)
+    rooms = {"A_PARTS": work.a.parts, "B_PARTS": work.b.parts, "A_LINES": work.a.lines, "B_LINES": work.b.lines}
+    flat = {name: x._replace(strides=(0,) * 5) for name, x in {**rooms, "DOUBTED": work.any_doubted}.items()}
+    in_order = (f"{name}_{field}" for field in ("lines", "team_bits", "blocks") for name in "ab")
     return launch(
-        "split_product",
-        grid=Extent(math.prod(batch) * tiles, len(outs)),
-        block=Extent(_THREADS),
-        shared_bytes=tiling.shared_bytes,
-        shape=(*batch, tiles, 1),
-        views=views,
-        settings={
-            "m": a.rows,
-            "n": b.rows,
-            "k": a.columns,
-            "tiles_down": ceil_div(a.rows, tiling.rows),
-            "tiles_across": ceil_div(b.rows, tiling.columns),
-            "slice_length": ceil_div(a.columns, len(outs) * _STEP) * _STEP,
-            "slice_step": outs[1].offset - outs[0].offset if len(outs) > 1 else 0,
-        },
+        "split_lines",
+        grid=Extent(blocks if form is Form.HALVES else min(blocks, _RESIDENT_SPLITTERS * work.multiprocessors)),
+        shape=shape,
+        views={**sources, **flat},
+        settings={"k": work.a.source.columns, "slice_length": work.slice_length, **{x: settings[x] for x in in_order}},
         macros={
-            "ROWS": tiling.rows,
-            "COLUMNS": tiling.columns,
-            "RESIDENT": tiling.resident,
-            "STAGES": _STAGES,
-            **{f"{name}_ALONG_K": int(x.runs_along_rows) for name, x in (("A", a), ("B", b))},
-            **{f"{name}_WIDTH": 4 if x.is_aligned else 1 for name, x in (("A", a), ("B", b))},
-            "ALPHA": int(alpha),
-            "HAS_C": int(c is not None),
-            "HAS_BIAS": int(bias is not None),
-            "SYMMETRIC": int(is_symmetric),
+            "FORM": form.name,
+            "VALUE": type_name(work.value),
+            "STEP": work.tiling.for_form(form).step,
+            "TOP": top_exponent(form is Form.HALVES and work.tiling.cross == "fp16"),
+            **macros,
         },
     )
 
 
-def _without_unused_strides(view: View) -> View:
-    """A copy of no bytes still needs an aligned address, and the stride of a single line can be anything."""
-    steps = (stride if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True))
-    return view._replace(strides=tuple(steps))
+def certify(work: Work, is_mirrored: bool, patience: float) -> TritonLaunch:
+    """`patience` is the share of K after which a hopeless tile is given up. With none, every tile is doubted."""
+    tiling, sizes = work.tiling, _sizes(work, work.tiling)
+    steps = sizes["steps"]
+    stride = next(x for x in range(math.ceil(_GOLDEN_SHARE * steps), 0, -1) if math.gcd(x, steps) == 1)
+    return triton_launch(
+        _KERNELS,
+        "certify",
+        programs=work.verdicts.columns,
+        warps=_WARPS,
+        stages=tiling.stages,
+        pointers=_pointers(work, Form.HALVES),
+        sizes={**sizes, "slope": work.reals * is_mirrored, "stride": stride, "patience": math.ceil(patience * steps)},
+        strides=_matrix_strides(work),
+        constants={**_tile(tiling), "CROSS_IN_FP16": tiling.cross == "fp16"},
+    )
 
 
-def split_values(
-    source: View, value: DType, high: View, left: View | None, right: View | None, centres: Centres | None
-) -> Launch:
-    """All have K along their rows, and the product's batch shape. The targets are padded with zeros."""
-    parts, along_k = 1 + is_complex(value), source.runs_along_rows
-    source, (factors, direction, _) = source.without_repeats(), centres or (None,) * 3
-    given = {"FROM": source, "HIGH": high, "LEFT": left, "RIGHT": right, "FACTORS": factors, "DIRECTION": direction}
-    views, batch = merged(**{name: x and x._replace(shape=source.shape) for name, x in given.items()})
-    rows, k = high.rows // (parts if right else 1) // (1 if along_k else 4), high.columns // parts
-    for_thread = 16 // parts if along_k else 4
-    team = team_size(ceil_div(k, for_thread), THREADS if along_k else 8)
-    tiles = ceil_div(k, for_thread * team)
-    return launch(
-        "split_values",
-        grid=Extent(ceil_div(math.prod(batch) * rows, THREADS // team) * tiles),
-        shape=(*batch, rows, k),
-        views=views,
-        settings={"lines": source.rows, "k": source.columns, "team_bits": team.bit_length() - 1, "tiles": tiles},
-        macros={
-            "TYPE": type_name(source.dtype),
-            "VALUE": type_name(value),
-            "ALONG_K": int(along_k),
-            "VECTORS": int(source.is_aligned),
-            "HAS_LEFT": int(left is not None),
-            "HAS_RIGHT": int(right is not None),
-            "CENTRED": int(centres is not None),
+def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta: bool) -> TritonLaunch:
+    """`target` has the real float32 `out` of the first slice, and addends that `addend_shape` accepts.
+
+    Each further slice has its `out` and `c` so many bytes on.
+    """
+    tiling, tiles = work.tiling.for_form(form), work.verdicts.columns
+    results = {"out": target.out, "c": target.c, "bias": target.bias}
+    matrices = [target.out, *(x for x in (target.c, target.bias) if x and addend_shape(x) == "matrix")]
+    strides = {**_matrix_strides(work), "slice_step": slice_step // F32.itemsize}
+    for name, view in results.items():
+        own = view.strides[:3] if view else (0, 0, 0)
+        strides |= {f"{name}_{x}": step // F32.itemsize for x, step in zip(("outer", "inner", "row"), own, strict=True)}
+    # The doubted tiles' kernel has one variant fewer to compile, and its stores are the least of its time.
+    is_aligned = form is Form.HALVES and target.out.columns % 4 == 0 and all(x.allows_vectors() for x in matrices)
+    return triton_launch(
+        _KERNELS,
+        "multiply",
+        programs=tiles if form is Form.HALVES else min(tiles, RESIDENT * work.multiprocessors),
+        warps=_WARPS,
+        stages=tiling.stages,
+        pointers={**_pointers(work, form), **{name: view or target.out for name, view in results.items()}},
+        factors=(target.has_alpha, has_beta),
+        sizes={**_sizes(work, tiling), "tiles": tiles, "b_padded": round_up(work.b.source.rows, 4) * work.reals},
+        strides=strides,
+        constants={
+            **_tile(tiling),
+            "FORM": int(form),
+            "CROSS": tiling.cross,
+            "C": addend_shape(target.c) or "",
+            "BIAS": addend_shape(target.bias) or "",
+            "ALIGNED": is_aligned,
         },
     )
+
+
+def addend_shape(view: View | None) -> str | None:
+    """How the kernel reads it. None if it cannot, and empty if there is none."""
+    if view is None:
+        return ""
+    if view.dtype != F32:
+        return None
+    if view.columns == 1 or view.strides[-1] == 0:
+        return "column"
+    return None if view.strides[-1] != F32.itemsize else "matrix" if view.strides[-2] else "row"
+
+
+def _pointers(work: Work, form: Form) -> dict[str, View]:
+    a, b = (side.parts._replace(dtype=_PART_TYPES[form]) for side in (work.a, work.b))
+    records = {"a_lines": work.a.lines, "b_lines": work.b.lines}
+    return {"a": a, "b": b, **records, "verdicts": work.verdicts, "any_doubted": work.any_doubted}
+
+
+def _sizes(work: Work, tiling: Tiling) -> dict[str, int]:
+    return {
+        "m": work.a.source.rows,
+        "n": work.b.source.rows * work.reals,
+        "steps": work.slice_length * work.reals // tiling.step,
+        "slices": work.slices,
+        "inner_size": work.a.source.shape[1],
+    }
+
+
+def _matrix_strides(work: Work) -> dict[str, int]:
+    strides = dict[str, int]()
+    for name, side in (("a", work.a), ("b", work.b)):
+        outer, inner = side.source.without_repeats().shape[:2]
+        strides |= {f"{name}_outer": inner * work.slices * (outer > 1), f"{name}_inner": work.slices * (inner > 1)}
+    return strides
+
+
+def _tile(tiling: Tiling) -> dict[str, int]:
+    return {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "STEP": tiling.step}

@@ -1,143 +1,139 @@
-"""Float32 from two parts of each value: in FP16 for `split_f32`, and in TF32 and BF16 for `split_tf32`."""
+"""Float32 from two FP16 parts of each value: on cuBLAS, or in a kernel of ours with short sums and a certificate."""
 
 import math
-from dataclasses import dataclass
-from typing import Self
-
-import numpy as np
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from ...device.plans import Plan
-from ...dtypes import F32, F64
+from ...device.views import ceil_div, round_up
+from ...dtypes import unit_roundoff
 from ...hardware.rates import Rates
 from ...precisions import Precision
-from ...rounding import Array, short_of_overflow, to_bf16, to_tf32
-from ..method import CALL_LAUNCHES, CENTRING_KERNELS, GEMM_LAUNCHES, KERNEL_LATENCY_US, Curve, overlapped
+from ...rounding import Array
+from ..method import CALL_LAUNCHES, KERNEL_LATENCY_US, TYPICAL_SHARE, Curve, Method, overlapped
 from ..plain.method import Gemms
 from ..problem import Problem
 from ..product import Product, Target
-from . import planner
+from .imitation import multiply_by_short_sums
+from .planner import Redo, Variant, short_sums_plan
+from .tilings import LONGEST_SLICE
 
-# Our own kernel adds so few terms at a time; cuBLAS gets the most that keep the bound.
-KERNEL_PIECE, CUBLAS_PIECE = 16, 1024
-# Our kernel's time for a term, in those of a TF32 GEMM and of an FP32 one: its splitting is ordinary arithmetic.
-_KERNEL_IN_TF32, _KERNEL_IN_FP32 = 2.2, 0.25
-_TILE, _RAMP_US, _UNALIGNED_SLOWDOWN = 64, 7, 1.35
-# cuBLAS reads and writes the result for each piece, hardly overlapped. A smaller result leaves a large card part idle.
-_PIECE_TRAFFIC, _FILLING_RESULT = 1.8, 128**3
-_LARGEST_TF32 = 2.0**128 * (1 - 2.0**-11)
+_MOST_ERROR, _TYPICAL_ERROR = 1.9e-6, 2e-7
+# Promoted sums of constant data all round the same way. Beyond this many, that passes the usual error.
+_DRIFT, _PLAIN_RUNS = 2e-8, 64
+_KERNELS, _EFFICIENCY, _PASS_EFFICIENCY = 5, 0.87, 0.8
+_TILE_ROWS, _TILE_COLUMNS, _TILE_OVERHEAD = 64, 128, 64  # the last is in terms
 
 
 @dataclass(frozen=True)
 class Fp16Parts(Gemms):
-    """The three products of the parts lie side by side along K."""
+    """The three products of the parts lie side by side along K, for cuBLAS."""
 
     precisions = (Precision.SPLIT_F32,)
 
+    @classmethod
+    def restored(cls, precision: Precision, number: int | None, certified: bool) -> Any:
+        """A decision for short sums is stored under the precision that it shows."""
+        if certified:
+            return ShortSums.restored(Precision.SPLIT_TF32, number, certified)
+        return super().restored(precision, number, certified)
+
 
 @dataclass(frozen=True)
-class Tf32Parts(Gemms):
-    """A TF32 product, and a BF16 one for what that leaves out."""
+class ShortSums(Method):
+    """The means of `accurate` in float32. Users name it `split_tf32`, which tells it from the parts on cuBLAS."""
 
-    in_kernel: bool = True  # our own kernel splits and multiplies; otherwise cuBLAS multiplies split copies
+    sums_cross_in_fp16: bool = False  # a GeForce then takes four units of time for six
+    redo: Redo = Redo.THIRDS
+    doubts_all: bool = False  # for timing the way of doubted data
+    certified: bool = field(default=True, kw_only=True)
 
-    precisions, is_chosen_by_shape = (Precision.SPLIT_TF32,), True
+    precisions, chosen_as = (Precision.SPLIT_TF32,), Precision.SPLIT_F32
+    paused_calls = 16  # a certificate that fails can take half of the library's time
 
-    @classmethod
-    def usual(cls, problem: Problem, precision: Precision) -> Self:
-        return cls(precision, KERNEL_PIECE)
+    @property
+    def name(self) -> str:
+        cross, redo = ", FP16 cross sums" * self.sums_cross_in_fp16, self.redo.name.lower()
+        return f"{self.chosen_as}/short{cross}, {'all' if self.doubts_all else 'else'} {redo}"
+
+    @property
+    def waits(self) -> bool:
+        return self.redo is Redo.LIBRARY
 
     @classmethod
     def candidates(
         cls, problem: Problem, precision: Precision, start: Self | None, needs_fp32_inputs: bool
     ) -> list[Self]:
-        # cuBLAS's sums lean towards zero. Programs square again and again, which doubles that each time.
-        if problem.is_quantized or (start.in_kernel if start else problem.is_squaring):
-            return [cls(precision, KERNEL_PIECE)]
-        return [cls(precision, CUBLAS_PIECE, in_kernel=False), cls(precision, KERNEL_PIECE)]
+        return [start or cls(precision)]
 
     @classmethod
     def accurate_candidates(cls, problem: Problem) -> list[Self]:
-        is_single = problem.native_precision is Precision.F32_F32
-        return cls.candidates(problem, Precision.SPLIT_TF32, None, False) if is_single else []
+        return [cls(Precision.SPLIT_TF32)] * (problem.native_precision is Precision.F32_F32)
 
     def is_offered(self, problem: Problem, fastest: bool) -> bool:
-        return False
+        return not problem.is_quantized
 
-    def remark(self, problem: Problem) -> str | None:
-        return "one kernel splits and multiplies" if self.in_kernel else None
+    def for_card(self, rates: Rates) -> Self:
+        thirds_gain = _EFFICIENCY * rates.bf16_f32 / 6 > rates.f32_f32
+        return replace(self, sums_cross_in_fp16=rates.f32_accumulate_penalty).for_doubts(thirds_gain, may_wait=False)
+
+    def on_doubted_data(self) -> Self:
+        return replace(self, redo=Redo.THIRDS, doubts_all=True)
+
+    def for_doubts(self, gains: bool | None, may_wait: bool) -> Self:
+        gains = self.redo is Redo.THIRDS if gains is None else gains
+        return replace(self, redo=Redo.THIRDS if gains else Redo.LIBRARY if may_wait else Redo.FP32)
+
+    def remark(self, problem: Problem) -> str:
+        return f"it has short sums and a certificate{', and sums its cross terms in FP16' * self.sums_cross_in_fp16}"
+
+    @property
+    def stored_number(self) -> int:
+        return 1 + 2 * self.redo + self.sums_cross_in_fp16
 
     @classmethod
     def restored(cls, precision: Precision, number: int | None, certified: bool) -> Self:
-        return cls(precision, number, in_kernel=(number or 0) <= KERNEL_PIECE)
+        """Stored files may have a piece of K here, which is 16 or more."""
+        redo, in_fp16 = divmod(number - 1, 2) if number and number <= 2 * len(Redo) else (0, 0)
+        return cls(precision, bool(in_fp16), Redo(redo))
 
-    def _bound(self, problem: Problem) -> float:
-        """There is none in norm, as it does not hold for the least values."""
-        return math.inf
+    def working_error(self, problem: Problem) -> float:
+        return _MOST_ERROR + _DRIFT * max(self._runs(problem) - _PLAIN_RUNS, 0)
+
+    def typical_error(self, problem: Problem) -> float:
+        promoting = unit_roundoff(self.traits.accumulate_dtype) * math.sqrt(self._runs(problem) / 2)
+        return math.hypot(_TYPICAL_ERROR, TYPICAL_SHARE * math.hypot(promoting, unit_roundoff(problem.out_dtype)))
+
+    def _runs(self, problem: Problem) -> int:
+        """The short sums that are added one after another: those of a slice, and then the slices."""
+        terms = problem.k * (1 + problem.is_complex)
+        return ceil_div(min(terms, LONGEST_SLICE), 32 if self.sums_cross_in_fp16 else 64) + terms // LONGEST_SLICE
 
     def _curve(self, problem: Problem, per_term: float, rates: Rates) -> Curve:
-        return (self._in_kernel if self.in_kernel else self._on_cublas)(problem, per_term, rates)
-
-    def _in_kernel(self, problem: Problem, per_term: float, rates: Rates) -> Curve:
-        per_byte = 1e-3 / rates.bandwidth_gb_s
-        a, b, n, k, stacked = problem.a, problem.b, problem.n, problem.k, max(problem.stacked, 1)
-        per_term *= _KERNEL_IN_TF32 + _KERNEL_IN_FP32 * rates.tf32_f32 / rates.f32_f32
-        per_term *= _UNALIGNED_SLOWDOWN if k % 4 or n % 4 else 1
-        copies = 0 if problem.is_float32 else 2
-        of_a, of_b = a.matrices * k * a.bytes_per_value, b.matrices * k * n * b.bytes_per_value * (1 + 2 * copies)
-        of_result = problem.batch * n * problem.out_dtype.itemsize
-        host = rates.launch_us * (CALL_LAUNCHES + 1 + copies)
+        a, b, reals, stacked = problem.a, problem.b, 1 + problem.is_complex, max(problem.stacked, 1)
+        per_byte, n, k = 1e-3 / rates.bandwidth_gb_s / _PASS_EFFICIENCY, problem.n, problem.k
+        cross_rate = rates.f16_f16 if self.sums_cross_in_fp16 else rates.f16_f32
+        per_term *= (6 if self.doubts_all else 1 + 2 * rates.f16_f32 / cross_rate) / _EFFICIENCY
+        splits = 2 if self.doubts_all else 1
+        of_a = a.matrices * k * (a.bytes_per_value + 4 * reals) * splits
+        of_b = b.matrices * k * n * (b.bytes_per_value + 4 * reals**2) * splits
+        of_result = problem.batch * n * (4 * reals if problem.out_dtype.itemsize == 4 * reals else 12 * reals)
+        columns, terms = round_up(n * reals, _TILE_COLUMNS) / reals, (round_up(k * reals, 64) + _TILE_OVERHEAD) / reals
+        host = rates.launch_us * (CALL_LAUNCHES + _KERNELS)
 
         def curve(m: int) -> float:
-            tiles = problem.batch / stacked * math.ceil(stacked * m / _TILE) * math.ceil(n / _TILE)
-            arithmetic = tiles * _TILE**2 * math.ceil(k / KERNEL_PIECE) * KERNEL_PIECE * per_term
-            device = max(arithmetic, (of_a * m + of_b) * per_byte) + of_result * m * per_byte + _RAMP_US
-            return overlapped(device, host)
+            arithmetic = problem.batch / stacked * round_up(stacked * m, _TILE_ROWS) * columns * terms * per_term
+            read = of_a * m + of_b
+            device = max(arithmetic, (read / 2 + of_result * m) * per_byte) + read * per_byte
+            return overlapped(device + KERNEL_LATENCY_US * _KERNELS, host) + host * self.waits
 
         return curve
 
-    def _on_cublas(self, problem: Problem, per_term: float, rates: Rates) -> Curve:
-        per_byte = 1e-3 / rates.bandwidth_gb_s
-        a, b, n, k, parts = problem.a, problem.b, problem.n, problem.k, 1 + problem.is_complex
-        per_term *= 1 + 2 * rates.tf32_f32 / rates.bf16_f32
-        pieces = math.ceil(k * parts / CUBLAS_PIECE)
-        kernels = 2 + CENTRING_KERNELS * problem.is_centred_in(self.precision)
-        of_a = a.matrices * k * (a.bytes_per_value + 8 * parts)
-        of_b = b.matrices * k * n * (b.bytes_per_value + 8 * parts**2)
-        result_passes = 1 + _PIECE_TRAFFIC * pieces + (2 if n % 4 else 0)
-        host = rates.launch_us * (CALL_LAUNCHES + kernels + GEMM_LAUNCHES * (pieces + 1))
+    def kernel_plan(self, product: Product, target: Target) -> Plan:
+        return short_sums_plan(product, Variant(self.sums_cross_in_fp16, self.redo, self.doubts_all), target)
 
-        def curve(m: int) -> float:
-            results = problem.batch * m * n
-            gemms = max(max(results, _FILLING_RESULT / parts) * k * per_term, (of_a * m + of_b) * per_byte * 2 / 3)
-            passes = (of_a * m + of_b + results * 4 * parts * result_passes) * per_byte
-            return overlapped(gemms + passes + KERNEL_LATENCY_US * (kernels + pieces + 1), host)
-
-        return curve
-
-    def kernel_plan(self, product: Product, target: Target) -> Plan | None:
-        return planner.kernel_plan(product, target) if self.in_kernel or not planner.suits_cublas(product) else None
-
-    def cublas_plan(self, product: Product, target: Target) -> Plan:
-        return planner.cublas_plan(product, self.piece or CUBLAS_PIECE, target.fuses)
+    def if_refused(self, problem: Problem) -> Precision:
+        return Precision.F32_F32
 
     def imitate(self, a: Array, b: Array) -> Array:
-        """As in kernels/split_values.cu. The short pieces of our own kernel lose so little that FP64 stands in."""
-        (high_a, finite_a, rest_a), (high_b, finite_b, rest_b) = map(to_tf32_parts, (a, b))
-        cross_terms = rest_a @ finite_b.mT + finite_a @ rest_b.mT
-        if not self.in_kernel:
-            return super().imitate(high_a, high_b) + cross_terms
-        return (high_a.astype(F64) @ high_b.astype(F64).mT + cross_terms).astype(F32)
-
-    @property
-    def is_centred(self) -> bool:
-        return not self.in_kernel
-
-
-def to_tf32_parts(values: Array) -> tuple[Array, Array, Array]:
-    """The TF32 part; that in BF16; and the remainder in BF16. The last two are zero where a value is not finite."""
-    is_finite, high = np.isfinite(values), to_tf32(short_of_overflow(values, 11))
-    high = np.where((high == 0) & (values != 0), values, high)
-    remainder = np.where(is_finite, values - high, 0)
-    # FP32's largest values must not be rounded up to infinity.
-    cut = (remainder.view(np.uint32) & np.uint32(0xFFFF0000)).view(F32)
-    return high, to_bf16(np.where(is_finite, high, 0)), np.where(abs(values) > _LARGEST_TF32, cut, to_bf16(remainder))
+        return multiply_by_short_sums(a, b, self.sums_cross_in_fp16)

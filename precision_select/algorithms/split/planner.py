@@ -1,188 +1,149 @@
-"""The two plans of `split_tf32`.
+"""The plan of short sums: split, certify, multiply, and then the doubted tiles, if there are any.
 
-cuBLAS multiplies large matrices fastest, but needs split copies of them. Our own kernel needs none, and so wins where
-a product is thin, small or has a long K.
+A long K is worked through in runs whose parts fit the scratch memory. Each run adds to the sums of those before it.
 """
 
-import itertools
 import math
+from enum import IntEnum
+from typing import NamedTuple
 
-from ...device.blas.gemms import gemm_steps
-from ...device.plans import Factor, Plan, PlanBuilder, padded_pitch
+from ...device.plans import MOST_SCRATCH_BYTES, Gate, Plan, PlanBuilder, padded_pitch
 from ...device.views import View, ceil_div, round_up, runs
-from ...dtypes import BF16, C64, F32, DType, is_complex
-from ...hardware.gpu import most_shared_bytes
-from ...precisions import TRAITS, ComputeType, Precision
-from ..passes import staging, unpacking
-from ..passes.centring import TAIL_LENGTH, find_centres
+from ...dtypes import C64, F32, I8, I32, is_complex
+from ..passes import unpacking
+from ..passes.doubts import count_doubts
 from ..passes.finishing import mirror
-from ..passes.staging import Side, add_finish, without_hazards
-from ..passes.symmetry import add_symmetric, lower_blocks
-from ..product import Product, Target, fuses_addends
-from .launches import SplitTiling, split_product, split_values
+from ..passes.staging import add_finish, without_hazards
+from ..passes.symmetry import add_symmetric
+from ..product import Product, Target
+from .launches import Side, Work, addend_shape, certify, multiply, split_lines
+from .tilings import LONGEST_SLICE, RESIDENT, SLICE_UNIT, Form, slices_for, tiling_for
 
-_LARGEST_FOR_CUBLAS = 2**28  # it counts in 32 bits, and a complex value's cross terms take four places
-
-_LARGE, _SMALL = SplitTiling(128, 128, 2), SplitTiling(64, 64, 4)
-_SMALL_TILE_SLOWDOWN = 1.2
-_IDLE_SHARE = 0.4  # of a block's time, that a multiprocessor loses for each further block that it has room for
-_SLICE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 13, 16, 22, 26, 33, 44, 66, 88, 132, 264)
-# In steps along K of one tile on one multiprocessor: starting and storing it; and adding it to the others, for all.
-_BLOCK_OVERHEAD, _ADDING, _ADDING_LAUNCH = 48, 0.6, 100 * 128 * 128
-_MANY_WAVES = 16
+_SHORTEST_RUN = 2048  # each run reads and writes the result
+_RUN_UNIT = 256  # whole blocks of any quantized format
+_SPARE_BYTES = 2**24  # for the lines' records, the verdicts and the slices' sums
+_RECORD_VALUES, _OVERRUN_BYTES = 4, 1024
+_MOST_DOUBTED = 0.25  # with more of the tiles doubted, the library is faster than going on
+_PATIENCE = 1 / 8
 
 
-def suits_cublas(product: Product) -> bool:
-    is_huge = max(*product.out.shape[-2:], product.a.columns) > _LARGEST_FOR_CUBLAS
-    return not (is_huge or product.a.is_packed or product.b.is_packed)
+class Redo(IntEnum):
+    """The way for doubted tiles."""
+
+    THIRDS = 0  # three BF16 parts, and six products
+    FP32 = 1
+    LIBRARY = 2  # FP32 if they are few. The host waits to learn that, and otherwise leaves the product to cuBLAS.
 
 
-def _value_of(product: Product) -> DType:
-    return C64 if is_complex(product.a.dtype) or is_complex(product.b.dtype) else F32
+class Variant(NamedTuple):
+    sums_cross_in_fp16: bool
+    redo: Redo
+    doubts_all: bool
 
 
-def _in_rows(product: Product) -> Product:
-    return product if product.out.runs_along_rows else product.transposed()
-
-
-def kernel_plan(product: Product, target: Target) -> Plan:
-    plan = PlanBuilder()
-    product = _in_rows(without_hazards(plan, product, "a", "b", "c", "bias"))
-    # A weight is unpacked a few lines at a time. A complex line on the right takes 16 bytes for each value.
-    at_once = max(unpacking.MAX_DEQUANTIZED_BYTES // (24 * round_up(product.a.columns, 64)) // 256, 1) * 256
-    (m, n), in_use = product.out.shape[-2:], plan.scratch_in_use
-    bands = [product.rows(*run) for run in runs(m, at_once)] if product.a.is_packed else [product]
-    for band in bands:
-        for tile in [band.columns(*run) for run in runs(n, at_once)] if product.b.is_packed else [band]:
-            plan.scratch_in_use = in_use
-            _add_tiles(plan, tile, target)
-    return plan.build()
-
-
-def _add_tiles(plan: PlanBuilder, product: Product, target: Target) -> None:
-    value, out = _value_of(product), product.out
-    is_symmetric = product.is_gram and value == F32
-    a = _as_real_lines(plan, product.a, value, "left")
-    b = a if is_symmetric else _as_real_lines(plan, product.b.T, value, "right")
-    tiling, slices = _tiling_for(a, b, is_symmetric, target.gpu.compute_capability, target.multiprocessors)
-    if value == F32:
-        is_direct = all(view.dtype == F32 for view in (out, product.c, product.bias) if view)
-    else:
-        is_direct = out.dtype == C64 and out.row_pitch is not None and not (product.has_alpha or product.has_addends)
-    if is_direct and slices == 1:
-        outs = [out if value == F32 else out.as_reals(F32)]
-        plan.steps.append(split_product(a, b, outs, tiling, is_symmetric, product.has_alpha, product.c, product.bias))
-    else:
-        sums = [plan.reserve(value, out.shape) for _ in range(slices)]
-        outs = sums if value == F32 else [view.as_reals(F32) for view in sums]
-        plan.steps.append(split_product(a, b, outs, tiling, is_symmetric))
-        add_finish(plan, product, *sums)
-    if product.is_gram and not (is_symmetric or product.has_addends):
-        plan.steps.append(mirror(out))
-
-
-def _as_real_lines(plan: PlanBuilder, lines: View, value: DType, side: Side) -> View:
-    """In FP32, where the kernel can address them. They are copied only if they have to be."""
-    if lines.is_packed:
-        lines = unpacking.unpacked(plan, lines)
-    if lines.dtype == value and not lines.folding:
-        if value == F32:
-            return lines
-        if side == "left" and lines.row_pitch is not None:
-            return lines.as_reals(F32)
-    source, batch = lines.without_repeats(), lines.shape[:-2]
-    staged = staging.stage(plan, source, batch, Precision.SPLIT_TF32, value, lines.rows, lines.columns, side)
-    staging.add_conversion(plan, staged, None)
-    return staged.values
-
-
-def _tiling_for(
-    a: View, b: View, is_symmetric: bool, capability: tuple[int, int], multiprocessors: int
-) -> tuple[SplitTiling, int]:
-    """Also the number of slices of K, which give a small result enough blocks to fill the card."""
-    # Copying single values takes registers that a large tile does not have.
-    fits = a.is_aligned and b.is_aligned and 2 * _LARGE.shared_bytes < most_shared_bytes(capability)
-    batch, k = math.prod(a.shape[:-2]), a.columns
-    tiles = {x: batch * x.tiles(a.rows, b.rows, is_symmetric) for x in ((_LARGE, _SMALL) if fits else (_SMALL,))}
-    if tiles[_SMALL] >= 4 * _MANY_WAVES * multiprocessors:
-        is_large = fits and 4 * tiles[_LARGE] * 10 < tiles[_SMALL] * 12
-        return _LARGE if is_large else _SMALL, 1
-
-    def time(choice: tuple[SplitTiling, int]) -> float:
-        tiling, slices = choice
-        blocks, area = int(tiles[tiling]) * slices, tiling.rows * tiling.columns
-        turns, slowdown = ceil_div(blocks, multiprocessors), _SMALL_TILE_SLOWDOWN if tiling is _SMALL else 1
-        missing = -turns % tiling.resident
-        adding = _ADDING_LAUNCH + _ADDING * blocks * area if slices > 1 else 0
-        return (turns + _IDLE_SHARE * missing) * slowdown * area * (k / slices + _BLOCK_OVERHEAD) + adding
-
-    return min(itertools.product(tiles, [count for count in _SLICE_COUNTS if count <= max(k // 64, 1)]), key=time)
-
-
-def cublas_plan(product: Product, piece: int, cublas_fuses: bool) -> Plan:
+def short_sums_plan(product: Product, variant: Variant, target: Target) -> Plan:
     plan = PlanBuilder()
 
     def add(product: Product) -> None:
-        _add_on_cublas(plan, _in_rows(product), piece, cublas_fuses)
+        is_mirrored = product.is_gram and not product.has_addends
+        product = product if product.out.runs_along_rows else product.transposed()
+        _Planner(plan, variant, target, is_mirrored).add(product)
+        if is_mirrored:
+            plan.steps.append(mirror(product.out))
 
-    product = without_hazards(plan, product, "c", "bias")
+    # Doubted tiles read the operands again, after the others have been written.
+    product = without_hazards(plan, product, "a", "b", "c", "bias")
     add_symmetric(plan, product, add) if product.is_gram else add(product)
     return plan.build()
 
 
-def _add_on_cublas(plan: PlanBuilder, product: Product, piece: int, cublas_fuses: bool) -> None:
-    value, out = _value_of(product), product.out
-    parts, is_mirrored = 1 + is_complex(value), product.is_gram and not product.has_addends
-    is_plain = not (product.has_alpha or product.has_addends)
-    is_complete = is_plain or (parts == 1 and fuses_addends(product, F32, cublas_fuses))
-    in_out = out.dtype == value and out.is_addressable and out.row_pitch is not None and out.is_aligned
-    in_out = in_out and (is_complete or not product.c_is_out)
-    m, n = (size if in_out else round_up(size, 8) for size in out.shape[-2:])
-    sums = out if in_out else plan.reserve(value, (*out.shape[:-2], m, n), padded_pitch(n))
-    high_a, cross_a, high_b, cross_b = _add_splitting(plan, product, value)
+class _Planner:
+    def __init__(self, plan: PlanBuilder, variant: Variant, target: Target, is_mirrored: bool) -> None:
+        self.plan, self.variant, self.multiprocessors = plan, variant, target.multiprocessors
+        self.tiling = tiling_for(target.gpu.compute_capability, variant.sums_cross_in_fp16)
+        self.redone_in = Form.THIRDS if variant.redo is Redo.THIRDS else Form.WHOLE
+        self.value_bytes = 6 if variant.redo is Redo.THIRDS else 4
+        self.is_mirrored, self.may_give_up = is_mirrored, variant.redo is Redo.LIBRARY
 
-    # The cross terms come second: only a sum that is whole can be sure to stay within FP32's integers.
-    first, *others = ((high_a.cut(-1, *run), high_b.cut(-1, *run)) for run in _pieces(high_a.columns, piece))
-    c, bias = (product.c, product.bias) if in_out and is_complete else (None, None)
-    alpha = Factor.GIVEN if in_out and is_complete and product.has_alpha else Factor.ONE
-    beta, c = Factor.GIVEN if c else Factor.ZERO, None if product.c_is_out else c
-    for left, right in (first, (cross_a, cross_b), *others):
-        compute = ComputeType.CUBLAS_COMPUTE_32F if left.dtype == BF16 else ComputeType.CUBLAS_COMPUTE_32F_FAST_TF32
-        whole = left.cut(-2, 0, m), right.cut(-2, 0, n * parts).T, sums if parts == 1 else sums.as_reals(F32)
-        for views in lower_blocks(*whole, parts) if is_mirrored else [whole]:
-            plan.steps += gemm_steps(*views, compute, alpha, beta, c, bias)
-        beta, c, bias = Factor.ONE, None, None
-    if not (in_out and is_complete):
-        add_finish(plan, product, sums)
-    if is_mirrored:
-        plan.steps.append(mirror(out))
+    def add(self, product: Product) -> None:
+        batch, in_use = product.out.shape[:-2], self.plan.scratch_in_use
+        if sum(size > 1 for size in batch) <= 2:
+            return self._add_matrices(product.with_views(_with_two_batch_axes))
+        axis = min((axis for axis, size in enumerate(batch) if size > 1), key=batch.__getitem__)
+        for run in runs(batch[axis], 1):
+            self.plan.scratch_in_use = in_use
+            self.add(product.matrices(axis, *run))
+
+    def _add_matrices(self, product: Product) -> None:
+        plan, out, k = self.plan, product.out, product.a.columns
+        value = C64 if is_complex(product.a.dtype) or is_complex(product.b.dtype) else F32
+        reals = 1 + is_complex(value)
+        shares_parts = product.is_gram and reals == 1
+        tiles = math.prod(out.shape[:-2]) * self.tiling.tiles(out.rows, out.columns * reals)
+        wanted = ceil_div(tiles, 2) if self.is_mirrored else tiles
+        length = self._run_length(product, reals, shares_parts, wanted)
+        slices = slices_for(wanted, length * reals, self.multiprocessors)
+
+        fuses = reals == 1 and None not in (addend_shape(product.c), addend_shape(product.bias))
+        is_complete = fuses or not (product.has_alpha or product.has_addends)
+        in_out = slices == 1 and out.dtype == value and out.row_pitch is not None
+        in_out = in_out and (is_complete or not product.c_is_out)
+        sums = [out] if in_out else [plan.reserve(value, out.shape, padded_pitch(out.columns)) for _ in range(slices)]
+        first, slice_step = sums[0].as_reals(F32) if reals > 1 else sums[0], sums[-1].offset - sums[0].offset
+        slice_step //= max(slices - 1, 1)
+        target = (product if in_out and is_complete else Product(product.a, product.b, first))._replace(out=first)
+
+        in_use, slice_length = plan.scratch_in_use, round_up(ceil_div(length * reals, slices), SLICE_UNIT) // reals
+        for start, stop in runs(k, length):
+            plan.scratch_in_use = in_use
+            if slices == 1:
+                slice_length = round_up((min(stop, k) - start) * reals, SLICE_UNIT) // reals
+            a = self._side(product.a.cut(-1, start, stop), slices, slice_length * reals, 1)
+            b = a if shares_parts else self._side(product.b.T.cut(-1, start, stop), slices, slice_length * reals, reals)
+            verdicts, any_doubted = plan.reserve(I8, (1, tiles * slices)), plan.reserve(I32, (1, 1))
+            work = Work(a, b, value, slices, slice_length, self.tiling, verdicts, any_doubted, self.multiprocessors)
+            self._add_run(work, target._replace(c=first, bias=None) if start else target, slice_step, not start)
+        if not (in_out and is_complete):
+            add_finish(plan, product, *sums)
+
+    def _run_length(self, product: Product, reals: int, shares_parts: bool, tiles: int) -> int:
+        """In values of K. If even the shortest runs take too much memory, parts.py cuts the result."""
+        sides = [(product.a, 1)] + [(product.b.T, reals)] * (not shares_parts)
+        for_each = sum(
+            math.prod(x.without_repeats().shape[:-1]) * (twins * reals * self.value_bytes + F32.itemsize * x.is_packed)
+            for x, twins in sides
+        )
+        k, room = product.a.columns, MOST_SCRATCH_BYTES - _SPARE_BYTES - self.plan.scratch_in_use
+        # A large result needs no slices to fill the card, and has no room for their sums.
+        longest = LONGEST_SLICE // reals if tiles >= RESIDENT * self.multiprocessors else k
+        room -= 0 if longest < k or tiles >= 4 * RESIDENT * self.multiprocessors else 3 * _SPARE_BYTES
+        count, most = ceil_div(k, longest), ceil_div(k * reals, _SHORTEST_RUN)
+        while count < most and for_each * round_up(ceil_div(k, count), _RUN_UNIT) > room:
+            count += ceil_div(count, 8)
+        return k if count == 1 else round_up(ceil_div(k, count), _RUN_UNIT)
+
+    def _side(self, source: View, slices: int, terms: int, twins: int) -> Side:
+        source = unpacking.unpacked(self.plan, source) if source.is_packed else source
+        lines = math.prod(source.without_repeats().shape[:-2]) * slices * round_up(source.rows, 4) * twins
+        parts = self.plan.reserve(I8, (1, lines * terms * self.value_bytes + _OVERRUN_BYTES))
+        return Side(source, parts, self.plan.reserve(F32, (lines, _RECORD_VALUES)))
+
+    def _add_run(self, work: Work, target: Product, slice_step: int, is_first: bool) -> None:
+        # Where doubted tiles are slow, the certificate goes through all of K before it gives one up.
+        patience = 0 if self.variant.doubts_all else _PATIENCE if self.redone_in is Form.THIRDS else 1
+        self.plan.steps += split_lines(work, Form.HALVES), certify(work, self.is_mirrored, patience)
+        if self.may_give_up:
+            self.plan.steps += count_doubts(work.verdicts), Gate(_MOST_DOUBTED / (1 + self.is_mirrored))
+            self.may_give_up = False
+        self.plan.steps += (
+            multiply(work, Form.HALVES, target, slice_step, is_first),
+            split_lines(work, self.redone_in),
+            multiply(work, self.redone_in, target, slice_step, is_first),
+        )
 
 
-def _pieces(length: int, longest: int) -> list[tuple[int, int]]:
-    return list(runs(length, min(round_up(ceil_div(length, ceil_div(length, longest)), 32), longest)))
-
-
-def _add_splitting(plan: PlanBuilder, product: Product, value: DType) -> tuple[View, View, View, View]:
-    """The high parts and the cross terms' factors of `a`, and then of `b`. All have K along their rows."""
-    a, b, parts = product.a, product.b.T, 1 + is_complex(value)
-    k, shares_copy = round_up(a.columns, 8) * parts, product.is_gram and parts == 1
-    is_centred = product.may_centre and TRAITS[Precision.SPLIT_TF32].centres(a.dtype, b.dtype, a.rows, b.rows)
-
-    def plane(x: View, twins: int, dtype: DType, length: int) -> View:
-        rows, pitch = twins * round_up(x.rows, 8), round_up(length, 128 // dtype.itemsize)
-        own = plan.reserve(dtype, (*x.without_repeats().shape[:-2], rows, length), pitch)
-        return own.broadcast((*x.shape[:-2], rows, length))
-
-    cross_a, cross_b = (plane(x, twins, BF16, 2 * k + TAIL_LENGTH * is_centred) for x, twins in ((a, 1), (b, parts)))
-    high_a = plane(a, 1, F32, k)
-    high_b = high_a if shares_copy else plane(b, parts, F32, k)
-    of_a = of_b = None
-    if is_centred:
-        tails = cross_a.cut(-1, 2 * k, cross_a.columns), cross_b.cut(-1, 2 * k, cross_b.columns)
-        traits = TRAITS[Precision.SPLIT_TF32]
-        steps, of_a, of_b = find_centres(a, None if shares_copy else b, traits, tails, plan.reserve)
-        plan.steps += steps
-    if not shares_copy:
-        plan.steps.append(split_values(b, value, high_b, None, cross_b, of_b))
-    plan.steps.append(split_values(a, value, high_a, cross_a, cross_b if shares_copy else None, of_a))
-    return high_a, cross_a, high_b, cross_b
+def _with_two_batch_axes(view: View) -> View:
+    """It drops and adds axes of size 1."""
+    kept = [(size, stride) for size, stride in zip(view.shape[:-2], view.strides, strict=False) if size > 1]
+    sizes, strides = zip(*[(1, 0), (1, 0), *kept][-2:], strict=True)
+    return view._replace(shape=(*sizes, *view.shape[-2:]), strides=(*strides, *view.strides[-2:]))

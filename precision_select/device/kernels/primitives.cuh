@@ -39,17 +39,6 @@ DEVICE double float_to_double(float value) {
     return wide;
 }
 
-// The nearest value of 11 bits. Near FP32's largest, or before capability 9.0 from 4e34 up, it is not finite.
-DEVICE float tf32_part(float value) {
-#if __CUDA_ARCH__ >= 900
-    unsigned bits;
-    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return __uint_as_float(bits);
-#else
-    return multiply_add(value, -8192.0f, multiply(value, 8193.0f));  // Veltkamp's method
-#endif
-}
-
 DEVICE float half_to_float(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -100,17 +89,6 @@ template <bool IS_HALF> DEVICE void multiply_tiles(float (&sums)[4], const unsig
 #endif
 }
 
-// The same for a (16 x 8) and b (8 x 8) in TF32, as mma.m16n8k8 lays down.
-DEVICE void multiply_tf32_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-#else
-    __trap();  // these cards are never given TF32
-#endif
-}
-
 // The same value, which the compiler now keeps in a register instead of working it out again in each turn of a loop.
 template <class T> DEVICE T kept(T value) {
     if constexpr (sizeof(T) == 8) asm volatile("mov.b64 %0, %0;" : "+l"(value));
@@ -129,16 +107,6 @@ DEVICE void start_copy(unsigned to, const char* from, unsigned present = 16) {
     const uint4 all = present ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
     auto cut = [=](unsigned word, unsigned at) { return word & __funnelshift_lc(~0u, 0, 8 * (max(present, at) - at)); };
     *reinterpret_cast<uint4*>(dynamic_shared() + to) = {cut(all.x, 0), cut(all.y, 4), cut(all.z, 8), cut(all.w, 12)};
-#endif
-}
-
-// The same for four bytes.
-DEVICE void start_word_copy(unsigned to, const char* from, unsigned present) {
-#if __CUDA_ARCH__ >= 800
-    const unsigned address = __cvta_generic_to_shared(dynamic_shared()) + to;
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(address), "l"(from), "r"(present));
-#else
-    *reinterpret_cast<unsigned*>(dynamic_shared() + to) = present ? *reinterpret_cast<const unsigned*>(from) : 0;
 #endif
 }
 

@@ -187,7 +187,7 @@ def named_precision(value: Any) -> Precision | None:
     if value is None or _word(value) in (ACCURATE, AUTO, FASTEST):
         return None
     return (
-        value.precision
+        value._method.precision
         if isinstance(value, Decision)
         else parse_precision(value, "precision", (ACCURATE, AUTO, FASTEST, "a Decision"))
     )

@@ -5,16 +5,13 @@ import pytest
 
 import precision_select as ps
 from precision_select.algorithms.passes import centring
-from precision_select.algorithms.split.method import CUBLAS_PIECE
 from precision_select.device.launches import Launch
 from precision_select.dtypes import BF16
 
 from ...support import (
-    by_method,
     element_error,
     everywhere,
     layouts,
-    name_of,
     normal,
     on_devices,
     on_gpu,
@@ -24,7 +21,6 @@ from ...support import (
     wide,
 )
 
-ON_CUBLAS = by_method("split_tf32", CUBLAS_PIECE)
 sixteen_bits = pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16"])
 
 
@@ -53,7 +49,7 @@ def test_nearest_neighbours_are_found(place, precision):
 
 
 @on_host_and_devices
-@pytest.mark.parametrize("precision", [ON_CUBLAS, *slow("split_f32", "f16_f32"), "split_tf32"], ids=name_of)
+@pytest.mark.parametrize("precision", ["split_f32", *slow("f16_f32"), "split_tf32"])
 @pytest.mark.parametrize("every", [1, 2])
 def test_a_one_pass_covariance_is_as_good_as_fp32s(place, precision, every):
     count, features = (20000, 512) if place.is_gpu else (600, 32)
@@ -102,7 +98,7 @@ def test_only_some_lines_have_a_mean(place, precision, has_mean):
 def test_the_terms_of_a_long_constant_line_do_not_drift(place, monkeypatch, order):
     monkeypatch.setattr(centring, "_WANTED_BLOCKS", 1)  # as for many lines, each thread then sums a long run
     a, b = np.full((16, 40_000), 1.2345678, "f", order), np.full((40_000, 16), 1.7654321, "f", order)
-    assert element_error(ps.matmul(*place.put(a, b), precision=ON_CUBLAS), a, b) < 1e-6
+    assert element_error(ps.matmul(*place.put(a, b), precision="split_f32"), a, b) < 1e-6
 
 
 @on_host_and_devices
@@ -131,7 +127,7 @@ def test_alpha_and_c(place, precision):
 
 
 @on_host_and_devices
-@pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", ON_CUBLAS], ids=name_of)
+@pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", "split_f32"])
 def test_special_lines_keep_to_themselves(place, precision):
     a, b = with_mean(24, 600), with_mean(600, 20)
     a[0], a[1, 5], a[2, 6], b[7, 0], b[6, 1], b[6, 2] = 0, np.nan, np.inf, -np.inf, 0, -100
@@ -163,14 +159,6 @@ def test_a_huge_value_overflows_nothing(place):
 def test_lines_that_convert_without_loss_stay_exact(place):
     a, b = np.rint(with_mean(20, 40)), np.rint(with_mean(40, 24))
     assert np.array_equal(to_host(ps.matmul(*place.put(a, b), precision="bf16")), wide(a) @ wide(b))
-
-
-@on_host_and_devices
-def test_accurate_centres_no_line_with_a_small_value(place):
-    a, b = with_mean(20, 40), with_mean(40, 24)
-    a[:, 1:] *= np.arange(20)[:, None] != 4
-    a[5, 0], b[1:, 3] = 1e-9, 0
-    assert element_error(ps.matmul(*place.put(a, b), precision=ON_CUBLAS), a, b) <= 2e-5
 
 
 @on_host_and_devices

@@ -6,7 +6,6 @@ import pytest
 import precision_select as ps
 from precision_select.algorithms.passes import symmetry
 from precision_select.algorithms.residues import planner as residue_plans
-from precision_select.algorithms.split.method import CUBLAS_PIECE, KERNEL_PIECE
 from precision_select.device.launches import Launch
 from precision_select.dtypes import BF16
 
@@ -24,8 +23,9 @@ from ...support import (
     to_host,
     wide,
 )
+from ..split.forms import GEFORCE, USUAL
 
-SPLITS = [by_method("split_tf32", piece) for piece in (KERNEL_PIECE, CUBLAS_PIECE)]
+SPLITS = [USUAL, GEFORCE]
 CERTIFIED = by_method("split_f64", 15, certified=True)
 converting = pytest.mark.parametrize(
     "precision", ["bf16_f32", "f16_f16", *SPLITS, CERTIFIED, *slow("f16_f32", "split_f32", "split_f64")], ids=name_of
@@ -57,17 +57,26 @@ def test_the_result_is_exactly_symmetric(place, precision, is_transposed, dtype)
 
 
 @on_devices
-@pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", SPLITS[1], "split_f64"], ids=name_of)
+@pytest.mark.parametrize("precision", ["bf16_f32", "f16_f16", "split_f64"], ids=name_of)
 def test_it_is_converted_once_and_about_half_is_computed(place, precision, observed):
     def work(a, b):
         ps.matmul(a, b, precision=precision)
         names = [step.kernel.entry for step in observed[-1].plan.steps if isinstance(step, Launch)]
         terms = (x.shape.batch * x.shape.d.rows * x.shape.d.columns * x.shape.k for x in gemms_of(observed[-1:]))
-        return sum(name in ("convert_rows", "split_values", "take_residues") for name in names), sum(terms)
+        return sum(name in ("convert_rows", "take_residues") for name in names), sum(terms)
 
     x, y = place.put(normal(160, 32), normal(160, 32, seed=1))
     (conversions, terms), (_, all_terms) = work(x, x.T), work(x, y.T)
     assert conversions == 1 and terms < 0.7 * all_terms
+
+
+@on_devices
+def test_short_sums_split_it_once(place, observed):
+    x, y = place.put(normal(160, 32), normal(160, 32, seed=1))
+    for other in (x, y):
+        ps.matmul(x, other.T, precision=USUAL)
+    splits = (seen.plan.steps[0] for seen in observed)
+    assert [split.settings[split.kernel.settings.index("b_blocks")] > 0 for split in splits] == [False, True]
 
 
 @on_host_and_devices

@@ -5,7 +5,6 @@ import pytest
 
 import precision_select as ps
 from precision_select.algorithms.residues import planner as residue_plans
-from precision_select.algorithms.residues.moduli import COUNT_FOR_FP32
 from precision_select.runtime.device_routes import DeviceRoute
 
 from ...support import (
@@ -22,8 +21,9 @@ from ...support import (
     to_host,
     wide,
 )
+from ..split.test_promise import selections
 
-CERTIFIED, FOR_FP32 = (by_method("split_f64", count, certified=True) for count in (15, COUNT_FOR_FP32))
+CERTIFIED, FOR_FP32 = (by_method("split_f64", count, certified=True) for count in (15, 7))
 BOUND = 3e-14
 
 
@@ -118,6 +118,29 @@ def test_integers_stay_exact(place):
         a, b = random.integers(2 ** bits[0], size=(20, 50)), random.integers(2 ** bits[1], size=(50, 24))
         found = ps.matmul(*place.put(a.astype(dtype), b.astype(dtype)), precision=method)
         assert np.array_equal(to_host(found), a @ b)
+
+
+@on_host_and_devices
+@pytest.mark.parametrize("name", selections(1))
+@pytest.mark.parametrize("dtype", ["d", *slow("D")])
+@pytest.mark.parametrize("decades", [0, 8])
+def test_selections_are_exact(place, never_gives_up, name, dtype, decades):
+    k = 1100 if place.is_gpu else 40
+    selecting = selections(k)[name].astype(dtype)
+    values = normal(k, 24, dtype=dtype) * np.logspace(0, decades, k)[:, None]
+    a, b = place.put(selecting, values)
+    assert np.array_equal(to_host(ps.matmul(a, b, precision=CERTIFIED)), selecting @ values)
+    assert np.array_equal(to_host(ps.matmul(b.T, a.T, precision=CERTIFIED)), values.T @ selecting.T)
+
+
+@on_host_and_devices
+@pytest.mark.parametrize("k", [16, 600])
+def test_whole_numbers_near_the_limit_stay_exact(place, never_gives_up, k):
+    random = np.random.default_rng(0)
+    a = random.permuted(np.broadcast_to(np.arange(k) < 3, (20, k)), axis=1).astype(int)
+    b = random.integers(2**51, 2**53 // 3, (k, 24))
+    found = ps.matmul(*place.put(a.astype("d"), b.astype("d")), precision=by_method("split_f64", 14, certified=True))
+    assert np.array_equal(to_host(found), a @ b)
 
 
 @on_gpu

@@ -43,7 +43,3 @@ class Widened(Method):
 
     def imitate(self, a, b):
         return a.astype(np.float64) @ b.mT
-
-    @property
-    def is_centred(self):
-        return False

@@ -25,23 +25,19 @@ constexpr int EIGHTH = 20, MOST_EIGHTHS = 8 * 8;  // an FP32 value's bits from t
 // Sums over a line x, with its own direction u and the other operand's v. But for `xv`, x is in units of its size.
 struct alignas(16) Measures {
     f32 xu = 0, xv = 0, xx = 0, uu = 0, uv = 0;
-    // Of u / x. If it KEEPS_ELEMENTS, its least and its largest; otherwise the sum of its logarithms, and their number.
+    // Of u / x: the sum of its logarithms, and their number.
     f32 ratios[2] = {};
     u32 bits = 0;  // that any value has set
 
     DEVICE void absorb(f32 x, f32 unit, f32 u, f32 v, int& eighths) {
         const f32 relative = x * unit;
         xu += relative * u, xv = multiply_add(x, v, xv), xx += relative * relative, bits |= __float_as_uint(x);
-        if (KEEPS_ELEMENTS) {
-            const f32 ratio = __fdividef(u, relative);
-            ratios[0] = fminf(ratios[0], ratio), ratios[1] = fmaxf(ratios[1], ratio);
-        } else if (u != 0) eighths += min(int(__float_as_uint(fabsf(u)) - __float_as_uint(fabsf(relative))) >> EIGHTH, MOST_EIGHTHS);
+        if (u != 0) eighths += min(int(__float_as_uint(fabsf(u)) - __float_as_uint(fabsf(relative))) >> EIGHTH, MOST_EIGHTHS);
     }
 
     DEVICE void merge(const Measures& other) {
         xu += other.xu, xv = add(xv, other.xv), xx += other.xx, uu += other.uu, uv += other.uv, bits |= other.bits;
-        ratios[0] = KEEPS_ELEMENTS ? fminf(ratios[0], other.ratios[0]) : ratios[0] + other.ratios[0];
-        ratios[1] = KEEPS_ELEMENTS ? fmaxf(ratios[1], other.ratios[1]) : ratios[1] + other.ratios[1];
+        ratios[0] += other.ratios[0], ratios[1] += other.ratios[1];
     }
 
     DEVICE void merge_lanes(u32 nearest, u32 end) {
@@ -56,10 +52,7 @@ struct alignas(16) Measures {
         const f32 share = xu / uu;
         bool centres = size > 0 && xu * share > LEAST_COSINE_SQUARED * xx && xx > 0x1p-100f && fabsf(share) < MOST_SIZES;
         centres &= (bits & (1u << 24 - EXACT_BITS) - 1) != 0;
-        if (KEEPS_ELEMENTS) {  // no value may more than double
-            const f32 first = share * ratios[0], second = share * ratios[1];
-            centres &= fminf(first, second) >= -1 && fmaxf(first, second) <= 3;
-        } else centres &= ratios[0] / (8 * ratios[1]) + log2f(fabsf(share)) <= 1;
+        centres &= ratios[0] / (8 * ratios[1]) + log2f(fabsf(share)) <= 1;
         // The factor keeps 16 bits, which two BF16 parts hold.
         const f32 factor = centres ? __uint_as_float(__float_as_uint(share * size) + 0x80 & ~0xFFu) : 0;
         const f32 dot = multiply_add(SYMMETRIC ? -factor / 2 : is_left ? -factor : 0, uv, xv);
@@ -168,7 +161,7 @@ template <int SIDE, class Source, bool ALONG_K> struct Tile {
 #pragma unroll
         for (int i = 0; i < OWN; ++i) {
             found[i].uu = uu, found[i].uv = whole_uv, found[i].xv = whole_xv[i];
-            if (!KEEPS_ELEMENTS) found[i].ratios[0] = eighths[i], found[i].ratios[1] = count;
+            found[i].ratios[0] = eighths[i], found[i].ratios[1] = count;
         }
     }
 

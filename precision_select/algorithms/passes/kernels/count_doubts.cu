@@ -11,7 +11,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) count_doubts(const Args ar
     __syncthreads();
     u32 count = 0;
 #pragma unroll 16
-    for (i64 tile = threadIdx.x; tile < args.settings.tiles; tile += THREADS) count += args.start[DOUBTS][tile];
+    for (i64 tile = threadIdx.x; tile < args.settings.tiles; tile += THREADS) count += args.start[DOUBTS][tile] == 1;
     if (count) atomicAdd(&total, count);
     __syncthreads();
     if (threadIdx.x == 0) *reinterpret_cast<f32*>(args.start[SHARE]) = f32(total) / f32(args.settings.tiles);

@@ -1,0 +1,88 @@
+"""Working through a product in parts, where its plan would take too much scratch memory. It serves every algorithm."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeAlias
+
+from ..device.plans import Gate, Plan, PlanBuilder, Step
+from ..device.views import ceil_div, round_up, runs
+from ..dtypes import working_dtype
+from .passes.finishing import mirror
+from .passes.staging import add_finish
+from .product import Product
+
+Planner: TypeAlias = Callable[[Product], Plan | None]
+
+_UNIT = 256  # whole tiles of a GEMM, and whole blocks of any quantized format
+# K is cut only where it is this much longer than the result's sides, as each of its parts has sums of its own.
+_LONG_K, _SUMS_BYTES = 8, 2**26
+
+
+def within(room: int, product: Product, planner: Planner) -> Plan | None:
+    """The planner's plan, or its plans for parts of the product, with at most `room` bytes of scratch memory.
+
+    A product whose `out` overlaps an input is not cut, since a later part would read what an earlier one has written.
+    """
+    plan = planner(product)
+    if plan is None or plan.scratch_bytes <= room or product.overlapped:
+        return plan
+    (*batch, m, n), k = product.out.shape, product.a.columns
+    count = 2
+    while plan.scratch_bytes > count * room:
+        count *= 2
+    if (axis := next((axis for axis, size in enumerate(batch) if size > 1), None)) is not None:
+        parts = [product.matrices(axis, *run) for run in runs(batch[axis], ceil_div(batch[axis], count))]
+    elif (
+        k > _LONG_K * max(m, n, _UNIT) and not product.b_is_encoded and (cut := _along_k(room, product, planner, count))
+    ):
+        return cut
+    elif max(m, n) <= _UNIT:
+        return plan
+    elif product.is_gram and not product.has_addends:
+        return _lower_triangle(room, product, planner)
+    elif m >= n:  # a half can be cut the other way in its turn, which converts less twice
+        parts = [product.rows(*run) for run in _runs(m, count if m > count * n else 2)]
+    else:
+        parts = [product.columns(*run) for run in _runs(n, count if n > count * m else 2)]
+    return _joined((within(room, part, planner) for part in parts), product.c_is_out)
+
+
+def _runs(length: int, count: int) -> Iterable[tuple[int, int]]:
+    return runs(length, round_up(ceil_div(length, count), _UNIT))
+
+
+def _lower_triangle(room: int, product: Product, planner: Planner) -> Plan | None:
+    product = product if product.out.runs_along_rows else product._replace(out=product.out.T)
+    first, second = _runs(product.out.rows, 2)
+    blocks = (first, first, True), (second, first, False), (second, second, True)
+    parts = (product.rows(*rows).columns(*columns)._replace(is_gram=is_gram) for rows, columns, is_gram in blocks)
+    return _joined([*(within(room, part, planner) for part in parts), Plan((mirror(product.out),))])
+
+
+def _along_k(room: int, product: Product, planner: Planner, count: int) -> Plan | None:
+    """None if the parts' sums have no room."""
+    last, cuts = PlanBuilder(), list(_runs(product.a.columns, 2 * count))
+    last.scratch_in_use = room - _SUMS_BYTES
+    dtype = working_dtype(product.a.dtype, product.b.dtype, product.out.dtype)
+    sums = [last.reserve(dtype, product.out.shape) for _ in cuts]
+    if last.scratch_in_use > room or room <= _SUMS_BYTES:
+        return None
+    add_finish(last, product, *sums)
+    bare = Product(product.a, product.b, product.out, may_centre=product.may_centre, is_gram=product.is_gram)
+    parts = (
+        bare._replace(a=product.a.cut(-1, *cut), b=product.b.cut(-2, *cut), out=out)
+        for cut, out in zip(cuts, sums, strict=True)
+    )
+    plans = [planner(part) for part in parts]
+    is_apart = all(plan and plan.scratch_bytes <= room - _SUMS_BYTES for plan in plans)
+    return _joined([*plans, last.build()]) if is_apart else None
+
+
+def _joined(plans: Iterable[Plan | None], spoils_c: bool = False) -> Plan | None:
+    """Once `c` has been written over, the library can no longer start again, so later parts do not give up."""
+    steps, scratch_bytes = list[Step](), 0
+    for plan in plans:
+        if plan is None:
+            return None
+        steps += [x for x in plan.steps if not (spoils_c and steps and isinstance(x, Gate))]
+        scratch_bytes = max(scratch_bytes, plan.scratch_bytes)
+    return Plan(tuple(steps), scratch_bytes)

@@ -1,0 +1,102 @@
+"""Compiling a Triton kernel to a cubin, which needs no GPU, PyTorch or C compiler.
+
+Importing Triton takes longer than a first call may, so a cubin that is in our cache is loaded without it.
+"""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import importlib.util
+import os
+import re
+import threading
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UnavailableError
+from ..files import write_atomically
+from ..hardware.calibration import cache_folder
+from .triton_launches import TritonKernel
+
+_OLDEST, _OLDEST_FOR_BLACKWELL, _OLDEST_FOR_THREADS = (3, 2), (3, 3), (3, 5)
+_BLACKWELL = (10, 0)
+_VARIABLES = ("DISABLE_MMA_V3", "TRITON_PTXAS_PATH")  # those of Triton's that change the instructions
+_SIZE_BYTES = 4
+_importing, _one_at_a_time = threading.Lock(), threading.Lock()
+
+
+class Cubin(NamedTuple):
+    code: bytes
+    shared_bytes: int
+
+
+@functools.cache
+def triton_version() -> str | None:
+    """None if it is not installed. Several distributions hold the package, so the package's own text is read."""
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        if (spec := importlib.util.find_spec("triton")) and spec.origin:
+            found = re.search(rb"__version__ = ['\"](\d+\.\d+.*?)['\"]", Path(spec.origin).read_bytes())
+            return found[1].decode() if found else None
+    return None
+
+
+def _release() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
+
+
+def triton_lack(capability: tuple[int, int]) -> str | None:
+    """Why Triton cannot compile for such a card here, if it cannot."""
+    oldest = _OLDEST_FOR_BLACKWELL if capability >= _BLACKWELL else _OLDEST
+    if _release() >= oldest:
+        return None
+    found = f"{triton_version()} is installed" if triton_version() else "it is not installed"
+    return f"our kernel needs Triton {oldest[0]}.{oldest[1]} or later, and {found}"
+
+
+def cubin_of(kernel: TritonKernel, capability: tuple[int, int]) -> Cubin:
+    """It raises `UnavailableError` if Triton cannot make it."""
+    if lack := triton_lack(capability):
+        raise UnavailableError(f"cannot compile: {lack}")
+    recipe = kernel, capability, triton_version(), _source_of(kernel.module), [os.environ.get(x) for x in _VARIABLES]
+    folder = cache_folder(os.environ.get("PRECISION_SELECT_CACHE")) / "kernels"
+    path = folder / f"{kernel.entry}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
+    with contextlib.suppress(OSError, zlib.error):  # the checksum shows a damaged file
+        stored = zlib.decompress(path.read_bytes())
+        return Cubin(stored[_SIZE_BYTES:], int.from_bytes(stored[:_SIZE_BYTES]))
+    try:
+        with contextlib.nullcontext() if _release() >= _OLDEST_FOR_THREADS else _one_at_a_time:
+            made = compile_with_triton(kernel, capability)
+    except Exception as error:  # each version of Triton has errors of its own
+        cause = " ".join(str(error).split())[-200:]
+        raise UnavailableError(f"cannot compile with Triton {triton_version()}: {cause}") from error
+    cubin = Cubin(made.asm["cubin"], made.metadata.shared)
+    with contextlib.suppress(OSError):  # the next process then compiles it again
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, zlib.compress(cubin.shared_bytes.to_bytes(_SIZE_BYTES) + cubin.code))
+    return cubin
+
+
+@functools.cache
+def _source_of(module: str) -> bytes:
+    return Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py").read_bytes()
+
+
+def compile_with_triton(kernel: TritonKernel, capability: tuple[int, int]) -> Any:
+    """Triton's `CompiledKernel`."""
+    with _importing:
+        function = getattr(importlib.import_module(kernel.module), kernel.entry)
+        from triton import compile
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+
+    signature, constants = dict(kernel.parameters), dict(kernel.constants)
+    if [*signature, *constants] != function.arg_names:
+        raise TypeError(f"a launch gives {[*signature, *constants]}, but {kernel.entry} takes {function.arg_names}")
+    source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants)
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    made = compile(source, target, {"num_warps": kernel.warps, "num_stages": kernel.stages})
+    if any(getattr(made.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
+        raise NotImplementedError(f"{kernel.entry} wants scratch memory of Triton's, which our launches do not give")
+    return made

@@ -1,0 +1,92 @@
+"""Which data the certificate of short sums doubts, and what then runs."""
+
+import numpy as np
+import pytest
+
+import precision_select as ps
+from precision_select.algorithms.split.method import ShortSums
+from precision_select.device import triton_compiler
+from precision_select.runtime.device_routes import DeviceRoute
+
+from ...support import element_error, hard_operands, normal, on_devices, on_gpu, to_host
+from .forms import WAITING, short_sums
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """For each plan that was started, whether it is ours."""
+    found, enqueue = [], DeviceRoute._enqueue
+
+    def noting(route, *arguments):
+        found.append(isinstance(route.decision._method, ShortSums))
+        return enqueue(route, *arguments)
+
+    monkeypatch.setattr(DeviceRoute, "_enqueue", noting)
+    return found
+
+
+def ordinary_data(m, k):
+    values, random = normal(m, k), np.random.default_rng(0)
+    return {
+        "normal": values,
+        "relu": np.maximum(values, 0),
+        "gelu": 3 * values / (1 + np.exp(-5 * values)),
+        "gradients": values * np.exp(2 * normal(m, k, seed=1)) * np.exp(5 * normal(m, 1)) * 1e-7,
+        "a few tiny values": values * np.where(random.random((m, k)) < 0.05, 1e-20, 1),
+        "rows of zeros": values * (np.arange(m)[:, None] % 2),
+        "pixels": random.integers(256, size=(m, k)),
+    }
+
+
+@on_devices
+@pytest.mark.parametrize("sums_cross_in_fp16", [False, True])
+@pytest.mark.parametrize("name", ordinary_data(1, 1))
+def test_ordinary_data_is_not_doubted(place, ran, monkeypatch, name, sums_cross_in_fp16):
+    monkeypatch.setattr("precision_select.algorithms.split.planner._MOST_DOUBTED", 0)
+    m, k = (1024, 2048) if place.is_gpu else (16, 192)
+    a, method = ordinary_data(m, k)[name].astype("f"), short_sums(sums_cross_in_fp16, WAITING._method.redo)
+    for b in (0.02 * normal(k, m), a[::-1].T.copy()):
+        assert element_error(ps.matmul(*place.put(a, b), precision=method), a, b) <= 2e-6
+    assert ran == [True, True]
+
+
+@on_devices
+def test_after_much_doubt_the_library_runs_for_a_while(place, ran):
+    a, b = place.put(*hard_operands("kernel", 20, 24, 100))
+    for _ in range(ShortSums.paused_calls + 2):
+        found = ps.matmul(a, b, precision=WAITING)
+    assert ran == [True, *[False] * (ShortSums.paused_calls + 1), True, False]
+    assert np.array_equal(to_host(found), to_host(ps.matmul(a, b, precision="f32")))
+
+
+@on_gpu
+def test_a_graph_does_not_wait_for_the_certificate(place, ran):
+    import cupy
+
+    a, b = hard_operands("kernel", 200, 240, 100)
+    left, right, out = place.put(a, b, np.zeros((200, 240), "f"))
+    with cupy.cuda.Stream() as stream:
+        ps.matmul(left, right, out=out, precision=WAITING)
+        stream.begin_capture()
+        ps.matmul(left, right, out=out, precision=WAITING)
+        graph = stream.end_capture()
+        out[...] = 0
+        graph.launch()
+        stream.synchronize()
+    assert ran == [True, False, True] and element_error(out, a, b) <= 2e-6
+
+
+@on_devices
+@pytest.mark.parametrize("version", [None, "3.1.0"])
+def test_without_triton_fp32_runs(place, monkeypatch, slow_h100, version):
+    from precision_select.device import resources
+
+    monkeypatch.setattr(triton_compiler, "triton_version", lambda: version)
+    monkeypatch.setattr(resources, "cubin_of", triton_compiler.cubin_of)
+    monkeypatch.setattr(resources.resources_of(0), "_functions", {})
+    a, b = place.put(normal(200, 200), normal(200, 200))
+    assert ps.select(a, b, precision="accurate", gpu=slow_h100).precision == "f32_f32"
+    assert ps.select(*map(to_host, (a, b)), precision="accurate", gpu=slow_h100).precision == "split_f32"
+    with pytest.warns(UserWarning, match="f32_f32 runs in place of split_tf32, .* needs Triton 3.2 or later"):
+        found = ps.matmul(a, b, precision="split_tf32")
+    assert np.array_equal(to_host(found), to_host(ps.matmul(a, b, precision="f32")))
