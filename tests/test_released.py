@@ -27,7 +27,8 @@ def test_pickled_values(release):
         elif isinstance(value, ps.Decision):
             again = ps.select(square, square, precision=value, gpu=value.gpu)
             assert again.precision is value.precision and pickle.loads(pickle.dumps(value)) == value
-            assert again.reason.partition("; ")[2] == value.reason.partition("; ")[2]  # its method
+            is_same_method = again.reason.partition("; ")[2] == value.reason.partition("; ")[2]
+            assert "short sums" in again.reason if value.precision == "split_tf32" else is_same_method
             assert b"algorithms" not in pickle.dumps(value)
         else:
             assert pickle.loads(pickle.dumps(value)) == value and hash(value) is not None

@@ -6,14 +6,14 @@ from typing import TypeAlias
 from ..device.plans import Gate, Plan, PlanBuilder, Step
 from ..device.views import ceil_div, round_up, runs
 from ..dtypes import working_dtype
-from .passes.finishing import mirror
+from .passes.finishing import finish, mirror
 from .passes.staging import add_finish
 from .product import Product
 
 Planner: TypeAlias = Callable[[Product], Plan | None]
 
 _UNIT = 256  # whole tiles of a GEMM, and whole blocks of any quantized format
-# K is cut only where it is this much longer than the result's sides, as each of its parts has sums of its own.
+# K is cut only where it is this much longer than the result's sides, as its parts need room for their sums.
 _LONG_K, _SUMS_BYTES = 8, 2**26
 
 
@@ -59,22 +59,21 @@ def _lower_triangle(room: int, product: Product, planner: Planner) -> Plan | Non
 
 
 def _along_k(room: int, product: Product, planner: Planner, count: int) -> Plan | None:
-    """None if the parts' sums have no room."""
-    last, cuts = PlanBuilder(), list(_runs(product.a.columns, 2 * count))
-    last.scratch_in_use = room - _SUMS_BYTES
-    dtype = working_dtype(product.a.dtype, product.b.dtype, product.out.dtype)
-    sums = [last.reserve(dtype, product.out.shape) for _ in cuts]
-    if last.scratch_in_use > room or room <= _SUMS_BYTES:
+    """None if the sums have no room. They lie at the end of the scratch memory, beyond what the parts take."""
+    last, dtype = PlanBuilder(), working_dtype(product.a.dtype, product.b.dtype, product.out.dtype)
+    last.scratch_in_use = for_parts = room - _SUMS_BYTES
+    total, sums = (last.reserve(dtype, product.out.shape) for _ in range(2))
+    if last.scratch_in_use > room:
         return None
-    add_finish(last, product, *sums)
-    bare = Product(product.a, product.b, product.out, may_centre=product.may_centre, is_gram=product.is_gram)
-    parts = (
-        bare._replace(a=product.a.cut(-1, *cut), b=product.b.cut(-2, *cut), out=out)
-        for cut, out in zip(cuts, sums, strict=True)
-    )
-    plans = [planner(part) for part in parts]
-    is_apart = all(plan and plan.scratch_bytes <= room - _SUMS_BYTES for plan in plans)
-    return _joined([*plans, last.build()]) if is_apart else None
+    add_finish(last, product, total)
+    bare, plans = Product(product.a, product.b, total, may_centre=product.may_centre, is_gram=product.is_gram), []
+    for start, stop in _runs(product.a.columns, 2 * count):
+        a, b = product.a.cut(-1, start, stop), product.b.cut(-2, start, stop)
+        plan = planner(bare._replace(a=a, b=b, out=sums if start else total))
+        if plan is None or plan.scratch_bytes > for_parts:
+            return None
+        plans += [plan, Plan((finish(total, [sums], carry=total),))] if start else [plan]
+    return _joined([*plans, last.build()])
 
 
 def _joined(plans: Iterable[Plan | None], spoils_c: bool = False) -> Plan | None:

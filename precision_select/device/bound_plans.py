@@ -13,9 +13,8 @@ from .launches import Launch
 from .plans import Gate, Gemm, GemmShape, Plan
 from .resources import DeviceResources
 from .triton_launches import TritonLaunch
-from .views import Addresses
+from .views import Addresses, round_up
 
-# Scratch memory comes in powers of two, so that a pool can serve many shapes from a few blocks.
 _LEAST_ROUNDED_BYTES, _MOST_ROUNDED_BYTES = 2**20, 2**31
 _BYTES_PER_STEP = KIB
 
@@ -55,10 +54,7 @@ class BoundPlan:
             products = iter([bind_product(step) for step in plan.steps if isinstance(step, Gemm)])
         self._steps = [next(products) if isinstance(step, Gemm) else bound_step(step, device) for step in plan.steps]
         # The workspace is part of each call's scratch memory, so no two streams ever share one.
-        size = plan.scratch_bytes + workspace
-        self._scratch_bytes = (
-            1 << (size - 1).bit_length() if _LEAST_ROUNDED_BYTES < size < _MOST_ROUNDED_BYTES else size
-        )
+        self._scratch_bytes = rounded_scratch(plan.scratch_bytes + workspace)
 
     def run(self, library: Library, addresses: Addresses, alpha: complex = 1) -> None:
         """As `enqueue`, whichever device is current."""
@@ -79,6 +75,11 @@ class BoundPlan:
         finally:
             if release:
                 release()
+
+
+def rounded_scratch(size: int) -> int:
+    """Up to a power of two, or one and a half times one, so that a pool can serve many shapes from a few blocks."""
+    return round_up(size, 1 << size.bit_length() - 2) if _LEAST_ROUNDED_BYTES < size < _MOST_ROUNDED_BYTES else size
 
 
 def bound_step(step: Gate | Launch | TritonLaunch, device: DeviceResources) -> Enqueue:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..device.backends import BLAS_APIS
 from ..device.blas.interface import version_text
+from ..device.triton_compiler import triton_lack, triton_version
 from ..dtypes import DType
 from ..hardware.cublas_faults import stray_accesses
 from ..hardware.cuda_libraries import cublas_version, cupy_cublas, cupy_cuda_major
@@ -28,6 +29,8 @@ def packages() -> dict[str, str]:
     for name in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
+    if version := triton_version():
+        found["triton"] = version
     return found
 
 
@@ -145,6 +148,12 @@ def problems(
         ]
         faults = (stray_accesses(x.gpu, cublas_version(), dtype) for x in found.devices for dtype in _types_of(x.gpu))
         listed += [f"{fault}. Such products run in a wider type." for fault in dict.fromkeys(faults) if fault]
+        recent = (x.gpu for x in found.devices if not lack(x.gpu, Precision.SPLIT_TF32))
+        listed += [
+            f"Accurate float32 and complex64 products stay at the library's speed, as {why}. To get it: {install}."
+            for why in dict.fromkeys(triton_lack(gpu.compute_capability) for gpu in recent)
+            if why
+        ]
     listed += _too_new(found, majors, install)
     versions = {library["version"] or "" for library in loaded}
     # Major versions have different file names, and keep apart.

@@ -51,4 +51,4 @@ class Decision:
 
 def decision_for(method: Method) -> Decision:
     """A value for `precision=` that names just this method. A call reads nothing else of a decision."""
-    return Decision(method.precision, F32, None, 0, False, "call", "", method)
+    return Decision(method.chosen_as or method.precision, F32, None, 0, False, "call", "", method)

@@ -215,7 +215,7 @@ class Chooser:
 
     def _decision(self, method: Method, source: Source, because: str, gain: float | None = None) -> Decision:
         request, problem = self.request, self.request.problem
-        named = request.prepared, None if request.method else request.precision, request.rule and request.rule.value
+        named = request.prepared, request.shown_as or request.precision, request.rule and request.rule.value
         precision = method.precision if method.precision in named else method.chosen_as or method.precision
         traits, remark = TRAITS[method.chosen_as or precision], method.remark(problem)
         return Decision(

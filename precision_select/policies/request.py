@@ -33,6 +33,7 @@ class Demands:
 
     precision: Precision | None
     method: Method | None  # from an earlier decision
+    shown_as: Precision | None  # the precision that that decision showed
     accurate: bool  # the call asks for it
     baseline: Baseline | None  # None for a call of our own
     require: Floor | None

@@ -23,7 +23,7 @@ def test_the_default_gives_the_same_answer(workload, slow_h100, slow_card):
         ps.record() as recording,
     ):
         assert workload.error(work(), exact) <= workload.limit
-    assert {"split_tf32", "split_f64"} & {row["precision"] for row in recording.rows if not row["passed_on"]}
+    assert {"split_f32", "split_f64"} & {row["precision"] for row in recording.rows if not row["passed_on"]}
 
 
 @pytest.mark.slow

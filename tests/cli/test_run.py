@@ -313,7 +313,7 @@ def test_it_names_products_by_their_modules(python, tmp_path, compiles):
         assert done.returncode == 0, done.stderr
         return {row["op"]: row["precision"] for row in json.loads((tmp_path / "found.json").read_text())["rows"]}
 
-    assert ran().items() >= {"up": "split_tf32", "down": "split_tf32"}.items()
+    assert ran().items() >= {"up": "split_f32", "down": "split_f32"}.items()
     found = ran("--fast", PRECISION_SELECT="script.forward:9=f16_f32")
     assert (found["up"], found.get("router", "f32_f32"), found["down"]) == ("bf16_f32", "f32_f32", "f16_f32")
 

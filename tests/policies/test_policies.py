@@ -248,7 +248,7 @@ def test_each_distinct_decision_is_logged_once(monkeypatch, caplog, capsys):
         ({"tolerance": 1e-4}, "split_f32 requirement"),
         ({"tolerance": 2e-5}, "split_f32 requirement"),
         ({"tolerance": 1e-6}, "f64_f64 requirement"),
-        ({"tolerance": 1e-4, "gpu": "RTX 4090"}, "f32_f32 requirement"),
+        ({"tolerance": 1e-4, "gpu": "RTX 4090"}, "split_f32 requirement"),
         ({"tolerance": 0.5, "gpu": "RTX 4090"}, "f16_f16 class"),
         ({"tolerance": 1e-4, "a": "f16", "out_dtype": "f32"}, "f16_f32 class"),
         ({"tolerance": 0.5, "a": "f64"}, "f64_f64 class"),

@@ -8,7 +8,7 @@ from .conversions import convert_rows
 from .finishing import finish
 
 # Of a weight's values in scratch memory at any one time.
-MAX_DEQUANTIZED_BYTES = 256 * 2**20
+MAX_DEQUANTIZED_BYTES = 208 * 2**20  # with the workspace and some converted rows, 256 MiB
 
 
 def stored_parts(view: View) -> list[View]:

@@ -14,7 +14,7 @@ from ...device.views import ceil_div, round_up, runs
 from ...dtypes import F32, F64
 from ...rounding import Array, to_f16
 from .launches import top_exponent
-from .tilings import SLICE_UNIT, Tiling, slices_for, tiling_for
+from .tilings import SLICE_UNIT, Tiles, slices_for, tiling_for
 
 _LEAST_NORMAL, _LOW_SCALE = 2.0**-14, 2.0**11
 _CAPABILITY, _MULTIPROCESSORS = (9, 0), 132  # K is cut into slices as on an H100
@@ -44,8 +44,8 @@ def multiply_by_short_sums(a: Array, b: Array, sums_cross_in_fp16: bool) -> Arra
     left, right = _split(a, top), _split(b, top).T
     terms, shape = a.shape[-1], np.broadcast_shapes(left.norm.shape, right.norm.shape)
     tiling, sums = tiling_for(_CAPABILITY, sums_cross_in_fp16), np.zeros(shape, F32)
-    slices = slices_for(math.prod(shape[:-2]) * tiling.tiles(*shape[-2:]), terms, _MULTIPROCESSORS)
-    for start, stop in runs(terms, round_up(ceil_div(terms, max(slices, 1)), SLICE_UNIT)):
+    slices = slices_for(math.prod(shape[:-2]) * tiling.tiles(*shape[-2:]), max(terms, 1), _MULTIPROCESSORS)
+    for start, stop in runs(terms, round_up(ceil_div(terms, slices), SLICE_UNIT)):
         k = slice(start, stop)
         sums += _sum_of_slice(left.high[..., k], left.low[..., k], right.high[..., k, :], right.low[..., k, :], tiling)
     sums = np.ldexp(sums, left.exponents + right.exponents)
@@ -53,7 +53,7 @@ def multiply_by_short_sums(a: Array, b: Array, sums_cross_in_fp16: bool) -> Arra
     return np.where(is_doubted, (a.astype(F64) @ b.astype(F64).mT).astype(F32), sums) if is_doubted.any() else sums
 
 
-def _sum_of_slice(high_a: Array, low_a: Array, high_b: Array, low_b: Array, tiling: Tiling) -> Array:
+def _sum_of_slice(high_a: Array, low_a: Array, high_b: Array, low_b: Array, tiling: Tiles) -> Array:
     sums: Any = 0
     for k in (slice(*run) for run in runs(high_a.shape[-1], tiling.step)):
         short = high_a[..., k] @ high_b[..., k, :]

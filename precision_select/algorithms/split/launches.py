@@ -8,7 +8,7 @@ from ...device.triton_launches import TritonLaunch, triton_launch
 from ...device.views import View, ceil_div, round_up
 from ...dtypes import BF16, F16, F32, DType, is_complex
 from ..product import Product
-from .tilings import RESIDENT, Form, Tiling
+from .tilings import RESIDENT, Form, Tiles
 
 _KERNELS = f"{__package__}.kernels.short_sums"
 _PART_TYPES = {Form.HALVES: F16, Form.THIRDS: BF16, Form.WHOLE: F32}
@@ -33,7 +33,7 @@ class Work(NamedTuple):
     value: DType
     slices: int
     slice_length: int  # in values, with its padding
-    tiling: Tiling
+    tiling: Tiles
     verdicts: View  # a byte for each tile
     any_doubted: View
     multiprocessors: int
@@ -152,7 +152,7 @@ def _pointers(work: Work, form: Form) -> dict[str, View]:
     return {"a": a, "b": b, **records, "verdicts": work.verdicts, "any_doubted": work.any_doubted}
 
 
-def _sizes(work: Work, tiling: Tiling) -> dict[str, int]:
+def _sizes(work: Work, tiling: Tiles) -> dict[str, int]:
     return {
         "m": work.a.source.rows,
         "n": work.b.source.rows * work.reals,
@@ -170,5 +170,5 @@ def _matrix_strides(work: Work) -> dict[str, int]:
     return strides
 
 
-def _tile(tiling: Tiling) -> dict[str, int]:
+def _tile(tiling: Tiles) -> dict[str, int]:
     return {"ROWS": tiling.rows, "COLUMNS": tiling.columns, "STEP": tiling.step}

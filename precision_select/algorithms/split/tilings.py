@@ -24,14 +24,14 @@ class Form(IntEnum):
     WHOLE = 2
 
 
-class Tiling(NamedTuple):
+class Tiles(NamedTuple):
     rows: int
     columns: int
     step: int  # the terms of one short sum
     stages: int
     cross: str  # how the cross terms are summed: "long", "short" or "fp16"
 
-    def for_form(self, form: Form) -> "Tiling":
+    def for_form(self, form: Form) -> "Tiles":
         """The tiles stay, as the certificate's verdicts go by them."""
         return (
             self if form is Form.HALVES else self._replace(step=32 if form is Form.THIRDS else 16, stages=3, cross="")
@@ -41,11 +41,11 @@ class Tiling(NamedTuple):
         return ceil_div(m, self.rows) * ceil_div(n, self.columns)
 
 
-def tiling_for(capability: tuple[int, int], sums_cross_in_fp16: bool) -> Tiling:
+def tiling_for(capability: tuple[int, int], sums_cross_in_fp16: bool) -> Tiles:
     """Two programs fit a multiprocessor, so that one multiplies while the other promotes its sums or stores them."""
     if capability[0] == 9 and not sums_cross_in_fp16:
-        return Tiling(64, 128, 64, 2, "long")
-    return Tiling(128, 64, 32, 3, "fp16" if sums_cross_in_fp16 else "short")  # 48 KiB
+        return Tiles(64, 128, 64, 2, "long")
+    return Tiles(128, 64, 32, 3, "fp16" if sums_cross_in_fp16 else "short")  # 48 KiB
 
 
 def slices_for(tiles: int, terms: int, multiprocessors: int) -> int:

@@ -99,6 +99,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
     options = Options(
         precision=named_precision(keywords.precision),
         method=keywords.precision._method if isinstance(keywords.precision, Decision) else None,
+        shown_as=keywords.precision.precision if isinstance(keywords.precision, Decision) else None,
         accurate=_word(keywords.precision) == ACCURATE,
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),

@@ -126,7 +126,7 @@ def test_with_fast_it_takes_what_gains(emulate, card, of_float32, of_float16):
 
 @pytest.mark.parametrize(
     ("card", "expected"),
-    [("H100", ["split_tf32", None, None, "split_tf32"]), ("RTX 4090", [None, None, "split_f64", None])],
+    [("H100", ["split_f32", None, None, "split_f32"]), ("RTX 4090", [None, None, "split_f64", None])],
 )
 def test_by_default_it_takes_what_gains_without_loss(emulate, card, expected):
     emulate()

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from ...torch_support import both_devices, counting_graphs, miss, needs_torch  # noqa: E402
 
-ACCURATE, LOWERED = "split_tf32", "bf16_f32"
+ACCURATE, LOWERED = "split_f32", "bf16_f32"
 
 
 def square(dtype=torch.float32, side=256):
@@ -47,7 +47,7 @@ def pytorchs_defaults():
         (torch.float32, "(f32_f32)", "f16_f16"),
         (torch.bfloat16, "(bf16_f32)", "f16_f16"),
         (torch.float16, "(f16_f32)", "f16_f16"),
-        (torch.complex64, "split_f64", "split_f64"),
+        (torch.complex64, "(f32_f32)", "(f32_f32)"),
         (torch.float64, "split_f64", "split_f64"),
         (torch.complex128, "split_f64", "split_f64"),
     ],
@@ -183,9 +183,7 @@ def test_gradients_of_an_accurate_product_are_accurate(slow_h100, slow_card, obs
             miss(torch.autograd.grad(result, (a, b), weights)[0], weights.double() @ b.double().T)
             < 20 * torch.finfo(dtype).eps
         )
-        assert [(seen.decision.precision, seen.decision._method.certified) for seen in observed] == [
-            (means, means != ACCURATE)
-        ] * 2
+        assert [(seen.decision.precision, seen.decision._method.certified) for seen in observed] == [(means, True)] * 2
 
 
 def test_tf32_that_the_program_switched_on_stays(slow_h100):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.device.bound_plans import rounded_scratch
 from precision_select.dtypes import F16
 
 from ...support import GPU, GPU_CLASSIC, error, limit, normal, on, on_gpu, random_weight, wide
@@ -76,12 +77,12 @@ def test_extra_memory_is_bounded(place, cupy, precision, m, n, k, out_dtype):
         result = ps.matmul(a, b.T, precision=precision, out_dtype=out_dtype)
     m, n, padded_k = (size + -size % 64 for size in (m, n, k))
     converted = 0 if precision == "tf32_f32" else 2 * (m + n) * padded_k
-    assert sum(sizes) - result.nbytes <= converted + 6 * m * n + 33 * MIB
+    assert sum(sizes) - result.nbytes <= min(rounded_scratch(converted + 6 * m * n + 33 * MIB), 512 * MIB)
     assert bool((result == k).all())
 
 
 @on_gpu
-@pytest.mark.parametrize(("tokens", "most"), [(8, 0), (128, 256 * MIB + 34 * MIB)])
+@pytest.mark.parametrize(("tokens", "most"), [(8, 0), (128, 256 * MIB)])
 def test_a_large_weight_is_never_whole_in_memory(place, cupy, tokens, most):
     small, values = random_weight(place, "q4_k", 100, 4096)
     weight = ps.quantized(cupy.tile(small._data, (1283, 1)), "q4_k", shape=(128_300, 4096))
@@ -106,7 +107,7 @@ def test_a_large_prepared_weight_is_never_whole_on_any_side(place, cupy, precisi
     ):
         with allocations(cupy) as sizes:
             result = ps.matmul(a, b)
-        assert sum(sizes) - result.nbytes <= 256 * MIB + 40 * MIB
+        assert sum(sizes) - result.nbytes <= 256 * MIB
         assert error(result, wide(cupy.matmul(*(x.astype("d") for x in exact)))) < limit(precision)
 
 

@@ -5,7 +5,9 @@ import pytest
 
 import precision_select as ps
 from precision_select.algorithms.split.method import ShortSums
-from precision_select.device import triton_compiler
+from precision_select.device import resources, triton_compiler
+from precision_select.diagnostics.installation import problems
+from precision_select.hardware.devices import inventory
 from precision_select.runtime.device_routes import DeviceRoute
 
 from ...support import element_error, hard_operands, normal, on_devices, on_gpu, to_host
@@ -79,14 +81,13 @@ def test_a_graph_does_not_wait_for_the_certificate(place, ran):
 @on_devices
 @pytest.mark.parametrize("version", [None, "3.1.0"])
 def test_without_triton_fp32_runs(place, monkeypatch, slow_h100, version):
-    from precision_select.device import resources
-
     monkeypatch.setattr(triton_compiler, "triton_version", lambda: version)
     monkeypatch.setattr(resources, "cubin_of", triton_compiler.cubin_of)
     monkeypatch.setattr(resources.resources_of(0), "_functions", {})
     a, b = place.put(normal(200, 200), normal(200, 200))
     assert ps.select(a, b, precision="accurate", gpu=slow_h100).precision == "f32_f32"
     assert ps.select(*map(to_host, (a, b)), precision="accurate", gpu=slow_h100).precision == "split_f32"
+    assert any("stay at the library's speed" in problem for problem in problems(inventory(), {"cublas": None}, [], {}))
     with pytest.warns(UserWarning, match="f32_f32 runs in place of split_tf32, .* needs Triton 3.2 or later"):
         found = ps.matmul(a, b, precision="split_tf32")
     assert np.array_equal(to_host(found), to_host(ps.matmul(a, b, precision="f32")))
