@@ -20,8 +20,9 @@ from ..files import write_atomically
 from ..hardware.calibration import cache_folder
 from .triton_launches import TritonKernel
 
-_OLDEST, _OLDEST_FOR_BLACKWELL, _OLDEST_FOR_THREADS = (3, 2), (3, 3), (3, 5)
-_BLACKWELL = (10, 0)
+# The oldest Triton: for any card, for the first Blackwell cards, for later ones, and for compiling in several threads.
+_OLDEST, _FOR_BLACKWELL, _FOR_LATER_CARDS, _FOR_THREADS = (3, 2), (3, 3), (3, 5), (3, 5)
+_BLACKWELL = (10, 0), (12, 0)
 _VARIABLES = ("DISABLE_MMA_V3", "TRITON_PTXAS_PATH")  # those of Triton's that change the instructions
 _SIZE_BYTES = 4
 _importing, _one_at_a_time = threading.Lock(), threading.Lock()
@@ -48,7 +49,7 @@ def _release() -> tuple[int, ...]:
 
 def triton_lack(capability: tuple[int, int]) -> str | None:
     """Why Triton cannot compile for such a card here, if it cannot."""
-    oldest = _OLDEST_FOR_BLACKWELL if capability >= _BLACKWELL else _OLDEST
+    oldest = _OLDEST if capability < min(_BLACKWELL) else _FOR_BLACKWELL if capability in _BLACKWELL else _FOR_LATER_CARDS
     if _release() >= oldest:
         return None
     found = f"{triton_version()} is installed" if triton_version() else "it is not installed"
@@ -66,7 +67,7 @@ def cubin_of(kernel: TritonKernel, capability: tuple[int, int]) -> Cubin:
         stored = zlib.decompress(path.read_bytes())
         return Cubin(stored[_SIZE_BYTES:], int.from_bytes(stored[:_SIZE_BYTES]))
     try:
-        with contextlib.nullcontext() if _release() >= _OLDEST_FOR_THREADS else _one_at_a_time:
+        with contextlib.nullcontext() if _release() >= _FOR_THREADS else _one_at_a_time:
             made = compile_with_triton(kernel, capability)
     except Exception as error:  # each version of Triton has errors of its own
         cause = " ".join(str(error).split())[-200:]
@@ -96,7 +97,7 @@ def compile_with_triton(kernel: TritonKernel, capability: tuple[int, int]) -> An
         raise TypeError(f"a launch gives {[*signature, *constants]}, but {kernel.entry} takes {function.arg_names}")
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants)
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
-    made = compile(source, target, {"num_warps": kernel.warps, "num_stages": kernel.stages})
+    made = compile(source, target, {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True})
     if any(getattr(made.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
         raise NotImplementedError(f"{kernel.entry} wants scratch memory of Triton's, which our launches do not give")
     return made
