@@ -49,7 +49,9 @@ def _release() -> tuple[int, ...]:
 
 def triton_lack(capability: tuple[int, int]) -> str | None:
     """Why Triton cannot compile for such a card here, if it cannot."""
-    oldest = _OLDEST if capability < min(_BLACKWELL) else _FOR_BLACKWELL if capability in _BLACKWELL else _FOR_LATER_CARDS
+    oldest = (
+        _OLDEST if capability < min(_BLACKWELL) else _FOR_BLACKWELL if capability in _BLACKWELL else _FOR_LATER_CARDS
+    )
     if _release() >= oldest:
         return None
     found = f"{triton_version()} is installed" if triton_version() else "it is not installed"

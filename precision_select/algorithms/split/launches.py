@@ -12,7 +12,6 @@ from .tilings import RESIDENT, Form, Tiles
 
 _KERNELS = f"{__package__}.kernels.short_sums"
 _PART_TYPES = {Form.HALVES: F16, Form.THIRDS: BF16, Form.WHOLE: F32}
-_WARPS = 4
 _RESIDENT_SPLITTERS = 4
 _GOLDEN_SHARE = 0.618
 
@@ -91,7 +90,7 @@ def certify(work: Work, is_mirrored: bool, patience: float) -> TritonLaunch:
         _KERNELS,
         "certify",
         programs=work.verdicts.columns,
-        warps=_WARPS,
+        warps=tiling.warps,
         stages=tiling.stages,
         pointers=_pointers(work, Form.HALVES),
         sizes={**sizes, "slope": work.reals * is_mirrored, "stride": stride, "patience": math.ceil(patience * steps)},
@@ -118,7 +117,7 @@ def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta:
         _KERNELS,
         "multiply",
         programs=tiles if form is Form.HALVES else min(tiles, RESIDENT * work.multiprocessors),
-        warps=_WARPS,
+        warps=tiling.warps,
         stages=tiling.stages,
         pointers={**_pointers(work, form), **{name: view or target.out for name, view in results.items()}},
         factors=(target.has_alpha, has_beta),

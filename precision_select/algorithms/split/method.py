@@ -112,8 +112,8 @@ class ShortSums(Method):
     def _curve(self, problem: Problem, per_term: float, rates: Rates) -> Curve:
         a, b, reals, stacked = problem.a, problem.b, 1 + problem.is_complex, max(problem.stacked, 1)
         per_byte, n, k = 1e-3 / rates.bandwidth_gb_s / _PASS_EFFICIENCY, problem.n, problem.k
-        cross_rate = rates.f16_f16 if self.sums_cross_in_fp16 else rates.f16_f32
-        per_term *= (6 if self.doubts_all else 1 + 2 * rates.f16_f32 / cross_rate) / _EFFICIENCY
+        per_term *= 6 if self.doubts_all else 2 if self.sums_cross_in_fp16 and rates.f32_accumulate_penalty else 3
+        per_term /= _EFFICIENCY
         splits = 2 if self.doubts_all else 1
         of_a = a.matrices * k * (a.bytes_per_value + 4 * reals) * splits
         of_b = b.matrices * k * n * (b.bytes_per_value + 4 * reals**2) * splits

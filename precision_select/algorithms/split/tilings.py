@@ -30,6 +30,7 @@ class Tiles(NamedTuple):
     step: int  # the terms of one short sum
     stages: int
     cross: str  # how the cross terms are summed: "long", "short" or "fp16"
+    warps: int = 4
 
     def for_form(self, form: Form) -> "Tiles":
         """The tiles stay, as the certificate's verdicts go by them."""

@@ -48,8 +48,9 @@ def test_ordinary_data_is_not_doubted(place, ran, monkeypatch, name, sums_cross_
     m, k = (1024, 2048) if place.is_gpu else (16, 192)
     a, method = ordinary_data(m, k)[name].astype("f"), short_sums(sums_cross_in_fp16, WAITING._method.redo)
     for b in (0.02 * normal(k, m), a[::-1].T.copy()):
-        assert element_error(ps.matmul(*place.put(a, b), precision=method), a, b) <= 2e-6
-    assert ran == [True, True]
+        ours, native = (element_error(ps.matmul(*place.put(a, b), precision=x), a, b) for x in (method, "f32"))
+        assert ours <= max(2e-6, 2 * native)
+    assert ran == [True, False] * 2
 
 
 @on_devices

@@ -13,7 +13,7 @@ import triton.language as tl
 VOUCHED, DOUBTED, UNWANTED = (tl.constexpr(value) for value in range(3))
 # As in split_lines.cu.
 HALVES, THIRDS, WHOLE = (tl.constexpr(value) for value in range(3))
-IS_WHOLE, IS_WIDE, SELECTS, NOT_FINITE, IS_NOTABLE = (tl.constexpr(1 << bit) for bit in range(5))
+IS_WIDE, HAS_TINY, IS_WHOLE, SELECTS, NOT_FINITE = (tl.constexpr(1 << bit) for bit in range(5))
 ROOT, LEAST, NORM, FLAGS = (tl.constexpr(value) for value in range(4))
 
 LOW_SCALE = tl.constexpr(2.0**-11)
@@ -58,7 +58,9 @@ def _record(records: tl.tensor, matrix: tl.tensor, count: tl.tensor, lines: tl.t
 
 
 @triton.jit
-def _needed(of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, CROSS_IN_FP16: tl.constexpr) -> tl.tensor:
+def _needed(
+    of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, has_special_lines: tl.tensor, CROSS_IN_FP16: tl.constexpr
+) -> tl.tensor:
     """For each element, how large its scaled `abs(a) @ abs(b)` has to be. imitation.py explains the terms."""
     least_a, least_b = tl.load(of_a + LEAST)[:, None], tl.load(of_b + LEAST)[None, :]
     needed = tl.where(least_a < LEAST_NORMAL, tl.load(of_b + NORM)[None, :], 0.0)
@@ -67,11 +69,13 @@ def _needed(of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, CROSS_IN_FP16: t
         needed += tl.where(least_a * least_b < LEAST_NORMAL, terms * 2.0**-18, 0.0)
     flags_a = tl.load(of_a + FLAGS).to(tl.int32, bitcast=True)[:, None]
     flags_b = tl.load(of_b + FLAGS).to(tl.int32, bitcast=True)[None, :]
-    are_wide_wholes = ((flags_a & flags_b & IS_WHOLE) != 0) & (((flags_a | flags_b) & IS_WIDE) != 0)
-    inverse = (1.0 / tl.load(of_a + ROOT))[:, None] * (1.0 / tl.load(of_b + ROOT))[None, :]
-    needed = tl.maximum(needed, tl.where(are_wide_wholes, 1.01 * 2.0**24 * inverse * inverse, 0.0))
-    selects = ((flags_a & SELECTS) * (flags_b & IS_WIDE)) | ((flags_b & SELECTS) * (flags_a & IS_WIDE))
-    return tl.where((selects | ((flags_a | flags_b) & NOT_FINITE)) != 0, INFINITY, needed)
+    if has_special_lines:
+        are_wide_wholes = ((flags_a & flags_b & IS_WHOLE) != 0) & (((flags_a | flags_b) & IS_WIDE) != 0)
+        inverse = (1.0 / tl.load(of_a + ROOT))[:, None] * (1.0 / tl.load(of_b + ROOT))[None, :]
+        needed = tl.maximum(needed, tl.where(are_wide_wholes, 1.01 * 2.0**24 * inverse * inverse, 0.0))
+        selects = ((flags_a & SELECTS) * (flags_b & IS_WIDE)) | ((flags_b & SELECTS) * (flags_a & IS_WIDE))
+        needed = tl.where((selects | ((flags_a | flags_b) & NOT_FINITE)) != 0, INFINITY, needed)
+    return needed
 
 
 @triton.jit
@@ -113,8 +117,8 @@ def certify(
     flags = tl.maximum(tl.max(flags_a.to(tl.int32, bitcast=True)), tl.max(flags_b.to(tl.int32, bitcast=True)))
     is_wanted = (slope == 0) | (left < slope * (top + ROWS))
     is_doubted = is_wanted & (patience == 0)
-    if is_wanted & (patience > 0) & ((flags >= IS_NOTABLE) | CROSS_IN_FP16):
-        lacking = _needed(of_a, of_b, steps * STEP, CROSS_IN_FP16)
+    if is_wanted & (patience > 0) & ((flags >= HAS_TINY) | CROSS_IN_FP16):
+        lacking = _needed(of_a, of_b, steps * STEP, flags >= IS_WHOLE, CROSS_IN_FP16)
         high_a = _first_parts(a, in_a, m, rows, steps * (2 * STEP), STEP)
         high_b = _first_parts(b, in_b, n, columns, steps * (2 * STEP), STEP)
         most, done = tl.max(lacking), steps * 0

@@ -21,7 +21,7 @@ constexpr int HEADROOM = 2;
 
 // As short_sums.py reads it. The line's values are their parts times root^2. `least` and `norm` are scaled.
 struct Line { f32 root, least, norm; u32 flags; };
-enum { IS_WHOLE = 1, IS_WIDE = 2, SELECTS = 4, NOT_FINITE = 8, IS_NOTABLE = 16 };
+enum { IS_WIDE = 1, HAS_TINY = 2, IS_WHOLE = 4, SELECTS = 8, NOT_FINITE = 16 };  // the higher, the more work to certify
 
 // What some values of one line are like. Magnitudes are compared by their bits, so subnormals count.
 struct Survey {
@@ -61,7 +61,7 @@ struct Survey {
         const bool is_whole = !(marks & HAS_FRACTION) && largest >= 0x3F800000u, has_tiny = least < 0x1p-14f;
         const u32 flags = IS_WHOLE * is_whole | IS_WIDE * (has_tiny || marks & PAST_FP16) |
                           SELECTS * (is_whole && norm <= 2) | NOT_FINITE * !is_finite(norm);
-        return {root, least, scaled(norm, -2 * exponent), flags | IS_NOTABLE * (has_tiny || flags > IS_WIDE)};
+        return {root, least, scaled(norm, -2 * exponent), flags | HAS_TINY * has_tiny};
     }
 };
 
@@ -102,8 +102,9 @@ DEVICE void store_parts(char* to, const f32 (&values)[8], f32 inverse_root) {
         } else {
             // The parts are cut off and not rounded, so none overflows, and whole numbers' sums never overshoot.
             auto cut = [](f32 value) { return __uint_as_float(__float_as_uint(value) & 0xFFFF0000u); };
-            const f32 rest = is_finite(values[i]) ? add(values[i], -cut(values[i])) : 0;
-            second[i] = cut(rest), third[i] = add(rest, -cut(rest));
+            auto remainder = [&](f32 value) { return multiply_add(cut(value), -1.0f, value); };
+            const f32 rest = is_finite(values[i]) ? remainder(values[i]) : 0;
+            second[i] = cut(rest), third[i] = remainder(rest);
             first[i] = is_finite(values[i]) ? cut(values[i]) : values[i];
             // A value that became zero would make NaN of an infinity.
             if (is_zero(first[i]) && !is_zero(values[i])) first[i] = __uint_as_float(__float_as_uint(first[i]) | 0x10000u);
