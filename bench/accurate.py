@@ -96,7 +96,7 @@ def geforce_form() -> Iterator[list[object]]:
     """With the instructions that a GeForce has, but at this card's rates."""
     a, b, out = (normal(4096, 4096) for _ in range(3))
     with without_wgmma():
-        plan = plan_of(partial(ps.matmul, a, b, precision="accurate", gpu="RTX 4090", out=out))
+        plan = plan_of(partial(ps.matmul, a, b, precision="split_tf32", gpu="RTX 4090", out=out))
     for name, time in (times := step_times(plan, a=a, b=b, out=out)).items():
         yield [name, f"{time:.0f}", f"{2e-6 * 4096**3 / time:.0f}" if time == max(times.values()) else ""]
 

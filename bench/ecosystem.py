@@ -86,16 +86,16 @@ def measured(workload: Workload) -> tuple[list[object], float, float]:
 
 def main(libraries: tuple[str, ...] = ()) -> None:
     found = []
-    for workload in WORKLOADS:
-        if not libraries or workload.library in libraries:
-            found.append(measured(workload))
-            torch.cuda.empty_cache()
-            cupy.get_default_memory_pool().free_all_blocks()
-    print_table(
-        "Other people's programs: ms (error)",
-        ["Program", "Limit", "In large products", *WAYS],
-        [row for row, _, _ in found],
-    )
+
+    def rows() -> Iterator[list[object]]:
+        for workload in WORKLOADS:
+            if not libraries or workload.library in libraries:
+                found.append(measured(workload))
+                torch.cuda.empty_cache()
+                cupy.get_default_memory_pool().free_all_blocks()
+                yield found[-1][0]
+
+    print_table("Other people's programs: ms (error)", ["Program", "Limit", "In large products", *WAYS], rows())
     print(f"By default the least gain is {min(gain for _, _, gain in found):.2f}.")
     if gains := [gain for _, share, gain in found if share > 0.5]:
         mean = statistics.geometric_mean(gains)

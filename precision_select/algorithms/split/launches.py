@@ -104,7 +104,9 @@ def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta:
 
     Each further slice has its `out` and `c` so many bytes on.
     """
-    tiling, tiles = work.tiling.for_form(form), work.verdicts.columns
+    rows, columns = target.out.shape[-2:]
+    tiling = work.tiling.for_form(form, rows, work.slice_length * work.reals)
+    tiles = math.prod(target.out.shape[:-2]) * work.slices * tiling.tiles(rows, columns)
     results = {"out": target.out, "c": target.c, "bias": target.bias}
     matrices = [target.out, *(x for x in (target.c, target.bias) if x and addend_shape(x) == "matrix")]
     strides = {**_matrix_strides(work), "slice_step": slice_step // F32.itemsize}
@@ -125,6 +127,7 @@ def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta:
         strides=strides,
         constants={
             **_tile(tiling),
+            "VERDICT_ROWS": work.tiling.rows,
             "FORM": int(form),
             "CROSS": tiling.cross,
             "C": addend_shape(target.c) or "",

@@ -12,6 +12,7 @@ SLICE_UNIT = 64  # a multiple of every step
 RESIDENT = 2  # programs on one multiprocessor
 _SLICE_COUNTS = (1, 2, 3, 4, 5, 6, 7, 8, 11, 14, 18, 22, 29, 33, 44, 66, 88, 132, 264)
 _SHORTEST_SLICE, _MANY_WAVES = 256, 4
+_LEAST_LARGE_TERMS, _LEAST_LARGE_ROWS = 2560, 512
 # In terms along K of one program: starting and storing a tile; the pass that adds slices; and its share for a wave.
 _TILE_OVERHEAD, _ADDING_LAUNCH, _ADDING = 128, 256, 192
 
@@ -32,11 +33,13 @@ class Tiles(NamedTuple):
     cross: str  # how the cross terms are summed: "long", "short" or "fp16"
     warps: int = 4
 
-    def for_form(self, form: Form) -> "Tiles":
-        """The tiles stay, as the certificate's verdicts go by them."""
-        return (
-            self if form is Form.HALVES else self._replace(step=32 if form is Form.THIRDS else 16, stages=3, cross="")
-        )
+    def for_form(self, form: Form, rows: int = 0, terms: int = 0) -> "Tiles":
+        """For so many rows, and slices of so many terms. A tile covers one or two of the certificate's."""
+        if form is not Form.HALVES:
+            return self._replace(step=32 if form is Form.THIRDS else 16, stages=3, cross="")
+        # One large program reads less than two small ones, but nothing hides its start and its end.
+        is_large = self.cross == "long" and terms >= _LEAST_LARGE_TERMS and rows >= _LEAST_LARGE_ROWS
+        return self._replace(rows=2 * self.rows, stages=3, warps=2 * self.warps) if is_large else self
 
     def tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.rows) * ceil_div(n, self.columns)

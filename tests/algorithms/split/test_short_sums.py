@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
-from precision_select.algorithms.split import planner
+from precision_select.algorithms.split import planner, tilings
 from precision_select.dtypes import BF16
 
 from ...support import (
@@ -159,6 +159,21 @@ def test_a_line_that_grows_beyond_its_first_values_is_scaled_again(place, monkey
     a[1, :8500] *= 1e-6
     a[2, :8500], b[-1, 1] = 0, 1e5
     assert element_error(ps.matmul(*place.put(a.copy(order), b.copy(order)), precision=USUAL), a, b) <= BOUND
+
+
+@on_devices
+@pytest.mark.parametrize("doubted_row", [3, 70, 130])
+def test_a_large_tile_stores_only_its_half_that_is_vouched_for(place, observed, monkeypatch, doubted_row):
+    monkeypatch.setattr(tilings, "_LEAST_LARGE_TERMS", 0)
+    monkeypatch.setattr(tilings, "_LEAST_LARGE_ROWS", 0)
+    a, b, c = normal(150, 70), normal(70, 140), normal(150, 140)
+    a[doubted_row] = np.arange(70) == 5
+    left, right, out = place.put(a, b, c)
+    ps.gemm(left, right, out, out=out, precision=USUAL)
+    assert error(out, wide(a) @ wide(b) + c, axis=-1) < 3e-7 and launches_of(observed, "multiply")[0].programs == 4
+    assert np.array_equal(to_host(out)[doubted_row], b[5] + c[doubted_row])
+    gram = to_host(ps.matmul(left, left.T, precision=USUAL))
+    assert np.array_equal(gram, gram.T) and element_error(gram, a, a.T) <= BOUND
 
 
 @on_gpu

@@ -44,6 +44,23 @@ def _place(
 
 
 @triton.jit
+def _verdict(
+    verdicts: tl.tensor,
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A pointer to the verdict on the tile that holds an element. `matrix` counts the slices too."""
+    return verdicts + (
+        (matrix * tl.cdiv(m, ROWS) + tl.minimum(row, m - 1) // ROWS) * tl.cdiv(n, COLUMNS) + column // COLUMNS
+    )
+
+
+@triton.jit
 def _first_parts(
     parts: tl.tensor, matrix: tl.tensor, count: tl.tensor, lines: tl.tensor, pitch: tl.tensor, STEP: tl.constexpr
 ) -> tl.tensor:
@@ -132,7 +149,8 @@ def certify(
             most = count.to(tl.float32)
             goes_on = (count > 0) & (done < steps) & ((done < patience) | (count < ROWS * COLUMNS // 4))
         is_doubted = most > 0
-    tl.store(verdicts + tl.program_id(0), tl.where(is_wanted, is_doubted.to(tl.int32), UNWANTED).to(tl.int8))
+    verdict = _verdict(verdicts, (outer * inner_size + inner) * slices + slice_index, top, left, m, n, ROWS, COLUMNS)
+    tl.store(verdict, tl.where(is_wanted, is_doubted.to(tl.int32), UNWANTED).to(tl.int8))
     if is_doubted:
         tl.store(any_doubted, 1)
 
@@ -265,6 +283,7 @@ def multiply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
+    VERDICT_ROWS: tl.constexpr,
     FORM: tl.constexpr,
     CROSS: tl.constexpr,
     C: tl.constexpr,
@@ -274,6 +293,7 @@ def multiply(
     """out = alpha * a @ b + beta * c + bias. `C` and `BIAS` are "matrix", "row", "column" or empty.
 
     `ALIGNED` says that the rows of `out`, and of an addend that is a matrix, consist of aligned groups of four.
+    A tile has one verdict, or one for each of its halves.
     """
     first = tl.program_id(0)
     if FORM == HALVES:
@@ -283,8 +303,11 @@ def multiply(
     if ALIGNED:
         n = n // 4 * 4  # it tells the compiler so
     for tile in range(first, stop, apart):
-        if tl.load(verdicts + tile) == (VOUCHED if FORM == HALVES else DOUBTED):
-            outer, inner, slice_index, top, left = _place(tile, m, n, slices, inner_size, ROWS, COLUMNS)
+        outer, inner, slice_index, top, left = _place(tile, m, n, slices, inner_size, ROWS, COLUMNS)
+        matrix, own = (outer * inner_size + inner) * slices + slice_index, VOUCHED if FORM == HALVES else DOUBTED
+        has_upper = tl.load(_verdict(verdicts, matrix, top, left, m, n, VERDICT_ROWS, COLUMNS)) == own
+        has_lower = tl.load(_verdict(verdicts, matrix, top + ROWS - 1, left, m, n, VERDICT_ROWS, COLUMNS)) == own
+        if has_upper | has_lower:
             in_a = outer * a_outer + inner * a_inner + slice_index
             in_b = outer * b_outer + inner * b_inner + slice_index
             rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
@@ -315,5 +338,6 @@ def multiply(
                 start = bias + (outer * bias_outer + inner * bias_inner)
                 sums += _addend(start, bias_row, rows, columns, m, n, BIAS, ALIGNED)
             start = out + (outer * out_outer + inner * out_inner + slice_index * slice_step)
-            exists = (rows < m)[:, None] & (columns < n)[None, :]
+            is_own = (rows < m) & tl.where(rows < top + VERDICT_ROWS, has_upper, has_lower)
+            exists = is_own[:, None] & (columns < n)[None, :]
             tl.store(_elements(start, out_row, rows, columns, ALIGNED), sums, exists)
