@@ -149,7 +149,7 @@ def test_deterministic_algorithms_switch_timings_off_and_on_again(raced, observe
             finally:
                 torch.use_deterministic_algorithms(False)
             assert ("measured" in observed[-1].decision.reason) != is_deterministic
-    assert len(raced) == 2
+    assert len(raced) == 3
 
 
 @pytest.mark.parametrize("format", [None, "q8_0"])
@@ -178,4 +178,4 @@ def test_a_timing_leaves_no_memory_behind(raced, library):
         result = x @ y
     if raced.wins:  # our product's own temporaries stay in the pool
         arrays.empty_pool()
-    assert len(raced) == 2 and arrays.pooled_bytes(0) <= before + result.nbytes + 2**21
+    assert len(raced) == 3 and arrays.pooled_bytes(0) <= before + result.nbytes + 2**21

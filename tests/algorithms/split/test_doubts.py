@@ -47,7 +47,8 @@ def test_ordinary_data_is_not_doubted(place, ran, monkeypatch, name, sums_cross_
     monkeypatch.setattr("precision_select.algorithms.split.planner._MOST_DOUBTED", 0)
     m, k = (1024, 2048) if place.is_gpu else (16, 192)
     a, method = ordinary_data(m, k)[name].astype("f"), short_sums(sums_cross_in_fp16, WAITING._method.redo)
-    for b in (0.02 * normal(k, m), a[::-1].T.copy()):
+    # A gradient meets weights and activations. Other data may also meet its like.
+    for b in (0.02 * normal(k, m), np.maximum(normal(k, m), 0) if name == "gradients" else a[::-1].T.copy()):
         ours, native = (element_error(ps.matmul(*place.put(a, b), precision=x), a, b) for x in (method, "f32"))
         assert ours <= max(2e-6, 2 * native)
     assert ran == [True, False] * 2

@@ -18,7 +18,7 @@ ROOT, LEAST, NORM, FLAGS = (tl.constexpr(value) for value in range(4))
 
 LOW_SCALE = tl.constexpr(2.0**-11)
 LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
-INFINITY = tl.constexpr(float("inf"))
+HOPELESS = tl.constexpr(2.0**100)  # no scaled `abs(a) @ abs(b)` comes near it
 GROUP_ROWS = tl.constexpr(1024)  # tiles go down this many rows before they go across, to share operands in the cache
 FP32_RUN = tl.constexpr(128)  # the terms in one sum, in the form WHOLE
 
@@ -75,23 +75,30 @@ def _record(records: tl.tensor, matrix: tl.tensor, count: tl.tensor, lines: tl.t
 
 
 @triton.jit
-def _needed(
-    of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, has_special_lines: tl.tensor, CROSS_IN_FP16: tl.constexpr
-) -> tl.tensor:
+def _factors(record: tl.tensor) -> tuple[tl.tensor, ...]:
+    """What `_needed` multiplies for each line. A flag counts as 0 or 1."""
+    flags, root = tl.load(record + FLAGS).to(tl.int32, bitcast=True), tl.load(record + ROOT)
+    is_finite = (flags & NOT_FINITE) == 0
+    return (
+        tl.where((flags & HAS_TINY) != 0, 2.0**-14, 0.0),
+        tl.where(is_finite, tl.load(record + NORM), 0.0),
+        tl.where((flags & IS_WIDE) != 0, 1.0, 0.0),
+        tl.where((flags & IS_WHOLE) != 0, 1.01 * 2.0**12 / root / root, 0.0),
+        tl.where((flags & SELECTS) != 0, HOPELESS, 0.0),
+        tl.where(is_finite, 0.0, HOPELESS),
+    )
+
+
+@triton.jit
+def _needed(of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, CROSS_IN_FP16: tl.constexpr) -> tl.tensor:
     """For each element, how large its scaled `abs(a) @ abs(b)` has to be. imitation.py explains the terms."""
-    least_a, least_b = tl.load(of_a + LEAST)[:, None], tl.load(of_b + LEAST)[None, :]
-    needed = tl.where(least_a < LEAST_NORMAL, tl.load(of_b + NORM)[None, :], 0.0)
-    needed = (needed + tl.where(least_b < LEAST_NORMAL, tl.load(of_a + NORM)[:, None], 0.0)) * 2.0**-14
+    tiny_a, norm_a, wide_a, whole_a, selects_a, broken_a = _factors(of_a[:, None])
+    tiny_b, norm_b, wide_b, whole_b, selects_b, broken_b = _factors(of_b[None, :])
+    needed = broken_a + broken_b + tiny_a * norm_b + norm_a * tiny_b + selects_a * wide_b + wide_a * selects_b
+    needed += tl.maximum(wide_a, wide_b) * whole_a * whole_b
     if CROSS_IN_FP16:
-        needed += tl.where(least_a * least_b < LEAST_NORMAL, terms * 2.0**-18, 0.0)
-    flags_a = tl.load(of_a + FLAGS).to(tl.int32, bitcast=True)[:, None]
-    flags_b = tl.load(of_b + FLAGS).to(tl.int32, bitcast=True)[None, :]
-    if has_special_lines:
-        are_wide_wholes = ((flags_a & flags_b & IS_WHOLE) != 0) & (((flags_a | flags_b) & IS_WIDE) != 0)
-        inverse = (1.0 / tl.load(of_a + ROOT))[:, None] * (1.0 / tl.load(of_b + ROOT))[None, :]
-        needed = tl.maximum(needed, tl.where(are_wide_wholes, 1.01 * 2.0**24 * inverse * inverse, 0.0))
-        selects = ((flags_a & SELECTS) * (flags_b & IS_WIDE)) | ((flags_b & SELECTS) * (flags_a & IS_WIDE))
-        needed = tl.where((selects | ((flags_a | flags_b) & NOT_FINITE)) != 0, INFINITY, needed)
+        least = tl.load(of_a + LEAST)[:, None] * tl.load(of_b + LEAST)[None, :]
+        needed += tl.where(least < LEAST_NORMAL, terms * 2.0**-18, 0.0)
     return needed
 
 
@@ -135,11 +142,11 @@ def certify(
     is_wanted = (slope == 0) | (left < slope * (top + ROWS))
     is_doubted = is_wanted & (patience == 0)
     if is_wanted & (patience > 0) & ((flags >= HAS_TINY) | CROSS_IN_FP16):
-        lacking = _needed(of_a, of_b, steps * STEP, flags >= IS_WHOLE, CROSS_IN_FP16)
+        lacking = _needed(of_a, of_b, steps * STEP, CROSS_IN_FP16)
         high_a = _first_parts(a, in_a, m, rows, steps * (2 * STEP), STEP)
         high_b = _first_parts(b, in_b, n, columns, steps * (2 * STEP), STEP)
         most, done = tl.max(lacking), steps * 0
-        goes_on = (most > 0) & (most < INFINITY)
+        goes_on = (most > 0) & (most < HOPELESS)
         while goes_on:
             stop = tl.minimum(tl.maximum(tl.minimum(4 * done, patience), 2 * done) + 1, steps)
             for step in range(done, stop):

@@ -21,7 +21,7 @@ constexpr int HEADROOM = 2;
 
 // As short_sums.py reads it. The line's values are their parts times root^2. `least` and `norm` are scaled.
 struct Line { f32 root, least, norm; u32 flags; };
-enum { IS_WIDE = 1, HAS_TINY = 2, IS_WHOLE = 4, SELECTS = 8, NOT_FINITE = 16 };  // the higher, the more work to certify
+enum { IS_WIDE = 1, HAS_TINY = 2, IS_WHOLE = 4, SELECTS = 8, NOT_FINITE = 16 };  // from HAS_TINY on, they need certifying
 
 // What some values of one line are like. Magnitudes are compared by their bits, so subnormals count.
 struct Survey {
