@@ -22,7 +22,8 @@ def side_by_side(jobs: Sequence[Callable[[], None]]) -> Iterator[None]:
     threads, began = [], time.time()
     with contextlib.suppress(RuntimeError):  # Python is ending or has no more threads, so the caller does the rest
         for job in jobs:
-            (thread := threading.Thread(target=job, name="precision_select compiler")).start()
+            # Started from autograd's thread it would be a daemon, and one that is compiling at exit aborts the process.
+            (thread := threading.Thread(target=job, name="precision_select compiler", daemon=False)).start()
             threads.append(thread)
     yield
     idle_from = time.time()

@@ -6,6 +6,7 @@ import pytest
 
 import precision_select as ps
 from precision_select.device import resources, waiting
+from precision_select.device.waiting import side_by_side
 
 from ..support import error, normal, wide
 
@@ -40,3 +41,15 @@ def test_only_a_terminal_is_told_and_only_once(monkeypatch, is_terminal):
         with waiting.side_by_side([lambda: threading.Event().wait(1)]):
             pass
     assert stream.getvalue().count("compiling kernels") == is_terminal
+
+
+def test_compiling_threads_are_no_daemons_even_if_their_caller_is():
+    found = []
+
+    def caller():
+        with side_by_side([lambda: found.append(threading.current_thread().daemon)]):
+            pass
+
+    (thread := threading.Thread(target=caller, daemon=True)).start()
+    thread.join()
+    assert found == [False]
