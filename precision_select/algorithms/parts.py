@@ -7,7 +7,7 @@ from ..device.plans import Gate, Plan, PlanBuilder, Step
 from ..device.views import ceil_div, round_up, runs
 from ..dtypes import working_dtype
 from .passes.finishing import finish, mirror
-from .passes.staging import add_finish
+from .passes.staging import add_finish, without_hazards
 from .product import Product
 
 Planner: TypeAlias = Callable[[Product], Plan | None]
@@ -20,11 +20,13 @@ _LONG_K, _SUMS_BYTES = 8, 2**26
 def within(room: int, product: Product, planner: Planner) -> Plan | None:
     """The planner's plan, or its plans for parts of the product, with at most `room` bytes of scratch memory.
 
-    A product whose `out` overlaps an input is not cut, since a later part would read what an earlier one has written.
+    Copies of the inputs that `out` overlaps come on top of that.
     """
     plan = planner(product)
-    if plan is None or plan.scratch_bytes <= room or product.overlapped:
+    if plan is None or plan.scratch_bytes <= room:
         return plan
+    if product.overlapped:
+        return _from_copies(room, product, planner) or plan
     (*batch, m, n), k = product.out.shape, product.a.columns
     count = 2
     while plan.scratch_bytes > count * room:
@@ -44,6 +46,15 @@ def within(room: int, product: Product, planner: Planner) -> Plan | None:
     else:
         parts = [product.columns(*run) for run in _runs(n, count if n > count * m else 2)]
     return _joined((within(room, part, planner) for part in parts), product.c_is_out)
+
+
+def _from_copies(room: int, product: Product, planner: Planner) -> Plan | None:
+    """A later part would otherwise read what an earlier one has written."""
+    copying = PlanBuilder()
+    copying.scratch_in_use = room
+    product = without_hazards(copying, product, "a", "b", "c", "bias")._replace(overlapped=frozenset())
+    plan = within(room, product, planner)
+    return _joined([copying.build(), plan], spoils_inputs=True) if plan and plan.scratch_bytes <= room else None
 
 
 def _runs(length: int, count: int) -> Iterable[tuple[int, int]]:
@@ -76,12 +87,12 @@ def _along_k(room: int, product: Product, planner: Planner, count: int) -> Plan 
     return _joined([*plans, last.build()])
 
 
-def _joined(plans: Iterable[Plan | None], spoils_c: bool = False) -> Plan | None:
-    """Once `c` has been written over, the library can no longer start again, so later parts do not give up."""
+def _joined(plans: Iterable[Plan | None], spoils_inputs: bool = False) -> Plan | None:
+    """Once an input has been written over, the library can no longer start again, so later parts do not give up."""
     steps, scratch_bytes = list[Step](), 0
     for plan in plans:
         if plan is None:
             return None
-        steps += [x for x in plan.steps if not (spoils_c and steps and isinstance(x, Gate))]
+        steps += [x for x in plan.steps if not (spoils_inputs and steps and isinstance(x, Gate))]
         scratch_bytes = max(scratch_bytes, plan.scratch_bytes)
     return Plan(tuple(steps), scratch_bytes)

@@ -39,6 +39,16 @@ def test_parts_give_the_whole_result(place, little_room, observed, precision, sh
 
 @on_devices
 @pytest.mark.parametrize("precision", ["bf16_f32", "split_tf32"])
+def test_parts_read_an_overwritten_operand_from_one_copy(place, little_room, observed, precision):
+    a, b = normal(200, 64), normal(64, 64)
+    left, right = place.put(a, b)
+    ps.matmul(left[::-1], right, out=left, op=UNCENTRED, precision=precision)
+    assert error(left, wide(a[::-1]) @ wide(b), axis=-1) < 2 * limit(precision)
+    assert observed[-1].plan.scratch_bytes <= ROOM + a.nbytes and len(observed[-1].plan.steps) > 6
+
+
+@on_devices
+@pytest.mark.parametrize("precision", ["bf16_f32", "split_tf32"])
 def test_parts_of_a_symmetric_result(place, little_room, observed, precision):
     placed = place.put(x := normal(200, 64))
     found = to_host(ps.matmul(placed, placed.T, op=UNCENTRED, precision=precision))
