@@ -6,6 +6,7 @@ import pytest
 
 import precision_select as ps
 from precision_select import caches
+from precision_select.device.resources import Function
 
 from .emulator import memory
 
@@ -79,7 +80,7 @@ def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, pla
     else:
         emulate()
     monkeypatch.setattr("precision_select.arrays.cupy_arrays.CupyLibrary.allocator", lambda *_: lambda: unallocated(1))
-    monkeypatch.setattr("precision_select.device.resources.DeviceResources.function", lambda *_: 1)
+    monkeypatch.setattr("precision_select.device.resources.DeviceResources.function", lambda *_: Function(1))
     NEW_SHAPES[kind](99)
     ages, held = [], []
     caches.Cache(0, lambda: ages.append(1))

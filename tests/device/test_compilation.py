@@ -49,7 +49,8 @@ CAPABILITIES = [61, 70, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121]
 VARIANTS = (87, 103, 110, 121)  # they take the branches of 86, 100 or 120, so one form of each kernel will do
 CUPY_ADDS = ("-ftz=true", "--device-as-default-execution-space")
 # For a thread. The repair spills only where it has something to repair, and the fused kernels at their most tokens.
-MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96)
+# Splitting down columns spills a little on Blackwell cards, where it still has to fit two blocks.
+MOST_SPILLED_BYTES = collections.defaultdict(lambda: 32, repair_tf32=96, fused_f32=112, fused_tiles=96, split_lines=64)
 MOST_SHARED_BYTES = 40 * 1024  # every card gives a block 48 KiB unasked, and from 8.6 on two must fit 99
 
 
