@@ -11,11 +11,12 @@ _OLDEST = {"torch": ("PyTorch", (2, 6)), "cupy": ("CuPy", (13, 0))}
 
 def version_of(library: str) -> tuple[int, ...]:
     """The major and minor version of a library that has been imported. Empty if it does not say."""
-    return _parsed(str(getattr(sys.modules.get(library), "__version__", "")))
+    return parse_version(str(getattr(sys.modules.get(library), "__version__", "")))
 
 
 @functools.cache
-def _parsed(version: str) -> tuple[int, ...]:
+def parse_version(version: str) -> tuple[int, ...]:
+    """Its major and minor numbers."""
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 

@@ -39,7 +39,7 @@ def within(room: int, product: Product, planner: Planner) -> Plan | None:
         return cut
     elif max(m, n) <= _UNIT:
         return plan
-    elif product.is_gram and not product.has_addends:
+    elif product.is_mirrored:
         return _lower_triangle(room, product, planner)
     elif m >= n:  # a half can be cut the other way in its turn, which converts less twice
         parts = [product.rows(*run) for run in _runs(m, count if m > count * n else 2)]

@@ -43,6 +43,11 @@ class Product(NamedTuple):
     def has_addends(self) -> bool:
         return bool(self.c or self.bias)
 
+    @property
+    def is_mirrored(self) -> bool:
+        """Whether the result is symmetric, so that its lower triangle gives the rest."""
+        return self.is_gram and not self.has_addends
+
     def with_results(self, change: Callable[[View], View]) -> "Product":
         return self._replace(out=change(self.out), c=self.c and change(self.c), bias=self.bias and change(self.bias))
 

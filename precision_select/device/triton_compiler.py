@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from ..errors import UnavailableError
 from ..files import write_atomically
 from ..hardware.calibration import cache_folder
+from ..versions import parse_version
 from .triton_launches import TritonKernel
 
 # The oldest Triton: for any card, for the first Blackwell cards, for later ones, and for compiling in several threads.
@@ -44,7 +45,7 @@ def triton_version() -> str | None:
 
 
 def _release() -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", triton_version() or "")[:2]))
+    return parse_version(triton_version() or "")
 
 
 def triton_lack(capability: tuple[int, int]) -> str | None:

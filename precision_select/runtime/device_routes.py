@@ -26,7 +26,7 @@ from ..precisions import TRAITS, Precision
 from ..weights.device_views import EXPONENT_SLOTS, stored_view
 from .operands import Operands
 from .requests import warn_once
-from .routes import Route
+from .routes import BackOff, Route
 from .valid_calls import ValidCall
 
 Made = TypeVar("Made", Plan, Plan | None)
@@ -37,7 +37,7 @@ _SYMBOLIC_BYTES_PER_STEP = 6 * KIB
 
 class DeviceRoute(Route):
     has_quick_check = True
-    _paused_calls = 0  # that are yet to go straight to the library, since its certificate last failed
+    _after_doubt: BackOff | None = None  # once its certificate has failed
     _ready: tuple[BoundPlan, Callable[[], Any]] | None = None  # the plan, and what allocates a result
 
     def __init__(self, call: ValidCall, rows: int, decision: Decision, ignores_out: bool = False) -> None:
@@ -53,14 +53,13 @@ class DeviceRoute(Route):
             return self._enqueue(operands, addresses)
         if self.is_capturing():  # a graph cannot wait for the certificate
             return self._without_waiting.execute(operands, addresses)
-        if self._paused_calls > 0:
-            self._paused_calls -= 1
-        else:
+        if not (self._after_doubt and self._after_doubt.skips()):
             try:
                 addresses[Slot.TOTALS] = self._resources.pinned_buffer()[0]
                 return self._enqueue(operands, addresses)
             except DoubtedError:
-                self._paused_calls = 0 if is_deterministic() else self.decision._method.paused_calls
+                calls = 0 if is_deterministic() else self.decision._method.paused_calls
+                self._after_doubt = BackOff("its certificate doubted too much", calls)
         return self._as_the_library.execute(operands, addresses)
 
     def _enqueue(self, operands: Operands, addresses: Addresses) -> Any:

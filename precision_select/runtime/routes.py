@@ -35,8 +35,8 @@ class BackOff:
     A failure can be costly: a library empties its pool and collects garbage before it admits a lack of memory.
     """
 
-    def __init__(self, cause: str) -> None:
-        self.cause, self._calls = cause, PAUSED_CALLS
+    def __init__(self, cause: str, calls: int = PAUSED_CALLS) -> None:
+        self.cause, self._calls = cause, calls
 
     def skips(self) -> bool:
         """Whether this call is one of those."""

@@ -117,7 +117,7 @@ class Arithmetic:
     def _run(self, a: Any, b: Any, out: Any, sums: Sums, subtracts: bool) -> None:
         sizes = *out.shape, a.shape[1]
         decision, sides, _ = self._tiling(parse_dtype(a.dtype, "the dtype"), sums, *sizes)
-        self._count(decision._method.chosen_as or decision.precision, sizes[0] * sizes[1] * sizes[2])
+        self._count(decision.precision, sizes[0] * sizes[1] * sizes[2])
         keywords = Keywords(precision=decision)
         cuts = ([slice(*run) for run in runs(size, side)] for size, side in zip(sizes, sides, strict=True))
         for rows, columns, inner in itertools.product(*cuts):

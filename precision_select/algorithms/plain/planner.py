@@ -24,10 +24,6 @@ PADDING_WORK = 2**27
 PADDING_REUSE = 32
 
 
-def _is_mirrored(product: Product) -> bool:
-    return product.is_gram and not product.has_addends
-
-
 class GemmPlanner:
     def __init__(self, product: Product, precision: Precision, piece: int | None, target: Target) -> None:
         self.plan, self.target = PlanBuilder(), target
@@ -133,7 +129,7 @@ class GemmPlanner:
             # Measuring the lines has left the end of `b` in the cache.
             staging.add_conversions(self.plan, a, b, (b, a) if is_centred else (b,) if start else (a, b), balance)
             self._add_sums(tile, a, b, in_out)
-            if _is_mirrored(tile):
+            if tile.is_mirrored:
                 self.plan.steps.append(mirror(tile.out, a.terms if in_out and self._gemm_does_it_all(tile) else None))
 
     def _is_centred(self, product: Product) -> bool:
@@ -147,7 +143,7 @@ class GemmPlanner:
         self, product: Product, a: StagedOperand, b: StagedOperand, piece: tuple[int, int], sums: View
     ) -> Iterable[tuple[View, View, View]]:
         whole = a.values.cut(-1, *piece), b.values.cut(-1, *piece).T, self._for_gemm(sums)
-        return lower_blocks(*whole, self.reals) if _is_mirrored(product) else [whole]
+        return lower_blocks(*whole, self.reals) if product.is_mirrored else [whole]
 
     def _stage(self, operand: View, rows: int, k: int, side: Side) -> StagedOperand:
         source = operand.without_repeats()
@@ -176,7 +172,7 @@ class GemmPlanner:
         if self.is_embedded and (product.has_alpha or c or bias):
             return False
         # Mirroring can add the terms of centring, but only to plain sums.
-        if self._has_terms(product) and not (_is_mirrored(product) and out.dtype == F32 and not product.has_alpha):
+        if self._has_terms(product) and not (product.is_mirrored and out.dtype == F32 and not product.has_alpha):
             return False
         return not self._is_scaled(product) and fuses_addends(product, self.input_dtype, self.target.fuses)
 

@@ -6,7 +6,7 @@ import math
 from ...device.launches import THREADS, Extent, Launch, launch, merged, source_name, team_size, type_name
 from ...device.views import View, ceil_div
 from ...dtypes import DType, is_complex, working_dtype
-from .moduli import MODULI, Certificate
+from .moduli import MODULI, Certificate, rebuilt_unit
 from .norms import OperandNorms
 
 _LOW_BITS = 30
@@ -86,7 +86,7 @@ def _remainder_constants(count: int) -> dict[str, object]:
         "LOW_BITS": ", ".join(str(fraction % 2**_LOW_BITS - half) for fraction in fractions),
         "P_HIGH": f"{top >> 32}ull",
         "P_LOW": f"{top % 2**32}ull",
-        "P_EXPONENT": f"({product.bit_length() - 64})",
+        "P_EXPONENT": f"({rebuilt_unit(count)})",
     }
 
 

@@ -26,7 +26,7 @@ class Certificate(NamedTuple):
 
     least: int  # of that product, for an element to be vouched for
     coarseness: int  # the bits that are dropped from a scaled value's magnitude
-    rebuilt_unit: int  # a scaled sum is rebuilt as a multiple of this power of two
+    rebuilt_unit: int
 
 
 def piece_length(columns: int) -> int:
@@ -40,6 +40,11 @@ def piece_length(columns: int) -> int:
 def norm_limit(count: int, terms: int) -> float:
     """With rows and columns up to this norm, and then rounded, no sum passes half the moduli's product."""
     return _NORM_MARGIN * math.sqrt(math.prod(MODULI[:count]) / 2) - math.sqrt(terms)
+
+
+def rebuilt_unit(count: int) -> int:
+    """A scaled sum is rebuilt in 64 bits, as a multiple of this power of two."""
+    return math.prod(MODULI[:count]).bit_length() - 64
 
 
 def allowed_spread(k: int) -> float:
@@ -62,4 +67,4 @@ def certificate_for(count: int, k: int, parts: int, is_double: bool) -> Certific
     coarseness = max(math.ceil(math.log2(limit / (_TYPICAL_MAGNITUDE * math.sqrt(k)))), 0)
     error = (_DEVIATIONS + _REBUILDING * limit) * limit * math.sqrt(parts)
     least = error / (_FP64_BOUND if is_double else _FP32_BOUND) / 4**coarseness
-    return Certificate(min(math.ceil(least), 2**31 - 1), coarseness, math.prod(MODULI[:count]).bit_length() - 64)
+    return Certificate(min(math.ceil(least), 2**31 - 1), coarseness, rebuilt_unit(count))

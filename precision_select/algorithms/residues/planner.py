@@ -67,7 +67,7 @@ class _Planner:
         self.plan, self.count, self.is_certified = plan, count, is_certified
         self.is_double = is_double(product.a.dtype) or is_double(product.b.dtype)
         self.gate = Gate(_MOST_WHERE_SLOW if self.is_double and has_slow_fp64 else _MOST_OTHERWISE)
-        self.is_mirrored = product.is_gram and not product.has_addends
+        self.is_mirrored = product.is_mirrored
         # Once `out` has been written over an input, the library can no longer start again from that.
         self.may_give_up, self.spoils_inputs = True, product.c_is_out or bool(product.overlapped)
         self.value = working_dtype(product.a.dtype, product.b.dtype, F64)

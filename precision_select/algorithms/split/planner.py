@@ -45,10 +45,9 @@ def short_sums_plan(product: Product, variant: Variant, target: Target) -> Plan:
     plan = PlanBuilder()
 
     def add(product: Product) -> None:
-        is_mirrored = product.is_gram and not product.has_addends
         product = product if product.out.runs_along_rows else product.transposed()
-        _Planner(plan, variant, target, is_mirrored).add(product)
-        if is_mirrored:
+        _Planner(plan, variant, target, product.is_mirrored).add(product)
+        if product.is_mirrored:
             plan.steps.append(mirror(product.out))
 
     # Doubted tiles read the operands again, after the others have been written.
