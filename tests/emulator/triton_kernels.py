@@ -86,4 +86,11 @@ def replacements():
         (values(a) @ values(b) + sums.data).astype(sums.data.dtype), sums.dtype.scalar
     )
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)
+
+    # It gives a comparison its operands' type. Once broadcast, that is a mask of numbers, which Triton 3.9 refuses.
+    def with_boolean_comparisons(a, b, operation, binary_op=builder.binary_op):
+        result = binary_op(a, b, operation)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    builder.binary_op = with_boolean_comparisons
     return changes
