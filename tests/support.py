@@ -163,6 +163,11 @@ def hard_operands(name, m, n, k, dtype=np.float32):
 HARD_DATA = ["normal", "mean", "constant", "kernel", "softmax", "heavy tails", "triangular", "sparse", "30 decades"]
 
 
+def selections(k):
+    order, eye = np.random.default_rng(0).permutation(k), np.eye(k)
+    return {"permutation": eye[order], "signs": -eye, "differences": np.diff(eye, axis=0), "sums": eye + eye[order]}
+
+
 def by_method(precision, number, certified=False):
     """A value for `precision=`. The number is the piece of K, or the count of moduli."""
     return decision_for(stored_method(ps.Precision(precision), number, certified))

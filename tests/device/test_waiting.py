@@ -6,7 +6,6 @@ import pytest
 
 import precision_select as ps
 from precision_select.device import resources, waiting
-from precision_select.device.waiting import side_by_side
 
 from ..support import error, normal, wide
 
@@ -47,7 +46,7 @@ def test_compiling_threads_are_no_daemons_even_if_their_caller_is():
     found = []
 
     def caller():
-        with side_by_side([lambda: found.append(threading.current_thread().daemon)]):
+        with waiting.side_by_side([lambda: found.append(threading.current_thread().daemon)]):
             pass
 
     (thread := threading.Thread(target=caller, daemon=True)).start()

@@ -5,7 +5,6 @@ import pytest
 
 import precision_select as ps
 from precision_select.algorithms.residues import planner as residue_plans
-from precision_select.runtime.device_routes import DeviceRoute
 
 from ...support import (
     HARD_DATA,
@@ -17,11 +16,12 @@ from ...support import (
     on_devices,
     on_gpu,
     on_host_and_devices,
+    selections,
     slow,
     to_host,
     wide,
 )
-from ..split.test_promise import selections
+from ..certificates import multiply_by_graph, started_plans
 
 CERTIFIED, FOR_FP32 = (by_method("split_f64", count, certified=True) for count in (15, 7))
 BOUND = 3e-14
@@ -30,11 +30,7 @@ BOUND = 3e-14
 @pytest.fixture
 def ran(monkeypatch):
     """The precision of each plan that was started."""
-    found, enqueue = [], DeviceRoute._enqueue
-    monkeypatch.setattr(
-        DeviceRoute, "_enqueue", lambda route, *given: found.append(route.decision.precision) or enqueue(route, *given)
-    )
-    return found
+    return started_plans(monkeypatch, lambda decision: decision.precision)
 
 
 @pytest.fixture
@@ -145,18 +141,9 @@ def test_whole_numbers_near_the_limit_stay_exact(place, never_gives_up, k):
 
 @on_gpu
 def test_a_graph_gets_the_librarys_arithmetic(place, ran):
-    import cupy
-
     a, b = hard_operands("normal", 64, 64, 64, np.float64)
     left, right, out = place.put(a, b, np.zeros((64, 64)))
-    with cupy.cuda.Stream() as stream:
-        ps.matmul(left, right, out=out, precision="f64")
-        stream.begin_capture()
-        ps.matmul(left, right, out=out, precision=CERTIFIED)
-        graph = stream.end_capture()
-        out[...] = 0
-        graph.launch()
-        stream.synchronize()
+    multiply_by_graph(left, right, out, CERTIFIED, warm_up="f64")
     assert ran == ["f64_f64"] * 2 and element_error(out, a, b) <= BOUND
 
 

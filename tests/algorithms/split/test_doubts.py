@@ -8,23 +8,16 @@ from precision_select.algorithms.split.method import ShortSums
 from precision_select.device import resources, triton_compiler
 from precision_select.diagnostics.installation import problems
 from precision_select.hardware.devices import inventory
-from precision_select.runtime.device_routes import DeviceRoute
 
 from ...support import element_error, hard_operands, normal, on_devices, on_gpu, to_host
+from ..certificates import multiply_by_graph, started_plans
 from .forms import WAITING, short_sums
 
 
 @pytest.fixture
 def ran(monkeypatch):
     """For each plan that was started, whether it is ours."""
-    found, enqueue = [], DeviceRoute._enqueue
-
-    def noting(route, *arguments):
-        found.append(isinstance(route.decision._method, ShortSums))
-        return enqueue(route, *arguments)
-
-    monkeypatch.setattr(DeviceRoute, "_enqueue", noting)
-    return found
+    return started_plans(monkeypatch, lambda decision: isinstance(decision._method, ShortSums))
 
 
 def ordinary_data(m, k):
@@ -65,18 +58,9 @@ def test_after_much_doubt_the_library_runs_for_a_while(place, ran):
 
 @on_gpu
 def test_a_graph_does_not_wait_for_the_certificate(place, ran):
-    import cupy
-
     a, b = hard_operands("kernel", 200, 240, 100)
     left, right, out = place.put(a, b, np.zeros((200, 240), "f"))
-    with cupy.cuda.Stream() as stream:
-        ps.matmul(left, right, out=out, precision=WAITING)
-        stream.begin_capture()
-        ps.matmul(left, right, out=out, precision=WAITING)
-        graph = stream.end_capture()
-        out[...] = 0
-        graph.launch()
-        stream.synchronize()
+    multiply_by_graph(left, right, out, WAITING, warm_up=WAITING)
     assert ran == [True, False, True] and element_error(out, a, b) <= 2e-6
 
 

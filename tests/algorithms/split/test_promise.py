@@ -5,13 +5,8 @@ import pytest
 
 import precision_select as ps
 
-from ...support import error, normal, on_gpu, on_host_and_devices, to_host, wide
+from ...support import error, normal, on_gpu, on_host_and_devices, selections, to_host, wide
 from .forms import both_forms
-
-
-def selections(k):
-    order, eye = np.random.default_rng(0).permutation(k), np.eye(k)
-    return {"permutation": eye[order], "signs": -eye, "differences": np.diff(eye, axis=0), "sums": eye + eye[order]}
 
 
 @on_host_and_devices
