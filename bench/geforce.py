@@ -1,72 +1,203 @@
-"""The Llama with an RTX 4090's choices, beside autocast: its time here, in GEMMs and outside, and an estimate there.
+"""What a GeForce gains: products, layers and a Llama, each beside PyTorch. It takes about two minutes.
 
-The estimate gives each layer's arithmetic that card's published rate, and all else its memory's speed.
+It needs PyTorch, and our extras `cu13` (or `cu12`) and `transformers`. With `--json` it prints one record.
+
+On any other card it runs an RTX 4090's choices with a GeForce's instructions. That shows the errors and the time
+outside the products, but not the gain. On Hopper it adds estimates of that.
 """
 
-import logging
+import argparse
+import contextlib
+import functools
+import json
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
 
 import precision_select as ps
 from precision_select import caches
+from precision_select.algorithms.f16_sums.launches import TILINGS
+from precision_select.algorithms.f16_sums.method import ShortF16Sums
+from precision_select.device import resources
+from precision_select.device.triton_compiler import Cubin, compile_with_triton
 from precision_select.hardware.catalogue import CATALOGUE, typical_rates
+from precision_select.policies.decisions import decision_for
 
-from .harness import print_table, race
-from .models import WORKS, built, contestant, error, peer_of
+from . import model_works
+from .harness import label, race
+from .models import WORKS, built, error
+from .steps import without_wgmma
+from .tables import print_table
 
+Row: TypeAlias = dict[str, Any]
+
+_LAYERS = (4096, 14336, 4096), (4096, 2048, 2048), (512, 4096, 4096)
+_TYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_CARDS = "RTX 3090", "RTX 4090", "RTX 5090"
 _TOKENS = 8 * 512
-_WAYS = [way + form for form in ("", ", compiled") for way in ("autocast", "ours, as an RTX 4090")]
-_GEMM, _ATTENTION = re.compile("nvjet|gemm|xmma"), re.compile("sdpa|flash|fmha")
+_PRODUCT, _ATTENTION = re.compile("nvjet|gemm|xmma|sum_in_fp16"), re.compile("sdpa|flash|fmha")
+# FLOP for each clock and multiprocessor: of a GeForce with FP16 sums and with FP32 sums, and of Hopper's `mma.sync`.
+_WITH_FP16_SUMS, _WITH_FP32_SUMS, _ON_HOPPER = 1024, 512, 2439
 
 
-def first_run(run: Callable[[], Any]) -> tuple[Any, set[str]]:
-    """Its result, and the layers that accumulate in FP16. The log names them; a recording would change the graph."""
-    logger = logging.getLogger("precision_select")
-    caches.clear()
-    logger.setLevel(logging.DEBUG)
-    with mock.patch.object(logger, "info") as log:
-        result = run()
-    logger.setLevel(logging.NOTSET)
-    return result, {call.args[1].split()[0] for call in log.call_args_list if ": f16_f16 because" in call.args[1]}
+def is_geforce() -> bool:
+    return ps.detect()[torch.cuda.current_device()].gpu_class == "geforce"
 
 
-def kernels_ms(run: Callable[[], Any]) -> tuple[float, float]:
-    """In the layers' GEMMs, and in all other kernels."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+def in_block(work: Callable[[], Any], **keywords: Any) -> Callable[[], Any]:
+    return ps.override(gpu=None if is_geforce() else "RTX 4090")(ps.accelerate(**keywords)(work))
+
+
+def layer(m: int, n: int, k: int, dtype: Any) -> tuple[Any, Any]:
+    return torch.randn(m, k, device="cuda").to(dtype), (0.02 * torch.randn(n, k, device="cuda")).to(dtype)
+
+
+def tilings(x: Any, w: Any) -> dict[str, Callable[[], Any]]:
+    methods = (ShortF16Sums(ps.Precision.F16_F16, place) for place in range(len(TILINGS)))
+    return {method.name: functools.partial(ps.linear, x, w, precision=decision_for(method)) for method in methods}
+
+
+def compared(work: str, x: Any, w: Any, ways: dict[str, Callable[[], Any]]) -> Iterator[Row]:
+    """The ways run x @ w.T, and the first is PyTorch's."""
+    exact, times = x[:64].double() @ w.double().T, race(ways, 5)
+    for way, time in times.items():
+        yield {
+            "work": work,
+            "way": way,
+            "tflops": round(2e-6 * x.numel() * len(w) / time, 1),
+            "gain": round(times["PyTorch"] / time, 2),
+            "error": float(f"{(ways[way]()[:64] - exact).norm() / exact.norm():.1e}"),
+        }
+
+
+def products() -> Iterator[Row]:
+    for dtype, side in ((torch.float32, 4096), (torch.float64, 2048)):
+        x, w = layer(side, side, side, dtype)
+        ways = {"PyTorch": lambda x=x, w=w: x @ w.T}
+        ways |= {"a block": in_block(ways["PyTorch"]), "`fast`": in_block(ways["PyTorch"], fast=True)}
+        yield from compared(f"{label(side, side, side)}, {str(dtype).removeprefix('torch.')}", x, w, ways)
+
+
+def layers() -> Iterator[Row]:
+    for shape in _LAYERS:
+        for name, dtype in _TYPES.items():
+            x, w = layer(*shape, dtype)
+            ways = {"PyTorch": lambda x=x, w=w: torch.nn.functional.linear(x, w)}
+            ways |= {"a block": in_block(ways["PyTorch"]), **tilings(x, w)}
+            yield from compared(f"{label(*shape)}, {name}", x, w, ways)
+
+
+def kernels_ms(run: Callable[[], Any]) -> dict[str, float]:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         run()
         torch.cuda.synchronize()
     times = {event.key: event.device_time_total / 1000 for event in profile.key_averages()}
-    gemms = sum(time for name, time in times.items() if _GEMM.search(name) and not _ATTENTION.search(name))
-    return gemms, sum(times.values()) - gemms
+    inside = sum(time for name, time in times.items() if _PRODUCT.search(name) and not _ATTENTION.search(name))
+    return {"ms_in_products": round(inside, 2), "ms_outside": round(sum(times.values()) - inside, 2)}
 
 
-def rows() -> Iterator[list[Any]]:
-    of = built(WORKS["batch"])
-    layers = {path: x for path, x in of.model.named_modules() if isinstance(x, torch.nn.Linear)}
-    gflop = {path: 2e-9 * _TOKENS * layer.weight.numel() for path, layer in layers.items()}
-    contestants, exact = {way: contestant(way, of) for way in _WAYS}, contestant("plain", of)()
-    firsts = {way: first_run(run) for way, run in contestants.items()}
-    times, there, here = race(contestants, 7), typical_rates(CATALOGUE["RTX 4090"]), typical_rates(ps.detect()[0])
-    for way, (result, lowered) in firsts.items():
-        (gemms, others), in_f16 = kernels_ms(contestants[way]), sum(gflop[path] for path in lowered)
-        estimate = in_f16 / there.f16_f16 + (sum(gflop.values()) - in_f16) / there.bf16_f32
-        estimate += others * here.bandwidth_gb_s / there.bandwidth_gb_s
-        measured = (
-            f"{times[way] / 1000:.1f}",
-            f"{times[way] / times[peer_of(way, _WAYS)]:.2f}",
-            f"{gemms:.1f}",
-            f"{others:.1f}",
-        )
-        yield [way, *measured, f"{error(result, exact):.1e}", f"{in_f16 / sum(gflop.values()):.0%}", f"{estimate:.0f}"]
+def llama() -> Iterator[Row]:
+    """Errors are those of the first sequence's logits, against the float32 model's."""
+    model, ids = built(WORKS["batch"]).model, torch.randint(model_works.LLAMA["vocab_size"], (8, 512), device="cuda")
+    run = torch.inference_mode()(lambda: model(ids, use_cache=False).logits)
+    with torch.inference_mode():
+        exact = model(ids[:1], use_cache=False).logits
+
+    def rows(work: str, plain: Callable[[], Any]) -> Iterator[Row]:
+        ways = {"PyTorch": plain, "a block": in_block(plain)}
+        for way, time in (times := race(ways, 3)).items():
+            found = {"work": work, "way": way, "ms": round(time / 1000, 1), "gain": round(times["PyTorch"] / time, 2)}
+            yield found | kernels_ms(ways[way]) | {"error": float(f"{error([ways[way]()[:1]], [exact]):.2e}")}
+
+    for name, dtype in _TYPES.items():
+        yield from rows(f"autocast, {name}", torch.autocast("cuda", dtype)(run))
+    for parameter in model.parameters():  # as it would be loaded, with the rotary angles left in FP32
+        parameter.data = parameter.data.bfloat16()
+    yield from rows("bfloat16", run)
+
+
+@contextlib.contextmanager
+def with_each_mma(times: int) -> Iterator[None]:
+    """Repeating each instruction slows the tensor cores to about a GeForce's, beside the rest of the multiprocessor."""
+
+    def cubin_of(kernel: Any, capability: tuple[int, int]) -> Cubin:
+        made = compile_with_triton(kernel, capability)
+        ptx = re.sub(r"mma\.sync[^;]*f16\.f16\.f16\.f16[^;]*;", lambda found: found[0] * times, made.asm["ptx"])
+        return Cubin(ptx.encode() + b"\0", made.metadata.shared)
+
+    with mock.patch.object(resources, "cubin_of", cubin_of), contextlib.ExitStack() as afterwards:
+        for forget in (resources.resources_of.cache_clear, caches.clear):
+            forget()
+            afterwards.callback(forget)
+        yield
+
+
+def slowed() -> Iterator[Row]:
+    multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+    for name, dtype in _TYPES.items():
+        (x, w), per_clock = layer(*_LAYERS[0], dtype), dict[int, dict[str, float]]()
+        for times in (2, 3):
+            with with_each_mma(times):
+                found, megahertz = race(tilings(x, w), 3), torch.cuda.clock_rate()
+            per_clock[times] = {
+                way: 2 * x.numel() * len(w) / us / megahertz / multiprocessors for way, us in found.items()
+            }
+        for way, twice in per_clock[2].items():
+            # The time for a FLOP is taken to be linear in that of the tensor cores.
+            clocks = 1 / twice + (_ON_HOPPER / _WITH_FP16_SUMS - 2) * (1 / per_clock[3][way] - 1 / twice)
+            measured = {"type": name, "way": way, "twice": round(twice), "three_times": round(per_clock[3][way])}
+            yield measured | {"estimated_gain": round(1 / clocks / _WITH_FP32_SUMS, 2)}
+
+
+def estimates(of_slowed: list[Row], of_llama: list[Row]) -> Iterator[Row]:
+    """A layer goes by the first tiling, and is no faster than cuBLAS's FP16 sums are on that card.
+
+    The rest of the Llama takes the time that it does here, scaled by the speed of memory.
+    """
+    sizes, here = model_works.LLAMA, typical_rates(ps.detect()[0])
+    width, shared = sizes["hidden_size"], sizes["num_key_value_heads"] / sizes["num_attention_heads"]
+    each = width * (2 * (1 + shared) * width + 3 * sizes["intermediate_size"])
+    gflop = 2e-9 * _TOKENS * (sizes["num_hidden_layers"] * each + width * sizes["vocab_size"])
+    for card in _CARDS:
+        there, row = typical_rates(CATALOGUE[card]), dict[str, Any](card=card)
+        for name in _TYPES:
+            gain = next(x["estimated_gain"] for x in of_slowed if x["type"] == name)
+            row[f"{name} layer"] = round(min(gain, there.f16_f16 / there.f16_f32), 2)
+        for theirs, ours in zip(of_llama[::2], of_llama[1::2], strict=True):
+            inside, gain = gflop / there.f16_f32, row[f"{theirs['work'].split()[-1]} layer"]
+            before, after = (x["ms_outside"] * here.bandwidth_gb_s / there.bandwidth_gb_s for x in (theirs, ours))
+            row[f"Llama, {theirs['work']}"] = round((inside + before) / (inside / gain + after), 2)
+        yield row
 
 
 def main() -> None:
-    header = ["Way", "ms", "Over autocast's", "In GEMMs", "Outside", "Error", "In `f16_f16`", "Estimate there, ms"]
-    print_table("Llama, 8 x 512", header, rows())
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", action="store_true", help="print one JSON record in place of the tables")
+    as_json, record = parser.parse_args().json, dict[str, list[Row]]()
+
+    def add(key: str, title: str, rows: Iterator[Row]) -> None:
+        record[key] = list(rows)
+        if not as_json:
+            print_table(title, list(record[key][0]), (list(row.values()) for row in record[key]))
+
+    with without_wgmma():
+        add("products", "Products", products())
+        add("layers", "Layers", layers())
+        add("llama", "The Llama, 8 x 512", llama())
+        if torch.cuda.get_device_capability()[0] == 9:
+            add("slowed", "With each MMA repeated: useful FLOP for each clock and multiprocessor", slowed())
+            add("estimates", "Estimated gains", estimates(record["slowed"], record["llama"]))
+    if as_json:
+        card = {"card": torch.cuda.get_device_name(), "is_geforce": is_geforce()}
+        print(
+            json.dumps(
+                {**card, "versions": {"precision_select": ps.__version__, "torch": torch.__version__}, **record},
+                indent=1,
+            )
+        )
 
 
 if __name__ == "__main__":

@@ -8,9 +8,11 @@ import precision_select as ps
 from precision_select.algorithms.plain import planner as gemm_plans
 from precision_select.arrays import cupy_library
 from precision_select.device.resources import resources_of
+from precision_select.dtypes import BF16, F16, F32
 from precision_select.formats import FORMATS
 from precision_select.solvers.launches import copying, elimination, run_kernel, substitution
 
+from .algorithms.f16_sums.forms import SHORT
 from .algorithms.plain.test_layouts import check_case
 from .algorithms.split.forms import USUAL, WAITING
 from .runtime.einsum.test_einsum import FOLDED, check_folded
@@ -23,7 +25,7 @@ ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args
 
 def main():
     run_all()
-    assert {kernel.entry for kernel in resources_of(0)._functions} == {*ENTRIES, "certify", "multiply"}
+    assert {kernel.entry for kernel in resources_of(0)._functions} == {*ENTRIES, "certify", "multiply", "sum_in_fp16"}
     print("all results right")
 
 
@@ -70,6 +72,9 @@ def run_all():
     assert error(ps.matmul(*place.put(a, b), precision="fp8"), wide(a) @ wide(b)) < limit("f8_f32")
     check_heads(place, group=3, rows=131, channels=72)
     run_accurate_products(place)
+    for order, dtype in (("C", BF16), ("F", F16), ("F", F32)):
+        a, b = (np.asarray(normal(*shape, dtype=dtype), order=order) for shape in ((131, 67), (67, 37)))
+        assert error(ps.matmul(*place.put(a, b), precision=SHORT), wide(a) @ wide(b)) < 5e-3
     for dtype in "fd":
         values, a, x = np.eye(45, dtype=dtype) * 2, *place.put(np.zeros((45, 45), dtype, "F"), np.ones((45, 37), dtype))
         run_kernel(copying, cupy_library(), place.put(values), a, True)

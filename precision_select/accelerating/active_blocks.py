@@ -16,6 +16,7 @@ class Origin(NamedTuple):
     in_attention: bool = False
     in_model: bool = False  # one that a block was given, and not only one that `run` has found
     has_weight: bool = False  # an operand is a parameter: of that model, or under `fast` of any
+    has_parameter: bool = False  # an operand is a parameter of any model
     asks_for_fp32: tuple[str, ...] = ()  # on these kinds of device
     component: str | None = None  # of a pipeline. The op starts with its name.
     within: str | None = None  # the path of the layer that a shared graph was traced for

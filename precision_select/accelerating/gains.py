@@ -52,6 +52,7 @@ def verdict_on(
     native: Native,
     op: Op = None,
     is_timed: bool = True,
+    has_own_gradients: bool = True,
 ) -> Verdict:
     """For a call that is made of these products, with the best of their outlooks."""
     timings = routes[-1].chooser.request.timings if is_timed and outlook is not Outlook.NEEDED else None
@@ -65,6 +66,7 @@ def verdict_on(
             sum(x.chooser.estimates.time_us(librarys_method(native.precision), x.rows) for x in routes),
             outlook is Outlook.LIKELY,
             lambda cause: left_to(native, cause, op, routes[-1].recorded_call(), "calibration"),
+            has_own_gradients,
         )
     return Taken.of(ours, lambda: for_lack_of_memory(routes, native, op), proposal)
 

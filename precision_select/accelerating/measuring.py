@@ -66,7 +66,8 @@ class WholeCall(NamedTuple):
                 LIBRARY: functools.partial(self.original, *positional, **named),
                 OURS: self.ours_for(*positional, **named),
             }
-            return {name: Contestant(self.library.with_backward(work, arrays)) for name, work in ways.items() if work}
+            trained = arrays if proposal.has_own_gradients else []
+            return {name: Contestant(self.library.with_backward(work, trained)) for name, work in ways.items() if work}
 
         # A factorization waits for the GPU, so its time on the host says nothing.
         is_trained = not self.condition and any(layout.requires_grad for layout in layouts)

@@ -34,6 +34,7 @@ class Proposal(NamedTuple):
     library_us: float  # by estimate
     is_likely: bool  # the estimates alone would choose ours
     otherwise: Callable[[str], "Verdict"]  # the answer if it loses, from the cause
+    has_own_gradients: bool = True  # otherwise they take the same time either way, and are not timed
 
 
 class Taken(functools.partial[Any]):

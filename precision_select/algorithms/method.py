@@ -13,7 +13,7 @@ from typing import ClassVar, Self, TypeAlias
 from ..device.blas.interface import BlasApi, RefusedError
 from ..device.plans import Plan
 from ..device.resources import DeviceResources
-from ..dtypes import F16, F32, is_double, unit_roundoff
+from ..dtypes import F16, F32, DType, is_double, unit_roundoff
 from ..hardware.rates import Rates
 from ..precisions import TRAITS, Precision, Traits
 from ..rounding import Array
@@ -85,6 +85,10 @@ class Method(ABC):
     def for_card(self, rates: Rates) -> Self:
         """Its form for a card with these rates."""
         return self
+
+    def variants(self) -> list[Self]:
+        """Methods with its error, among which only a measurement can choose."""
+        return [self]
 
     def on_doubted_data(self) -> Self | None:
         """A method that takes as long as this one would if its certificate doubted everything, for timing that."""
@@ -184,6 +188,10 @@ class Method(ABC):
     @abstractmethod
     def imitate(self, a: Array, b: Array) -> Array:
         """a @ b.T for operands that are scaled and rounded already, with the sums that a GPU would make."""
+
+    def reads_in_place(self, own: DType | None, other: DType | None) -> bool:
+        """Whether it takes an operand as it is, neither scaled nor rounded. None is a prepared or quantized weight."""
+        return self.certified  # a certificate has to know the operands' own type
 
     def for_reals(self) -> Self:
         """The same, for the real product that stands for a complex one and has twice as many terms."""

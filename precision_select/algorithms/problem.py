@@ -1,6 +1,6 @@
 """A product's types and sizes, which is all that its error and time are estimated from."""
 
-from enum import IntEnum
+from enum import Enum
 from typing import NamedTuple
 
 from ..dtypes import F32, DType, is_complex, is_double, promote
@@ -8,12 +8,17 @@ from ..formats import Format
 from ..precisions import TRAITS, Precision, native_precision
 
 
-class FreePasses(IntEnum):
-    """Passes over memory that cost a caught layer no time of their own."""
+class Fp16Sums(Enum):
+    """Which sums `f16_f16` has for a product."""
 
-    NONE = 0
-    CAST = 1  # a's plain cast, which the gradients need anyway
-    CAST_AND_FINISH = 2  # that, and the last pass over FP16 sums: the compiler fuses both
+    SHORT = "our kernel's"
+    EITHER = "ours or cuBLAS's, as the result will be measured against a tolerance"
+    LONG = "cuBLAS's, as the user has named the precision or a back end"
+    UNSAFE = "cuBLAS's, as our kernel cannot run; so only a quantized weight gets them unasked"
+
+    @property
+    def may_be_short(self) -> bool:
+        return self in (Fp16Sums.SHORT, Fp16Sums.EITHER)
 
 
 class Operand(NamedTuple):
@@ -49,7 +54,10 @@ class Problem(NamedTuple):
     fuses_on_tensor_cores: bool = True  # whether the card has that kernel
     cublas_scales_lines: bool = False  # whether the card can undo the guard of FP8 within the GEMM
     may_centre: bool = False  # both are plain arrays, outside a layer, attention and gradients
-    free_passes: FreePasses = FreePasses.NONE
+    has_free_cast: bool = (
+        False  # a caught layer's plain cast of `a` is fused by the compiler, or needed by the gradients
+    )
+    fp16_sums: Fp16Sums = Fp16Sums.SHORT
 
     @property
     def dtypes(self) -> list[DType]:

@@ -5,7 +5,7 @@ from ..device.plans import MOST_SCRATCH_BYTES, MOST_SCRATCH_BYTES_IN_FP64, Plan,
 from ..device.resources import DeviceResources
 from ..dtypes import F8, is_double
 from ..precisions import Precision
-from .f16_sums.method import F16Sums
+from .f16_sums.method import LongF16Sums
 from .fp8.method import Fp8
 from .method import Method
 from .parts import within
@@ -16,7 +16,7 @@ from .residues.method import Residues
 from .split.method import Fp16Parts, ShortSums
 
 # A precision belongs to the first one that computes it.
-ALGORITHMS: list[type[Method]] = [Gemms, F16Sums, Fp8, Fp16Parts, ShortSums, Residues]
+ALGORITHMS: list[type[Method]] = [Gemms, LongF16Sums, Fp8, Fp16Parts, ShortSums, Residues]
 
 
 def algorithm_for(precision: Precision) -> type[Method]:

@@ -63,7 +63,7 @@ def cubin_of(kernel: TritonKernel, capability: tuple[int, int]) -> Cubin:
     """It raises `UnavailableError` if Triton cannot make it."""
     if lack := triton_lack(capability):
         raise UnavailableError(f"cannot compile: {lack}")
-    recipe = kernel, capability, triton_version(), _source_of(kernel.module), [os.environ.get(x) for x in _VARIABLES]
+    recipe = kernel, capability, triton_version(), _sources(), [os.environ.get(x) for x in _VARIABLES]
     folder = cache_folder(os.environ.get("PRECISION_SELECT_CACHE")) / "kernels"
     path = folder / f"{kernel.entry}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]}"
     with contextlib.suppress(OSError, zlib.error):  # the checksum shows a damaged file
@@ -83,8 +83,10 @@ def cubin_of(kernel: TritonKernel, capability: tuple[int, int]) -> Cubin:
 
 
 @functools.cache
-def _source_of(module: str) -> bytes:
-    return Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py").read_bytes()
+def _sources() -> str:
+    """A digest of all our Triton kernels, as they call each other's functions."""
+    paths = sorted(Path(__file__).parents[1].glob("algorithms/*/kernels/*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 def compile_with_triton(kernel: TritonKernel, capability: tuple[int, int]) -> Any:

@@ -1,7 +1,7 @@
 """The choice when nobody names a precision: by class, calibration, shape and timing."""
 
 from ..algorithms.plain.tiny import is_tiny_batch
-from ..algorithms.problem import Problem
+from ..algorithms.problem import Fp16Sums, Problem
 from ..dtypes import BF16, F16
 from ..hardware.gpu import Gpu, GpuClass
 from ..hardware.rates import Rates
@@ -27,8 +27,10 @@ def _by_class(problem: Problem, gpu: Gpu, lowers_bf16: bool) -> Choice:
         because = f"{gpu.name} has no tensor cores, so 16-bit inputs would be slower"
     elif TRAITS[precision].has_narrow_sums:
         because = f"{gpu.name} is a GeForce card, which runs FP32 accumulation at half rate"
+    elif gpu.gpu_class == GpuClass.GEFORCE and problem.fp16_sums is Fp16Sums.UNSAFE:
+        because = f"our kernel for FP16 sums needs Triton and capability 8.0, so {gpu.name} keeps FP32 accumulation"
     elif gpu.gpu_class == GpuClass.GEFORCE:
-        because = "bfloat16 operands keep FP32 accumulation, on GeForce cards too"
+        because = "bfloat16 operands keep FP32 accumulation here, on GeForce cards too"
     elif gpu.gpu_class == GpuClass.UNKNOWN:
         because = f"{gpu.name} is of no known class, so it takes the professional default"
     else:
@@ -64,7 +66,7 @@ class ShapeRule:
         if problem.is_float32:
             in_place = Precision.F32_F32 if lack(gpu, Precision.TF32_F32) else Precision.TF32_F32
             self._in_place = Choice(in_place, "shape", "converting the operands would cost the time that it saves")
-            self._shares_casts = bool(problem.free_passes) and not lack(gpu, Precision.BF16_F32)
+            self._shares_casts = problem.has_free_cast and not lack(gpu, Precision.BF16_F32)
             is_thin = min(problem.stacked * problem.m, problem.n) == 1 or problem.k <= _THIN_K
             if is_thin or is_tiny_batch(problem.batch, problem.m, problem.n, problem.k):
                 self._certain = _TINY
@@ -95,7 +97,12 @@ def class_default(
         return Precision.F32_F32
     has_f16 = problem.a.is_a(F16) or problem.b.is_a(F16)
     has_bf16 = problem.a.is_a(BF16) or problem.b.is_a(BF16)
-    if f32_accumulate_penalty and (has_f16 or problem.is_quantized or lowers_bf16 or not has_bf16):
+    # Short sums add next to nothing to the rounding of a bfloat16 result.
+    lowers_bf16 = lowers_bf16 or (problem.fp16_sums.may_be_short and problem.out_dtype == BF16)
+    may_narrow = problem.is_quantized or (
+        problem.fp16_sums is not Fp16Sums.UNSAFE and (has_f16 or lowers_bf16 or not has_bf16)
+    )
+    if f32_accumulate_penalty and may_narrow:
         return Precision.F16_F16
     if has_f16 or lack(gpu, Precision.BF16_F32):
         return Precision.F16_F32
@@ -108,7 +115,9 @@ class SumsRule:
     def __init__(self, request: Request, estimates: Estimates) -> None:
         problem, gpu, lowers_bf16 = request.problem, request.gpu, request.baseline is Baseline.FAST
         self._wide, self._narrow = (class_default(problem, gpu, penalty, lowers_bf16) for penalty in (False, True))
-        self._contest = Contest(request, estimates, [estimates.usual(self._wide), estimates.usual(self._narrow)])
+        self._contest = Contest(
+            request, estimates, [estimates.usual(self._wide), *estimates.usual(self._narrow).variants()]
+        )
 
     @staticmethod
     def applies(request: Request) -> bool:
@@ -124,5 +133,5 @@ class SumsRule:
             return choice
         method, timing = outcome
         if method.precision is choice.precision:
-            return choice._replace(because=f"{choice.because}, and {timing}", measured_gain=timing.gain)
-        return Choice(method.precision, "calibration", str(timing), measured_gain=timing.gain)
+            return choice._replace(because=f"{choice.because}, and {timing}", method=method, measured_gain=timing.gain)
+        return Choice(method.precision, "calibration", str(timing), method, timing.gain)

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+from ..algorithms.f16_sums.method import ShortF16Sums
 from ..algorithms.method import Method
 from ..algorithms.registry import algorithm_for
 from ..dtypes import F16
@@ -28,6 +29,13 @@ class Chooser:
             request = replace(request, problem=request.problem._replace(fuses_on_tensor_cores=False))
         elif all(x.compute_capability == LINE_SCALES_CAPABILITY for x in (request.gpu, request.real_gpu) if x):
             request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
+        request = replace(request, problem=request.problem._replace(fp16_sums=request.fp16_sums))
+        if (
+            request.prepared is Precision.F16_F16
+            and not request.fp16_sums.may_be_short
+            and isinstance(request.method, ShortF16Sums)
+        ):
+            request = replace(request, method=None)
         if request.rule and request.rule.value == CLASS:
             request = replace(request, any_shape=True)
         # A prepared weight cannot be left to the library.

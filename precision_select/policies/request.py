@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ..algorithms.method import Method
-from ..algorithms.problem import Problem
+from ..algorithms.problem import Fp16Sums, Problem
 from ..arrays.base import Library
 from ..device.triton_compiler import triton_lack
 from ..hardware.gpu import Gpu
@@ -61,6 +61,7 @@ class Request(Demands):
     measured: Rates | None
     timings: Timings | None  # None where the catalogue decides
     library: Library | None  # whose memory a new timing may use; None if only stored ones count
+    names_backend: bool
     any_shape: bool  # the shape is not known yet, or must not matter
     is_preparing: bool  # the decision is for a weight that is yet to be prepared
 
@@ -78,6 +79,20 @@ class Request(Demands):
         if (missing := self.cards_lack(precision)) or not (self.real_gpu and TRAITS[precision].needs_triton):
             return missing
         return triton_lack(self.real_gpu.compute_capability)
+
+    @property
+    def fp16_sums(self) -> Fp16Sums:
+        """A decision that is passed back names its method, and not only its precision."""
+        is_named = not self.method and self.rule and self.rule.value is Precision.F16_F16
+        if (
+            is_named
+            or self.names_backend
+            or (self.precision is Precision.F16_F16 and (self.prepared or not self.method))
+        ):
+            return Fp16Sums.LONG
+        if self.lack(Precision.SPLIT_TF32):  # that is the name of our other kernel with short sums
+            return Fp16Sums.UNSAFE
+        return Fp16Sums.EITHER if self.check and self.tolerance is not None else Fp16Sums.SHORT
 
     def cards_lack(self, precision: Precision) -> str | None:
         return lack(self.gpu, precision) or lack(self.real_gpu, precision)

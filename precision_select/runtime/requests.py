@@ -61,7 +61,7 @@ def chooser_for(
         Request(
             **{**options.demands, "method": method, "tolerance": tolerance, "fastest": fastest},
             problem=problem._replace(
-                may_centre=problem.may_centre and options.may_centre, free_passes=options.free_passes
+                may_centre=problem.may_centre and options.may_centre, has_free_cast=options.has_free_cast
             ),
             prepared=prepared,
             rule=rule,
@@ -70,6 +70,7 @@ def chooser_for(
             measured=calibration.rates if calibration else None,
             timings=timings,
             library=library if options.check else None,
+            names_backend=options.backend != "auto",
             any_shape=any_shape,
             is_preparing=is_preparing,
         )

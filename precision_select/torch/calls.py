@@ -123,7 +123,7 @@ def text_of(call: Call, a: Any, b: Any) -> str:
         "check": options.check,
         "baseline": keywords.baseline and keywords.baseline.value,
         "is_layer": keywords.is_layer or None,
-        "free_passes": keywords.free_passes or None,
+        "has_free_cast": keywords.has_free_cast or None,
         "component": keywords.component,
         "within": keywords.within,
         "a": handle_of(a),
@@ -152,6 +152,6 @@ def _parsed(text: str) -> tuple[str | None, str | None, Call]:
     precision, gpu = precision_of(get("precision")), card_of(get("gpu"))
     keywords = Keywords(op, get("require"), get("tolerance"), precision, gpu, get("out_dtype"), fields["check"])
     if "baseline" in fields:
-        of_block = {name: get(name) for name in ("is_layer", "free_passes", "component", "within") if name in fields}
+        of_block = {name: get(name) for name in ("is_layer", "has_free_cast", "component", "within") if name in fields}
         keywords = keywords._replace(baseline=Baseline(fields["baseline"]), **of_block)
     return get("a"), get("b"), Call(1.0, 1.0, fields["linear"], keywords, settings_of(fields))

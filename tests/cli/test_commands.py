@@ -129,7 +129,7 @@ def note_only(op, library, call, work):
 
 def test_three_ways_with_the_typical_error_first(no_gpu, run):
     text = run("explain 8192 8192 8192 --gpu 4060")
-    assert re.search(r"block +split_f32 .*~1.3x\n.*fast +f16_f16 +2.4e-03 +1.3e-01 +~3.8x\n.*call +f16_f16", text)
+    assert re.search(r"block +split_f32 .*~1.3x\n.*fast +f16_f16 +4.4e-04 +8.9e-02 +~3.7x\n.*call +f16_f16", text)
     assert "estimates, by the catalogue's rates for the RTX 4090, which stand in" in text
     text = run("--gpu 4090")
     assert re.search(r"float64.* split_f64, 3e-16, ~\S+ +split_f64.* f64_f64", text) and "stand in" not in text

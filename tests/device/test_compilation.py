@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from precision_select.algorithms.checks.launches import PLANES, apply_probes, compare_probes, seed_probes
-from precision_select.algorithms.f16_sums.method import F16Sums
+from precision_select.algorithms.f16_sums.method import LongF16Sums
 from precision_select.algorithms.fp8.method import Fp8
 from precision_select.algorithms.passes.balancing import Balance, BalancingPass, survey_levels
 from precision_select.algorithms.passes.conversions import (
@@ -73,7 +73,7 @@ def steps_of_accurate_products():
     certified, target = Residues(Precision.SPLIT_F64, 15, certified=True), Target(CATALOGUE["H100"], 132)
     of_certificate = launches(plan_of(certified, Product(*[dense(C128, 1024, 1024)] * 3)))
     return [
-        *launches(plan_of(F16Sums(Precision.F16_F16, 4096), general)),
+        *launches(plan_of(LongF16Sums(Precision.F16_F16, 4096), general)),
         *launches(plan_of(Gemms(Precision.BF16_F32), gram))[2:],
         *launches(ShortSums(Precision.SPLIT_TF32).kernel_plan(general, target)),
         *launches(ShortSums(Precision.SPLIT_TF32, True, Redo.FP32).kernel_plan(Product(cut, cut, cut), target)),

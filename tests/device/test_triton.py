@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 
 import precision_select as ps
+from precision_select.algorithms.f16_sums.launches import TILINGS
+from precision_select.algorithms.f16_sums.method import ShortF16Sums
 from precision_select.algorithms.product import Product, Target
 from precision_select.algorithms.split.method import ShortSums
 from precision_select.algorithms.split.planner import Redo
 from precision_select.device import triton_compiler
 from precision_select.device.triton_launches import TritonKernel
 from precision_select.device.views import Slot, dense_view
-from precision_select.dtypes import F32
+from precision_select.dtypes import BF16, F16, F32
 from precision_select.errors import UnavailableError
 from precision_select.hardware.gpu import most_shared_bytes
 from precision_select.precisions import Precision
@@ -38,7 +40,7 @@ def loops_of(cubin, folder):
     (path := folder / "kernel.cubin").write_bytes(cubin)
     nvdisasm = next(Path(triton.__file__).parent.glob("backends/nvidia/bin/nvdisasm*"))
     text = subprocess.check_output([nvdisasm, "-c", path], text=True)
-    loops = re.finditer(r"^(\.L_x_\d+):(?=((?:(?!BRA).|BRA `\((?!\1\)))*?)BRA `\(\1\))", text, re.MULTILINE | re.DOTALL)
+    loops = re.finditer(r"^(\.L_x_\d+):(?=(.*?)BRA[^`;]*`\(\1\))", text, re.MULTILINE | re.DOTALL)
     bodies = [loop[2] for loop in loops if re.search("MMA|FFMA", loop[2])]
     return [body for body in bodies if not any(other in body for other in bodies if len(other) < len(body))]
 
@@ -63,6 +65,22 @@ def test_kernels_fit_shared_memory_and_spill_nothing_in_their_loops(capability, 
             # On Hopper the loop takes nearly all registers, and Triton 3.4 spills a few.
             assert capability == (9, 0) or not any(re.search(r"\b(LDL|STL)\b", loop) for loop in loops)
             assert any("HMMA.16816.F16" in loop for loop in loops) == sums_cross_in_fp16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", GEFORCES)
+@pytest.mark.parametrize("dtype", [F16, BF16, F32], ids=str)
+@pytest.mark.parametrize("tiling", range(len(TILINGS)))
+def test_fp16_sums_fit_shared_memory_and_spill_nothing_in_their_loop(capability, dtype, tiling, tmp_path):
+    if lack := triton_compiler.triton_lack(capability):
+        pytest.skip(lack)
+    x, w, out = (dense_view(slot, dtype, (4096, 4096)) for slot in (Slot.A, Slot.B, Slot.OUT))
+    layer = Product(x, w.T, out, bias=dense_view(Slot.BIAS, dtype, (1, 4096)).broadcast(out.shape))
+    plan = ShortF16Sums(Precision.F16_F16, tiling).kernel_plan(layer, Target(ps.classify("Card", 5, capability), 128))
+    cubin = triton_compiler.cubin_of(plan.kernels[-1], capability)
+    (loop,) = (loop for loop in loops_of(cubin.code, tmp_path) if "HMMA.16816.F16" in loop)
+    assert cubin.shared_bytes <= most_shared_bytes(capability)
+    assert re.search(r"LDGSTS.*\.128", loop) and not re.search(r"\b(LDL|STL)\b", loop)
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(monkeypatch, tmp_path):

@@ -85,6 +85,15 @@ def replacements():
     builder.create_dot = lambda a, b, sums, *_: interpreter.TensorHandle(
         (values(a) @ values(b) + sums.data).astype(sums.data.dtype), sums.dtype.scalar
     )
+
+    def cast(x, dtype, of_triton=builder.cast_impl):
+        if tl.bfloat16 not in (x.dtype.scalar, dtype.scalar):
+            return of_triton(x, dtype)
+        kind = {tl.bfloat16: ml_dtypes.bfloat16, tl.float16: np.float16, tl.float32: np.float32}[dtype.scalar]
+        found = values(x).astype(kind)
+        return interpreter.TensorHandle(found.view(np.uint16) if dtype.scalar == tl.bfloat16 else found, dtype.scalar)
+
+    builder.cast_impl = cast
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)
 
     # It gives a comparison its operands' type. Once broadcast, that is a mask of numbers, which Triton 3.9 refuses.

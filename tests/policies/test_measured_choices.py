@@ -19,6 +19,7 @@ from precision_select.hardware.catalogue import typical_rates
 from precision_select.policies import timings
 from precision_select.policies.timings import Timings
 
+from ..algorithms.f16_sums.forms import TILED
 from ..support import error, normal, to_host, wide
 
 pytestmark = pytest.mark.usefixtures("slow_h100", "slow_card")
@@ -101,10 +102,12 @@ def test_rates_that_wrongly_promise_nothing_hide_no_gain(card, operands):
 @pytest.mark.parametrize(("f16", "expected"), [(6e4, ("f16_f16", "class")), (9.5e4, ("bf16_f32", "calibration"))])
 def test_fp16_sums_must_win_in_our_own_calls(card, emulate, observed, f16, expected):
     x, w = emulate(SLOW_GEFORCE).put(normal(256, 256), normal(256, 256, seed=1))
-    card.times = {"f16_f16/4096": f16}
+    card.times = {TILED[1]._method.name: f16}
     ps.linear(x, w, check=False), ps.select(x, w), ps.prepare(w)
     assert not card.raced and {(x.decision.precision, x.decision.source) for x in observed} == {("f16_f16", "class")}
-    assert error(ps.linear(x, w), wide(x) @ wide(w).T) < 5e-3 and card.raced == [["bf16_f32", "f16_f16/4096"]]
+    assert error(ps.linear(x, w), wide(x) @ wide(w).T) < 5e-3 and card.raced == [
+        ["bf16_f32", *(x._method.name for x in TILED)]
+    ]
     assert (observed[-1].decision.precision, observed[-1].decision.source) == expected
     assert f"measured on this card at {1e5 / f16:.2f} times" in observed[-1].decision.reason
 

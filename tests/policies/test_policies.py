@@ -37,7 +37,7 @@ OTHERS = "bf16_f32 f16_f32 bf16_f32 bf16_f32 bf16_f32 tf32_f32"
 OLDER = "f16_f32 f16_f32 f16_f32 f16_f32 f16_f32 f32_f32"
 DECISIONS = {
     "GTX 1660": "f32_f32 f32_f32 f32_f32 f32_f32 f32_f32 f32_f32",
-    "RTX 2080 Ti": "f16_f16 f16_f16 f16_f32 f16_f16 f16_f32 f32_f32",
+    "RTX 2080 Ti": "f16_f32 f16_f32 f16_f32 f16_f16 f16_f32 f32_f32",
     **dict.fromkeys(["RTX 3060", "RTX 3090", "RTX 4070 Ti", "RTX 4090", "RTX 5080", "RTX 5090"], GEFORCE),
     **dict.fromkeys(["V100", "T4", "TITAN RTX"], OLDER),
     **dict.fromkeys(["L4", "A10G", "H200", "H20", "B200", "B300"], OTHERS),

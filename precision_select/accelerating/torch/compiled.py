@@ -100,10 +100,11 @@ def _traced_origin(terms: str, layer: str) -> tuple[Any, ...]:
         # A path within the compiled module is the same for each layer that shares its graph.
         origin = origin_among(list(internals.traced_modules(ties=False)))[0] if block.terms.finds_modules else NOWHERE
     # Only the stand-ins of parameters can be seen, so one counts wherever the block has a model.
-    is_weighted = (block.origins or block.fast) and any(
-        internals.parameter_behind(x) is not None for x in internals.traced_tensors("arguments")
+    has_parameter = any(internals.parameter_behind(x) is not None for x in internals.traced_tensors("arguments"))
+    has_weight = has_parameter and bool(block.origins or block.fast)
+    return tuple(
+        origin._replace(has_weight=has_weight, has_parameter=has_parameter, asks_for_fp32=devices_in_fp32(block))
     )
-    return tuple(origin._replace(has_weight=bool(is_weighted), asks_for_fp32=devices_in_fp32(block)))
 
 
 @torch.compiler.allow_in_graph

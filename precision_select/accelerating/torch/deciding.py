@@ -23,8 +23,8 @@ from ...torch.gradients import requires_grad
 from ...torch.products import multiply, repeater
 from ..catching import Caller, Function
 from ..gains import verdict_on
-from ..verdicts import NO_GAIN, Native, PassedOn, Verdict
-from . import handover
+from ..verdicts import NO_GAIN, Native, PassedOn, Verdict, passed_on
+from . import half_layers, handover
 from .attention import attention_op
 from .native import baseline_for, outlook_for
 
@@ -43,9 +43,22 @@ class Products(NamedTuple):
         a, b = operands.a, operands.b
         if a.ndim == 0 or internals.likely_size(a.shape[-1]) < 2:
             return _SINGLE_TERM
-        keywords, settings = self._keywords(a, operands.linear, a.ndim > 2 and b.ndim > 2), self.caller.settings
+        keywords = self._keywords(a, operands.linear, a.ndim > 2 and b.ndim > 2)
+        of_layer = may_hand_over and half_layers.keywords_of_layer(self.caller, self.native, operands, keywords)
+        if not of_layer:
+            return self._by_baseline(operands, keywords, may_hand_over)
+        route = half_layers.route_of_layer(self.caller, self.native, operands, of_layer)
+        if half_layers.has_short_sums(route):
+            ours = half_layers.runner(self.caller, self.native, operands, of_layer)
+            return self._ours_or_passed_on(ours, [route], of_layer, operands.arrays, has_own_gradients=False)
+        verdict = self._by_baseline(operands, keywords, may_hand_over)
+        has_lost_timing = isinstance(verdict, PassedOn) and route.decision._measured_gain
+        return passed_on(route, self.native, keywords.op) if has_lost_timing else verdict
+
+    def _by_baseline(self, operands: Operands, keywords: Keywords, may_hand_over: bool) -> Verdict:
+        settings = self.caller.settings
         if may_hand_over := may_hand_over and handover.suits(operands):
-            keywords = keywords._replace(free_passes=handover.free_passes(operands))
+            keywords = keywords._replace(has_free_cast=handover.has_free_cast(operands))
         route, ours = route_by_outline(operands, keywords, settings), repeater(keywords, settings)
         if may_hand_over:
             call = Call.of(operands, keywords, settings)
@@ -99,10 +112,15 @@ class Products(NamedTuple):
         return keywords._replace(is_estimated=is_estimated, component=origin.component, within=origin.within)
 
     def _ours_or_passed_on(
-        self, ours: Function, routes: Sequence[Route], keywords: Keywords, tensors: Sequence[Any]
+        self,
+        ours: Function,
+        routes: Sequence[Route],
+        keywords: Keywords,
+        tensors: Sequence[Any],
+        has_own_gradients: bool = True,
     ) -> Verdict:
         native, has_gradients = self.native, torch.is_grad_enabled() and requires_grad(*tensors)
         if not routes:
             return NO_GAIN
         outlook = max(outlook_for(route, native, has_gradients) for route in routes)
-        return verdict_on(ours, routes, outlook, native, keywords.op, self.is_timed)
+        return verdict_on(ours, routes, outlook, native, keywords.op, self.is_timed, has_own_gradients)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from ...algorithms.problem import FreePasses
 from ...arrays import torch_internals as internals
 from ...arrays.torch_tensors import MEMORY_ERRORS, torch_dtype
 from ...caches import cached
@@ -24,7 +23,6 @@ from ...runtime.operands import Operands
 from ...runtime.recording.observers import observe
 from ...runtime.recording.recorders import is_recorded
 from ...runtime.routes import Route
-from ...torch import scaled_sums
 from ...torch.bf16_copies import bf16_copy, bf16_gradient, reads_bf16, rounded_to_bf16
 from ...torch.calls import Call
 from ...torch.gradients import requires_grad
@@ -46,20 +44,23 @@ class _Layer(NamedTuple):
         return self.forward(_cast(a), _cast(b), bias) if self.reads_copies else self.forward(a, b, bias)
 
 
+def is_eager_or_compiled() -> bool:
+    """Other tracers, transforms and modes have to see the product as one operator."""
+    return not internals.is_intercepted() or (
+        internals.is_only_compiled() and not internals.is_selectively_checkpointed()
+    )
+
+
 def suits(operands: Operands) -> bool:
     """Whether rows meet one matrix, in whole octets, and nothing but a bias is added."""
     a, b = operands.a, operands.b
     if a.ndim < 2 or b.ndim != 2 or operands.c is not None or operands.alpha != 1:
         return False
-    if internals.is_intercepted() and (not internals.is_only_compiled() or internals.is_selectively_checkpointed()):
-        return False
-    return _has_mm(a) and not any(internals.likely_size(size) % 8 for size in b.shape)
+    return is_eager_or_compiled() and _has_mm(a) and not any(internals.likely_size(size) % 8 for size in b.shape)
 
 
-def free_passes(operands: Operands) -> FreePasses:
-    if internals.is_intercepted():
-        return FreePasses.CAST_AND_FINISH
-    return FreePasses.CAST if torch.is_grad_enabled() and requires_grad(operands.b) else FreePasses.NONE
+def has_free_cast(operands: Operands) -> bool:
+    return internals.is_intercepted() or (torch.is_grad_enabled() and requires_grad(operands.b))
 
 
 def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logged: bool) -> Run | None:
@@ -76,8 +77,6 @@ def handed_over(ours: Run, route: Route, operands: Operands, call: Call, is_logg
         layer = _Layer(call, functools.partial(_in_compiler, call.linear, dtype, _writes_bf16(route, call)), True)
     elif reads_bf16(route) and operands.bias is None:  # PyTorch would copy a bias into the result first
         layer = _Layer(call, functools.partial(_in_pytorch, call.linear), True)
-    elif is_compiled and scaled_sums.suits(route):
-        layer = _Layer(call, functools.partial(scaled_sums.multiply, route.decision, call), False)
     elif trains:
         layer = _Layer(call, lambda a, b, bias: ours(call.operands(a, b, None, bias)), False)
     else:

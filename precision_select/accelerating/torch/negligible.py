@@ -23,16 +23,15 @@ from ...precisions import Precision
 from ...runtime.requests import chooser_for
 from ...runtime.settings.options import Keywords, resolve
 from ...runtime.settings.snapshots import is_silent
-from ..active_blocks import ActiveBlock, current_block
 from ..catching import Caller
 from ..gains import negligible_work
 
 _WITH_GRADIENTS = 3  # times as many, as taking their products adds more
-_TENSOR, _FAST = torch.Tensor, Baseline.FAST
+_TENSOR = torch.Tensor
 
 # So many are left to PyTorch in any type and on any card here. It is known from the first product on a GPU.
 _negligible_anywhere = 0.0
-# By 16-bit type, the most daring baseline under which every card here leaves aligned products to PyTorch.
+# By 16-bit type, whether every card here leaves all aligned products to PyTorch, in any block.
 _settled = Cache(KIB)
 _recently_settled = _settled.get
 
@@ -51,10 +50,8 @@ def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any,
                 return True
             if accumulates_in_fp16() and (dtype is torch.float16 or is_any_autocast_enabled()):
                 return False  # its op may have a floor
-            if (settled := _recently_settled(dtype)) and b.dtype is dtype:
-                is_kept = settled is _FAST or not (block := current_block()) or not _may_lower(block, settled)
-                if is_kept and not (of_b[-1] % 8 or of_b[-2] % 8):
-                    return True
+            if _recently_settled(dtype) and b.dtype is dtype and not (of_b[-1] % 8 or of_b[-2] % 8):
+                return True
             if is_linear:
                 work = a.numel() * of_b[0]
             elif len(of_b) > 2 and len(of_a := a.shape) > 2:
@@ -66,11 +63,6 @@ def negligible_from(first: int, is_linear: bool = False) -> Callable[[tuple[Any,
             return False
 
     return is_negligible
-
-
-def _may_lower(block: ActiveBlock, settled: Baseline) -> bool:
-    """Whether the block may give a product a more daring baseline than this one."""
-    return block.fast or (settled is Baseline.ACCURATE and bool(block.terms.models or block.node))
 
 
 _negligible_linear = negligible_from(0, is_linear=True)
@@ -85,7 +77,7 @@ def negligible_layer(arguments: tuple[Any, ...]) -> bool:
             type(x) is _TENSOR
             and type(n) is int
             and not accumulates_in_fp16()
-            and (x.numel() * n < _negligible_anywhere or (_recently_settled(weight.dtype) is _FAST and not (n | k) % 8))
+            and (x.numel() * n < _negligible_anywhere or (_recently_settled(weight.dtype) and not (n | k) % 8))
         ):
             return True
     except (AttributeError, ValueError, RuntimeError):  # it is not called as `nn.Linear` calls it
@@ -98,13 +90,9 @@ def note_if_settled(caller: Caller, tensor: Any) -> None:
     if tensor.is_cuda and tensor.dtype.itemsize == 2 and is_silent(caller.settings) and _settled[tensor.dtype] is None:
         operand = Operand(dtype := parse_dtype(tensor.dtype, "the dtype"))
         problem = Problem(operand, operand, 1, NOMINAL_SIZE, NOMINAL_SIZE, NOMINAL_SIZE, dtype)
-
-        def is_native(baseline: Baseline) -> bool:
-            options, cards = resolve(caller.settings, Keywords(baseline=baseline)), range(torch.cuda.device_count())
-            choices = (chooser_for(problem, card, options, any_shape=True).choose()[0] for card in cards)
-            return all(choice.precision is problem.native_precision for choice in choices)
-
-        _settled[tensor.dtype] = next(filter(is_native, (Baseline.FAST, Baseline.CLASS, Baseline.ACCURATE)), False)
+        options, cards = resolve(caller.settings, Keywords(baseline=Baseline.FAST)), range(torch.cuda.device_count())
+        choices = (chooser_for(problem, card, options, any_shape=True).choose()[0] for card in cards)
+        _settled[tensor.dtype] = all(choice.precision is problem.native_precision for choice in choices)
 
 
 @functools.cache

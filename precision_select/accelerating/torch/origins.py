@@ -43,8 +43,8 @@ def origin_of(block: ActiveBlock, frame: FrameType, operands: Sequence[Any]) -> 
     origin = innermost(frame, block.origins) if block.origins else None
     if origin is None:
         origin = _running(frame) if block.terms.finds_modules else NOWHERE
-    if operands and (block.origins or block.fast) and has_weight(block, origin, flattened(operands)):
-        origin = origin._replace(has_weight=True)
+    if operands and (parameters := [x for x in map(parameter_behind, flattened(operands)) if x is not None]):
+        origin = origin._replace(has_weight=_is_weight(block, origin, parameters), has_parameter=True)
     return origin._replace(asks_for_fp32=devices) if (devices := devices_in_fp32(block)) else origin
 
 
@@ -59,14 +59,9 @@ def running_path() -> str | None:
     return str(origin.op) if origin and origin.op else None
 
 
-def has_weight(block: ActiveBlock, origin: Origin, operands: Iterable[Any]) -> bool:
+def _is_weight(block: ActiveBlock, origin: Origin, parameters: Iterable[Any]) -> bool:
     """Within the model any parameter counts, as sharding and offloading put new ones in its modules."""
-    for operand in operands:
-        if (parameter := parameter_behind(operand)) is not None and (
-            block.fast or origin.in_model or id(parameter) in block.parameter_ids
-        ):
-            return True
-    return False
+    return block.fast or origin.in_model or any(id(parameter) in block.parameter_ids for parameter in parameters)
 
 
 def origin_among(modules: Sequence[Any]) -> tuple[Origin, Any]:

@@ -29,11 +29,14 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
         reals = method.for_reals()
         parts = multiply(a.as_reals(False), b.as_reals(True), reals, (*shape[:-1], 2 * shape[-1]), result_dtype)
         return np.ascontiguousarray(parts).view(complex_of(parts.dtype))
-    shifts, sums = balancing_shifts(a, b, method.precision), None
+    of_both = [None if x.is_encoded else x.dtype for x in (a, b)]
+    in_place = {1: method.reads_in_place(*of_both), -1: method.reads_in_place(*of_both[::-1])}
+    shifts, sums = None if any(in_place.values()) else balancing_shifts(a, b, method.precision), None
 
     def rounded(lines: Lines, sign: int) -> Iterator[tuple[slice, Rounded]]:
         own = None if shifts is None else sign * shifts[(0,) * (shifts.ndim - len(lines.shape))]
-        return ((part, _rounded(slab, method, own)) for part, slab in lines.slabs())
+        for part, slab in lines.slabs():
+            yield part, Rounded(slab, None) if in_place[sign] else round_operand(slab, method.precision, own)
 
     whole_a = None if a.is_expanded else list(rounded(a, 1))
     for columns, right in rounded(b, -1):
@@ -45,11 +48,6 @@ def multiply(a: Lines, b: Lines, method: Method, shape: Shape, result_dtype: DTy
             sums[..., rows, columns] = tile
     assert sums is not None
     return sums
-
-
-def _rounded(values: Array, method: Method, shifts: Array | None) -> Rounded:
-    # The certificate has to know the operands' own type.
-    return Rounded(values, None) if method.certified else round_operand(values, method.precision, shifts)
 
 
 def _tile(left: Rounded, right: Rounded, method: Method, result_dtype: DType) -> Array:

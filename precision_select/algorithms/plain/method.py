@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from ...device.plans import Plan
 from ...dtypes import F32, unit_roundoff
 from ...hardware.rates import Rates
-from ...precisions import F32_DRIFT, TRAITS, Guard, Precision
+from ...precisions import F32_DRIFT, TRAITS, Guard, Precision, Traits
 from ...rounding import Array
 from ..method import TYPICAL_SHARE, Curve, Method
 from ..problem import Problem
@@ -70,7 +70,7 @@ class Gemms(Method):
 
     def working_error(self, problem: Problem) -> float:
         traits, (run, pieces) = self.traits, self._runs(problem)
-        inputs = sum(self._input_errors(problem)) + traits.omitted_error
+        inputs = sum(input_errors(problem, self.traits)) + traits.omitted_error
         between_pieces = F32_DRIFT if traits.has_narrow_sums else traits.drift
         return inputs + (traits.drift * (run + _SHORTEST_SUM) + between_pieces * (pieces - 1))
 
@@ -79,7 +79,7 @@ class Gemms(Method):
         step = _TENSOR_STEP if traits.tensor_cores else 1
         sums = unit_roundoff(traits.accumulate_dtype) * math.sqrt(1 + run / step / 2)
         between = unit_roundoff(F32 if traits.has_narrow_sums else traits.accumulate_dtype) * math.sqrt(pieces / 2)
-        inputs = *self._input_errors(problem), traits.omitted_error
+        inputs = *input_errors(problem, self.traits), traits.omitted_error
         roundings = TYPICAL_SHARE * math.hypot(*inputs, sums, between, unit_roundoff(problem.out_dtype))
         return math.hypot(roundings, _TRUNCATION * run if traits.tensor_cores else 0)
 
@@ -91,7 +91,7 @@ class Gemms(Method):
         # Tensor cores may truncate, both inputs and sums. The extra terms cover alpha, c, the bias and partial sums.
         slack = 4 if traits.tensor_cores else 1
         summing = unit_roundoff(traits.accumulate_dtype) * (run + pieces + traits.fused_accumulators + 4)
-        factor = slack * (sum(self._input_errors(problem)) + summing)
+        factor = slack * (sum(input_errors(problem, self.traits)) + summing)
         if factor > 0.01:  # the terms of second order would matter
             return math.inf
         terms = problem.k * (2 if problem.is_complex else 1)
@@ -102,11 +102,6 @@ class Gemms(Method):
         k, piece = problem.k, self.piece
         run = min(k, piece or k) * (2 if problem.is_complex else 1) // _accumulators(problem, self.precision)
         return run, math.ceil(k / piece) if piece and k else 1
-
-    def _input_errors(self, problem: Problem) -> list[float]:
-        rounding = 2.0**-self.traits.input_bits
-        stored = (F32 if x.dtype is None else x.dtype for x in (problem.a, problem.b))  # dequantized values are FP32
-        return [rounding if unit_roundoff(dtype) < rounding else 0.0 for dtype in stored]
 
     def _curve(self, problem: Problem, per_term: float, rates: Rates) -> Curve:
         is_tiny = problem.is_float32 and tiny.is_tiny_batch(problem.batch, problem.m, problem.n, problem.k)
@@ -137,6 +132,13 @@ class Gemms(Method):
 
     def for_reals(self) -> Self:
         return replace(self, piece=self.piece and 2 * self.piece)
+
+
+def input_errors(problem: Problem, traits: Traits) -> list[float]:
+    """What rounding each operand may cost."""
+    rounding = 2.0**-traits.input_bits
+    stored = (F32 if x.dtype is None else x.dtype for x in (problem.a, problem.b))  # dequantized values are FP32
+    return [rounding if unit_roundoff(dtype) < rounding else 0.0 for dtype in stored]
 
 
 def _accumulators(problem: Problem, precision: Precision) -> int:

@@ -37,15 +37,14 @@ class GemmPlanner:
             self.sum_dtype = C32
 
     def plan_for(self, product: Product) -> Plan:
-        if (
-            product.is_gram
-            and self.needs_staging(product, product.a, product.out.columns)
-            and not self.traits.rounds_in_gemm
-        ):
+        if product.is_gram and self._may_mirror(product):
             add_symmetric(self.plan, product, self.add)
         else:
             self.add(product._replace(is_gram=False))
         return self.plan.build()
+
+    def _may_mirror(self, product: Product) -> bool:
+        return self.needs_staging(product, product.a, product.out.columns) and not self.traits.rounds_in_gemm
 
     def add(self, product: Product) -> None:
         # The parts of an embedded result lie side by side in its rows.
@@ -90,11 +89,15 @@ class GemmPlanner:
             or (self.input_dtype.itemsize == 2 and not operand.is_aligned and self._pays_to_pad(product, reuse))
         )
 
+    def _is_ragged(self, product: Product) -> bool:
+        """Whether an aligned operand may be copied all the same, as the only way to align the result's extent."""
+        shortest = min(*product.out.shape[-2:], product.a.columns)
+        return self.input_dtype.itemsize == 2 and not product.out.is_aligned and self._pays_to_pad(product, shortest)
+
     def _add_band(self, band: Product, columns: int) -> None:
         """All of `a` is converted once; a weight in `b` a few columns at a time."""
         m, n, k = band.out.rows, band.out.columns, band.a.columns
-        # An aligned operand is copied all the same if that is the only way to align the result's extent.
-        is_ragged = self.input_dtype.itemsize == 2 and not band.out.is_aligned and self._pays_to_pad(band, min(m, n, k))
+        is_ragged = self._is_ragged(band)
         stages_a = self.needs_staging(band, band.a, n) or (is_ragged and not band.out.runs_along_rows and m % 8 > 0)
         stages_b = self.needs_staging(band, band.b, m) or (is_ragged and band.out.runs_along_rows and n % 8 > 0)
         stages_b = stages_b and not band.b_is_prepared
@@ -109,7 +112,7 @@ class GemmPlanner:
         if grows and stages_a and not in_out and not (band.a.runs_along_rows and band.out.runs_along_rows):
             m = round_up(m, 8)
         # Balancing would gain nothing for an array and its transpose, whose small columns meet only each other.
-        may_balance = not (band.b_is_encoded or band.is_gram) and columns >= n
+        may_balance = stages_a and not (band.b_is_encoded or band.is_gram) and columns >= n
         balance = staging.reserve_balance(self.plan, band.a, band.b, self.precision) if may_balance else None
         shares_copy = band.is_gram and columns >= n and self.traits.parts == self.reals == 1
         a = self._stage(band.a, round_up(m, 8) if shares_copy else m, k, "left") if stages_a else StagedOperand(band.a)

@@ -6,13 +6,13 @@ from ...dtypes import F32, complex_of
 from ...hardware.rates import Rates
 from ...precisions import TRAITS, Guard, Precision
 from ..method import CALL_LAUNCHES, CENTRING_KERNELS, GEMM_LAUNCHES, KERNEL_LATENCY_US, Curve, overlapped
-from ..problem import FreePasses, Problem
+from ..problem import Problem
 
 _SCALAR_RAMP_US = 6
 _UNALIGNED_TF32_SLOWDOWN = 4.5
 _FUSED_TENSOR_SLOWDOWN = 2
 _SMALLEST_TILE = 16
-_BALANCING_KERNELS = 3  # on ordinary data they move next to nothing
+BALANCING_KERNELS = 3  # on ordinary data they move next to nothing
 
 
 def on_our_kernels(problem: Problem, precision: Precision, per_term: float, rates: Rates) -> Curve:
@@ -43,14 +43,12 @@ def on_cublas(problem: Problem, precision: Precision, piece: int | None, per_ter
     for operand, staged, (each, once) in ((problem.a, width, (of_a, 0)), (problem.b, b_width, (0, of_b))):
         guarded = traits.guard_for(operand.dtype) is not Guard.NONE
         scaled += guarded
-        if guarded or not (operand.is_a(read_as) or (each and problem.free_passes)):
+        if guarded or not (operand.is_a(read_as) or (each and problem.has_free_cast)):
             moved = operand.bytes_per_value + staged
             passes.append((each * moved, once * moved))
     if scaled == 2 and not problem.is_quantized:
-        further_kernels += _BALANCING_KERNELS
-    if traits.has_narrow_sums and problem.free_passes == FreePasses.CAST_AND_FINISH:
-        passes.append((of_result * written * (pieces - 1), 0))
-    elif traits.has_narrow_sums:
+        further_kernels += BALANCING_KERNELS
+    if traits.has_narrow_sums:
         further_rounds = math.ceil(pieces / 3) - 1
         passes.append(
             (of_result * (written * pieces + 8 * reals * further_rounds + max(4, problem.out_dtype.itemsize)), 0)

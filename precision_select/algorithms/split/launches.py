@@ -7,6 +7,7 @@ from ...device.launches import THREADS, Extent, Launch, launch, team_size, type_
 from ...device.triton_launches import TritonLaunch, triton_launch
 from ...device.views import View, ceil_div, round_up
 from ...dtypes import BF16, F16, F32, DType, is_complex
+from ..passes.tiles import addend_shape, allows_groups, element_strides
 from ..product import Product
 from .tilings import RESIDENT, Form, Tiles
 
@@ -108,13 +109,9 @@ def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta:
     tiling = work.tiling.for_form(form, rows, work.slice_length * work.reals)
     tiles = math.prod(target.out.shape[:-2]) * work.slices * tiling.tiles(rows, columns)
     results = {"out": target.out, "c": target.c, "bias": target.bias}
-    matrices = [target.out, *(x for x in (target.c, target.bias) if x and addend_shape(x) == "matrix")]
-    strides = {**_matrix_strides(work), "slice_step": slice_step // F32.itemsize}
-    for name, view in results.items():
-        own = view.strides[:3] if view else (0, 0, 0)
-        strides |= {f"{name}_{x}": step // F32.itemsize for x, step in zip(("outer", "inner", "row"), own, strict=True)}
+    strides = {**_matrix_strides(work), "slice_step": slice_step // F32.itemsize, **element_strides(results)}
     # The doubted tiles' kernel has one variant fewer to compile, and its stores are the least of its time.
-    is_aligned = form is Form.HALVES and target.out.columns % 4 == 0 and all(x.allows_vectors() for x in matrices)
+    is_aligned = form is Form.HALVES and allows_groups(4, target.out, target.c, target.bias)
     return triton_launch(
         _KERNELS,
         "multiply",
@@ -132,20 +129,9 @@ def multiply(work: Work, form: Form, target: Product, slice_step: int, has_beta:
             "CROSS": tiling.cross,
             "C": addend_shape(target.c) or "",
             "BIAS": addend_shape(target.bias) or "",
-            "ALIGNED": is_aligned,
+            "UNIT": 4 if is_aligned else 1,
         },
     )
-
-
-def addend_shape(view: View | None) -> str | None:
-    """How the kernel reads it. None if it cannot, and empty if there is none."""
-    if view is None:
-        return ""
-    if view.dtype != F32:
-        return None
-    if view.columns == 1 or view.strides[-1] == 0:
-        return "column"
-    return None if view.strides[-1] != F32.itemsize else "matrix" if view.strides[-2] else "row"
 
 
 def _pointers(work: Work, form: Form) -> dict[str, View]:

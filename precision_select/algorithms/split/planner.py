@@ -15,8 +15,9 @@ from ..passes.doubts import count_doubts
 from ..passes.finishing import mirror
 from ..passes.staging import add_finish, without_hazards
 from ..passes.symmetry import add_symmetric
+from ..passes.tiles import addend_shape, axis_to_loop_over, with_two_batch_axes
 from ..product import Product, Target
-from .launches import Side, Work, addend_shape, certify, multiply, split_lines
+from .launches import Side, Work, certify, multiply, split_lines
 from .tilings import LONGEST_SLICE, RESIDENT, SLICE_UNIT, Form, slices_for, tiling_for
 
 _SHORTEST_RUN = 2048  # each run reads and writes the result
@@ -65,11 +66,10 @@ class _Planner:
         self.is_mirrored, self.may_give_up = is_mirrored, variant.redo is Redo.LIBRARY
 
     def add(self, product: Product) -> None:
-        batch, in_use = product.out.shape[:-2], self.plan.scratch_in_use
-        if sum(size > 1 for size in batch) <= 2:
-            return self._add_matrices(product.with_views(_with_two_batch_axes))
-        axis = min((axis for axis, size in enumerate(batch) if size > 1), key=batch.__getitem__)
-        for run in runs(batch[axis], 1):
+        if (axis := axis_to_loop_over(product.out)) is None:
+            return self._add_matrices(product.with_views(with_two_batch_axes))
+        in_use = self.plan.scratch_in_use
+        for run in runs(product.out.shape[axis], 1):
             self.plan.scratch_in_use = in_use
             self.add(product.matrices(axis, *run))
 
@@ -139,10 +139,3 @@ class _Planner:
             split_lines(work, self.redone_in),
             multiply(work, self.redone_in, target, slice_step, is_first),
         )
-
-
-def _with_two_batch_axes(view: View) -> View:
-    """It drops and adds axes of size 1."""
-    kept = [(size, stride) for size, stride in zip(view.shape[:-2], view.strides, strict=False) if size > 1]
-    sizes, strides = zip(*[(1, 0), (1, 0), *kept][-2:], strict=True)
-    return view._replace(shape=(*sizes, *view.shape[-2:]), strides=(*strides, *view.strides[-2:]))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...algorithms.problem import FreePasses
 from ...caches import KIB, Cache, cached
 from ...dtypes import DType, parse_dtype
 from ...errors import BadTypeError, BadValueError, must_be
@@ -38,7 +37,7 @@ class Keywords(NamedTuple):
     # Only a block gives these.
     baseline: Baseline | None = None
     is_layer: bool = False  # an operand is a weight
-    free_passes: FreePasses = FreePasses.NONE
+    has_free_cast: bool = False  # see `Problem`
     is_estimated: bool = False  # nothing is timed for it, as the library would run it whatever we found
     component: str | None = None  # of a pipeline. The op starts with its name.
     within: str | None = None  # the path of the layer that a shared graph was traced for
@@ -52,7 +51,7 @@ class Options(Demands):
     """
 
     may_centre: bool
-    free_passes: FreePasses
+    has_free_cast: bool
     is_estimated: bool
     out_dtype: DType | None
     # What the code asks for applies everywhere; what the environment asks for, only to a GPU.
@@ -103,7 +102,7 @@ def resolve(saved: Snapshot, keywords: Keywords) -> Options:
         accurate=_word(keywords.precision) == ACCURATE,
         baseline=keywords.baseline,
         may_centre=not (keywords.is_layer or is_gradient_or_attention(keywords.op)),
-        free_passes=keywords.free_passes,
+        has_free_cast=keywords.has_free_cast,
         is_estimated=keywords.is_estimated,
         require=None if keywords.require is None else parse_requirement(keywords.require),
         built_in=built_in,

@@ -36,6 +36,7 @@ def ran(work, card, rules=None, model=None, fast=False):
 def pytorchs_defaults():
     yield
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
     torch.set_float32_matmul_precision("highest")
     with contextlib.suppress(AttributeError):
         torch.backends.cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
@@ -120,12 +121,14 @@ def test_an_inner_block_keeps_fast_and_the_models(slow_h100):
 
 @pytest.mark.parametrize("given", [torch.float32, torch.float16])
 @pytest.mark.parametrize(("dtype", "theirs"), [(torch.bfloat16, "(bf16_f32)"), (torch.float16, "(f16_f32)")])
-def test_under_autocast_the_sums_stay_the_librarys(slow_card, given, dtype, theirs):
-    x, w, results = torch.ones(256, 4096, dtype=given), torch.nn.Parameter(torch.ones(256, 4096, dtype=given)), []
+def test_under_autocast_only_a_layer_gets_fp16_sums_and_those_are_short(slow_card, given, dtype, theirs):
+    x, w, results = torch.ones(256, 4096, dtype=given), torch.ones(256, 4096, dtype=given), []
     x[:, 0] = 32768
-    work = torch.autocast("cpu", dtype)(lambda: results.append(F.linear(x, w)))
-    assert ran(work, slow_card) == [theirs] and (results[0] == 36864).all()
-    assert ran(work, slow_card, fast=True) == ran(work, slow_card, "f16") == ["f16_f16"]
+    layer = torch.autocast("cpu", dtype)(lambda: results.append(F.linear(x, w)))
+    product = torch.autocast("cpu", dtype)(lambda: results.append(x @ w.T))
+    assert (ran(layer, slow_card), ran(product, slow_card)) == (["f16_f16"], [theirs])
+    assert (results[0].float() - 36863).abs().max() < 2e-3 * 36863 and (results[1] == 36864).all()
+    assert ran(product, slow_card, fast=True) == ran(layer, slow_card, "f16") == ["f16_f16"]
 
 
 @pytest.fixture

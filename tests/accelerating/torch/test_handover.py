@@ -211,7 +211,7 @@ def test_the_compiler_gets_no_operator_of_ours_and_no_overflow():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("backend", "layer", "k"), [("inductor", "with a bias", 4104), ("aot_eager", "matmul", 64)])
-def test_fp16_sums_are_finished_by_the_compiler_as_by_us(backend, layer, k):
+def test_compiled_fp16_sums_are_the_eager_ones(backend, layer, k):
     model, graphs = Layer("cuda", layer, k=k), []
     run = torch.compile(model, fullgraph=True, backend=counting_graphs(graphs) if backend == "aot_eager" else backend)
     units = torch.logspace(-12, 12, k, device="cuda")
@@ -223,7 +223,7 @@ def test_fp16_sums_are_finished_by_the_compiler_as_by_us(backend, layer, k):
             eager, _ = with_gradients(model, x, upstream)
         assert miss(found[0], eager[0], -1) < 1e-6 and miss(found[0], model(x), -1) < 5e-3
         assert miss(found[1], eager[1], -1) < 1e-5
-    assert all("scaled_sums" in graph.code for graph in graphs)
+    assert all("precision_select.product" in graph.code for graph in graphs)
 
 
 @pytest.mark.gpu

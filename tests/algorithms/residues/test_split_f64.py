@@ -315,7 +315,7 @@ def test_the_ladder_and_where_native_fp64_wins():
     assert fastest(spec(8192), 1e-13, "H100").precision == "split_f64"
     for dtype in ("f64", "c128"):
         rungs = [fastest(spec(8192, dtype), 10.0**-digits, "RTX 4090") for digits in range(2, 16)]
-        assert rungs[0].precision == "f16_f16" and rungs[1].precision == "f16_f32"
+        assert rungs[0].precision == rungs[1].precision == "f16_f16"
         counts = [rung._method.moduli for rung in rungs[5:] if rung.precision == "split_f64"]
         assert len(counts) == 9 and counts == sorted(counts) and len(set(counts)) >= 8
 

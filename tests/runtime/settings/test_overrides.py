@@ -21,11 +21,11 @@ from ...support import ROOT, error, limit, normal, on_host_and_devices, run_pyth
     ("env", "context", "keywords", "expected"),
     [
         ("5e-3", {}, {}, "f16_f16 env"),
-        ("Tolerance = 1e-3", {}, {}, "f16_f32 env"),
+        ("Tolerance = 5e-4", {}, {}, "f16_f32 env"),
         ("1e-6,solver.*=1e-12", {}, {"a": "f64", "op": "solver.step"}, "split_f64 env"),
         ("f32", {"tolerance": 5e-3}, {"a": "f64"}, "f16_f16 context"),
         ("", {"precision": 5e-3}, {"tolerance": 0.5}, "f16_f16 context"),
-        ("5e-3", {}, {"tolerance": 1e-3}, "f16_f32 requirement"),
+        ("5e-3", {}, {"tolerance": 5e-4}, "f16_f32 requirement"),
         ("5e-3", {}, {"op": "lm_head"}, "bf16_f32 env"),
         ("1e-9", {}, {"precision": "bf16"}, "bf16_f32 call"),
         ("require=f32", {}, {}, "f32_f32 requirement"),

@@ -10,6 +10,8 @@ Tiles are counted through the result, then the slices, and then the inner and ou
 import triton
 import triton.language as tl
 
+from ...passes.kernels.tiles import addend, elements, place
+
 VOUCHED, DOUBTED, UNWANTED = (tl.constexpr(value) for value in range(3))
 # As in split_lines.cu.
 HALVES, THIRDS, WHOLE = (tl.constexpr(value) for value in range(3))
@@ -19,28 +21,7 @@ ROOT, LEAST, NORM, FLAGS = (tl.constexpr(value) for value in range(4))
 LOW_SCALE = tl.constexpr(2.0**-11)
 LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
 HOPELESS = tl.constexpr(2.0**100)  # no scaled `abs(a) @ abs(b)` comes near it
-GROUP_ROWS = tl.constexpr(1024)  # tiles go down this many rows before they go across, to share operands in the cache
 FP32_RUN = tl.constexpr(128)  # the terms in one sum, in the form WHOLE
-
-
-@triton.jit
-def _place(
-    tile: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    slices: tl.tensor,
-    inner_size: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The tile's indices on the outer and inner batch axes, its slice, and its first row and column."""
-    down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
-    matrix, within = tile // (down * across), tile % (down * across)
-    group: tl.constexpr = GROUP_ROWS // ROWS
-    first = within // (group * across) * group
-    height, in_group = tl.minimum(down - first, group), within - first * across
-    top, left = (first + in_group % height) * ROWS, in_group // height * COLUMNS
-    return matrix // slices // inner_size, matrix // slices % inner_size, matrix % slices, top, left
 
 
 @triton.jit
@@ -133,7 +114,7 @@ def certify(
     doubted if many of its elements are still too small, and with none every tile is. With a `slope`, the tiles above
     that diagonal are unwanted.
     """
-    outer, inner, slice_index, top, left = _place(tl.program_id(0), m, n, slices, inner_size, ROWS, COLUMNS)
+    outer, inner, slice_index, top, left = place(tl.program_id(0), m, n, slices, inner_size, ROWS, COLUMNS)
     in_a, in_b = outer * a_outer + inner * a_inner + slice_index, outer * b_outer + inner * b_inner + slice_index
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     of_a, of_b = _record(a_lines, in_a, m, rows), _record(b_lines, in_b, n, columns)
@@ -224,36 +205,6 @@ def _sum_whole(
 
 
 @triton.jit
-def _elements(
-    start: tl.tensor, row_step: tl.tensor, rows: tl.tensor, columns: tl.tensor, ALIGNED: tl.constexpr
-) -> tl.tensor:
-    if ALIGNED:
-        start, row_step = tl.multiple_of(start, 16), row_step // 4 * 4
-    return start + rows[:, None] * row_step + columns[None, :]
-
-
-@triton.jit
-def _addend(
-    start: tl.tensor,
-    row_step: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    SHAPE: tl.constexpr,
-    ALIGNED: tl.constexpr,
-) -> tl.tensor:
-    if SHAPE == "row":
-        values = tl.load(start + columns, columns < n)[None, :]
-    elif SHAPE == "column":
-        values = tl.load(start + rows * row_step, rows < m)[:, None]
-    else:
-        exists = (rows < m)[:, None] & (columns < n)[None, :]
-        values = tl.load(_elements(start, row_step, rows, columns, ALIGNED), exists)
-    return values
-
-
-@triton.jit
 def multiply(
     a: tl.tensor,
     b: tl.tensor,
@@ -295,11 +246,11 @@ def multiply(
     CROSS: tl.constexpr,
     C: tl.constexpr,
     BIAS: tl.constexpr,
-    ALIGNED: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
     """out = alpha * a @ b + beta * c + bias. `C` and `BIAS` are "matrix", "row", "column" or empty.
 
-    `ALIGNED` says that the rows of `out`, and of an addend that is a matrix, consist of aligned groups of four.
+    The rows of `out`, and of an addend that is a matrix, consist of aligned groups of `UNIT` values.
     A tile has one verdict, or one for each of its halves.
     """
     first = tl.program_id(0)
@@ -307,10 +258,9 @@ def multiply(
         stop, apart = first + 1, 1
     else:  # mostly there is nothing to do, so a few programs share all tiles
         stop, apart = tl.where(tl.load(any_doubted) != 0, tiles, 0), tl.num_programs(0)
-    if ALIGNED:
-        n = n // 4 * 4  # it tells the compiler so
+    n = n // UNIT * UNIT  # it tells the compiler so
     for tile in range(first, stop, apart):
-        outer, inner, slice_index, top, left = _place(tile, m, n, slices, inner_size, ROWS, COLUMNS)
+        outer, inner, slice_index, top, left = place(tile, m, n, slices, inner_size, ROWS, COLUMNS)
         matrix, own = (outer * inner_size + inner) * slices + slice_index, VOUCHED if FORM == HALVES else DOUBTED
         has_upper = tl.load(_verdict(verdicts, matrix, top, left, m, n, VERDICT_ROWS, COLUMNS)) == own
         has_lower = tl.load(_verdict(verdicts, matrix, top + ROWS - 1, left, m, n, VERDICT_ROWS, COLUMNS)) == own
@@ -339,12 +289,12 @@ def multiply(
                     sums = _sum_thirds(from_a, from_b, sums, steps, STEP)
             sums *= alpha.to(tl.float32)
             if C != "":
-                start = c + (outer * c_outer + inner * c_inner + slice_index * slice_step)
-                sums += beta.to(tl.float32) * _addend(start, c_row, rows, columns, m, n, C, ALIGNED)
+                offset = outer * c_outer + inner * c_inner + slice_index * slice_step
+                sums += beta.to(tl.float32) * addend(c, offset, c_row, rows, columns, m, n, C, UNIT)
             if BIAS != "":
-                start = bias + (outer * bias_outer + inner * bias_inner)
-                sums += _addend(start, bias_row, rows, columns, m, n, BIAS, ALIGNED)
-            start = out + (outer * out_outer + inner * out_inner + slice_index * slice_step)
+                offset = outer * bias_outer + inner * bias_inner
+                sums += addend(bias, offset, bias_row, rows, columns, m, n, BIAS, UNIT)
+            offset = outer * out_outer + inner * out_inner + slice_index * slice_step
             is_own = (rows < m) & tl.where(rows < top + VERDICT_ROWS, has_upper, has_lower)
             exists = is_own[:, None] & (columns < n)[None, :]
-            tl.store(_elements(start, out_row, rows, columns, ALIGNED), sums, exists)
+            tl.store(elements(out, offset, out_row, rows, columns, UNIT), sums, exists)

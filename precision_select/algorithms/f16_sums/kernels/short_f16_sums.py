@@ -1,0 +1,218 @@
+"""The Triton kernel of `f16_f16`. Tensor cores sum STEP terms in FP16, and those sums are added in FP32 registers.
+
+A program takes one tile of the result. Operands that were not scaled beforehand may leave FP16's range, so the tile is
+then checked, and computed again with FP32 sums if it fails. imitation.py explains the check.
+
+A line is a row of `a` or a column of `b`. A setting such as `a_inner` is a stride in elements.
+"""
+
+import triton
+import triton.language as tl
+
+from ...passes.kernels.tiles import addend, elements, place
+
+STEP = tl.constexpr(64)
+LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
+TENSOR_STEP = tl.constexpr(16)  # tensor cores round their sum after so many terms
+
+
+@triton.jit
+def _wrapped(lines: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    """Lines that lie side by side are read in whole units, and the last unit may hold some that do not exist."""
+    return lines % (count if ALONG_K else tl.cdiv(count, UNIT) * UNIT)
+
+
+@triton.jit
+def _first_values(
+    operand: tl.tensor,
+    offset: tl.tensor,
+    pitch: tl.tensor,
+    lines: tl.tensor,
+    count: tl.tensor,
+    ALONG_K: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to the first STEP values of each line, and the distance to the next STEP.
+
+    Past the last line a tile goes on with the first. Those elements are not stored, but they fill up the check.
+    """
+    start, pitch = tl.multiple_of(operand + offset, 2 * UNIT), pitch // UNIT * UNIT
+    if ALONG_K:
+        return start + (_wrapped(lines, count, ALONG_K, UNIT)[:, None] * pitch + tl.arange(0, STEP)[None, :]), STEP
+    else:
+        return start + (
+            _wrapped(lines, count, ALONG_K, UNIT)[:, None] + tl.arange(0, STEP)[None, :] * pitch
+        ), STEP * pitch
+
+
+@triton.jit
+def _values(first: tl.tensor, distance: tl.tensor, step: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return tl.load(first + step * distance, tl.arange(0, STEP)[None, :] < k - step * STEP, 0.0)
+
+
+@triton.jit
+def _in_fp16(values: tl.tensor, ALONG_K: tl.constexpr, SHARES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The values, and each line's sum of squares in shares. A share's values all lie in one thread."""
+    wide = values.to(tl.float32)
+    if ALONG_K:
+        squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], SHARES, STEP // SHARES)), 2)
+    else:
+        squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], STEP // SHARES, SHARES)), 1)
+    return wide.to(tl.float16), squares
+
+
+@triton.jit
+def _holds(
+    sums: tl.tensor, of_rows: tl.tensor, of_columns: tl.tensor, is_row: tl.tensor, is_column: tl.tensor
+) -> tl.tensor:
+    """Whether all sums are finite, and each row and column is as large as needed.
+
+    An element needs to be as large as what is given for its row and for its column together.
+    """
+    sizes = tl.where(is_row[:, None] & is_column[None, :], tl.abs(sums), 0.0)
+    of_rows, of_columns = tl.where(is_row, of_rows, 0.0), tl.where(is_column, of_columns, 0.0)
+    rows, columns = tl.sum(sizes, 1), tl.sum(sizes, 0)
+    rows_hold = (rows >= of_rows * tl.sum(is_column.to(tl.float32)) + tl.sum(of_columns)) & (rows < float("inf"))
+    columns_hold = columns >= of_columns * tl.sum(is_row.to(tl.float32)) + tl.sum(of_rows)
+    return tl.max((is_row & ~rows_hold).to(tl.int32)) + tl.max((is_column & ~columns_hold).to(tl.int32)) == 0
+
+
+@triton.jit
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def sum_in_fp16(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    c: tl.tensor,
+    bias: tl.tensor,
+    a_exponents: tl.tensor,
+    b_exponents: tl.tensor,
+    a_terms: tl.tensor,
+    b_terms: tl.tensor,
+    alpha: tl.tensor,
+    beta: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    inner_size: tl.tensor,
+    slope: tl.tensor,
+    a_outer: tl.tensor,
+    a_inner: tl.tensor,
+    a_row: tl.tensor,
+    b_outer: tl.tensor,
+    b_inner: tl.tensor,
+    b_row: tl.tensor,
+    out_outer: tl.tensor,
+    out_inner: tl.tensor,
+    out_row: tl.tensor,
+    c_outer: tl.tensor,
+    c_inner: tl.tensor,
+    c_row: tl.tensor,
+    bias_outer: tl.tensor,
+    bias_inner: tl.tensor,
+    bias_row: tl.tensor,
+    a_exponents_outer: tl.tensor,
+    a_exponents_inner: tl.tensor,
+    a_exponents_row: tl.tensor,
+    b_exponents_outer: tl.tensor,
+    b_exponents_inner: tl.tensor,
+    b_exponents_row: tl.tensor,
+    a_terms_outer: tl.tensor,
+    a_terms_inner: tl.tensor,
+    a_terms_row: tl.tensor,
+    b_terms_outer: tl.tensor,
+    b_terms_inner: tl.tensor,
+    b_terms_row: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    THREADS: tl.constexpr,
+    STAGES: tl.constexpr,
+    A_ALONG_K: tl.constexpr,
+    A_UNIT: tl.constexpr,
+    A_SCALED: tl.constexpr,
+    B_ALONG_K: tl.constexpr,
+    B_UNIT: tl.constexpr,
+    B_SCALED: tl.constexpr,
+    K_UNIT: tl.constexpr,
+    CHECKED: tl.constexpr,
+    CENTRED: tl.constexpr,
+    C: tl.constexpr,
+    BIAS: tl.constexpr,
+    UNIT: tl.constexpr,
+) -> None:
+    """out = alpha * a @ b + beta * c + bias, with the exponents and terms of scaled and centred lines as in finish.cu.
+
+    `C` and `BIAS` are "matrix", "row", "column" or empty. Each unit says that memory comes in aligned groups of so
+    many values. With a `slope`, the tiles above that diagonal are left out.
+    """
+    outer, inner, _, top, left = place(tl.program_id(0), m, n, 1, inner_size, ROWS, COLUMNS)
+    if (slope > 0) & (left >= slope * (top + ROWS)):
+        return
+    n, k, steps = n // UNIT * UNIT, k // K_UNIT * K_UNIT, tl.cdiv(k, STEP)  # it tells the compiler so
+    rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
+    from_a, a_distance = _first_values(a, outer * a_outer + inner * a_inner, a_row, rows, m, A_ALONG_K, A_UNIT)
+    from_b, b_distance = _first_values(b, outer * b_outer + inner * b_inner, b_row, columns, n, B_ALONG_K, B_UNIT)
+    A_IS_BF16: tl.constexpr = a.dtype.element_ty == tl.bfloat16
+    B_IS_BF16: tl.constexpr = b.dtype.element_ty == tl.bfloat16
+
+    sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+    of_rows, of_columns = tl.zeros((ROWS,), tl.float32) + tl.cdiv(k, TENSOR_STEP), tl.zeros((COLUMNS,), tl.float32)
+    if A_IS_BF16 or B_IS_BF16:
+        # Each value is converted by one thread, and a step ahead, while the tensor cores work on the step before.
+        A_SHARES: tl.constexpr = 8 if A_ALONG_K else 8 * THREADS // ROWS
+        B_SHARES: tl.constexpr = 8 if B_ALONG_K else 8 * THREADS // COLUMNS
+        x, a_squares = _in_fp16(_values(from_a, a_distance, 0, k), A_ALONG_K, A_SHARES)
+        y, b_squares = _in_fp16(_values(from_b, b_distance, 0, k), B_ALONG_K, B_SHARES)
+        for step in tl.range(1, steps + 1, num_stages=STAGES):
+            next_x, next_y = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+            sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
+            x, of_x = _in_fp16(next_x, A_ALONG_K, A_SHARES)
+            y, of_y = _in_fp16(next_y, B_ALONG_K, B_SHARES)
+            a_squares, b_squares = a_squares + of_x, b_squares + of_y
+        if B_IS_BF16:
+            of_rows += tl.sqrt(k * tl.sum(a_squares, 1))
+        if A_IS_BF16:
+            of_columns += tl.sqrt(k * tl.sum(b_squares, 1))
+    else:
+        for step in range(steps):
+            x, y = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+            sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
+
+    if CHECKED:
+        is_row, is_column = _wrapped(rows, m, A_ALONG_K, A_UNIT) < m, _wrapped(columns, n, B_ALONG_K, B_UNIT) < n
+        if not _holds(sums, of_rows * LEAST_NORMAL, of_columns * LEAST_NORMAL, is_row, is_column):
+            sums = tl.zeros((ROWS, COLUMNS), tl.float32)
+            for step in tl.range(steps, num_stages=STAGES if A_IS_BF16 == B_IS_BF16 else 1):
+                left_values, right_values = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+                if A_IS_BF16 != B_IS_BF16:  # TF32 holds both types
+                    left_values, right_values = left_values.to(tl.float32), right_values.to(tl.float32)
+                sums = tl.dot(left_values, right_values.T, sums)
+
+    in_a, in_b = tl.minimum(rows, m - 1), tl.minimum(columns, n - 1)
+    if A_SCALED or B_SCALED:
+        exponents = tl.zeros((ROWS, COLUMNS), tl.int32)
+        if A_SCALED:
+            a_exponents += outer * a_exponents_outer + inner * a_exponents_inner
+            exponents += tl.load(a_exponents + in_a * a_exponents_row)[:, None]
+        if B_SCALED:
+            b_exponents += outer * b_exponents_outer + inner * b_exponents_inner
+            exponents += tl.load(b_exponents + in_b * b_exponents_row)[None, :]
+        exponents = tl.minimum(tl.maximum(exponents, -252), 252)  # one factor alone could be out of range
+        sums = sums * _power_of_two(exponents >> 1) * _power_of_two(exponents - (exponents >> 1))
+    if CENTRED:
+        of_a = a_terms + (outer * a_terms_outer + inner * a_terms_inner) + in_a[:, None] * a_terms_row
+        of_b = b_terms + (outer * b_terms_outer + inner * b_terms_inner) + in_b[None, :] * b_terms_row
+        factor, dot = tl.load(of_a), tl.load(of_a + 1)
+        with_terms = tl.fma(factor, tl.load(of_b + 1), tl.fma(dot, tl.load(of_b), sums))
+        sums = tl.where((factor != 0) | (dot != 0), with_terms, sums)
+    sums *= alpha.to(tl.float32)
+    if C != "":
+        sums += beta.to(tl.float32) * addend(c, outer * c_outer + inner * c_inner, c_row, rows, columns, m, n, C, UNIT)
+    if BIAS != "":
+        sums += addend(bias, outer * bias_outer + inner * bias_inner, bias_row, rows, columns, m, n, BIAS, UNIT)
+    exists = (rows < m)[:, None] & (columns < n)[None, :]
+    tl.store(elements(out, outer * out_outer + inner * out_inner, out_row, rows, columns, UNIT), sums, exists)
