@@ -12,6 +12,7 @@ NAMES = (
     "programs",
     "choices",
     "accurate",
+    "attention",
     "centring",
     "solvers",
     "hooks",

@@ -188,6 +188,39 @@ def bert(setup: Setup) -> Work:
     return torch.no_grad()(lambda: model(ids).last_hidden_state)
 
 
+def speech_encoder(setup: Setup) -> Work:
+    from transformers.models.whisper.modeling_whisper import WhisperConfig, WhisperEncoder
+
+    positions, width = setup.size(1500, 128), setup.size(768, 128)
+    sizes = {"d_model": width, "encoder_attention_heads": width // 64, "encoder_ffn_dim": 4 * width}
+    config = WhisperConfig(**sizes, encoder_layers=setup.size(12, 1), max_source_positions=positions)
+    model, clips = (
+        WhisperEncoder(config).to(setup.device, setup.dtype).eval(),
+        setup.normal(setup.size(8, 1), 80, 2 * positions),
+    )
+    return torch.no_grad()(lambda: model(clips).last_hidden_state)
+
+
+def gpt_step(setup: Setup) -> Work:
+    import transformers
+
+    sizes = {
+        "n_layer": setup.size(6, 1),
+        "n_embd": setup.size(512, 128),
+        "n_head": setup.size(8, 2),
+        "n_positions": 2048,
+    }
+    config = transformers.GPT2Config(**sizes, vocab_size=1024, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model = transformers.GPT2LMHeadModel(config).to(setup.device, setup.dtype).eval()  # so without dropout
+    ids = torch.randint(1024, (setup.size(4, 1), setup.size(2048, 128)), device=setup.device)
+
+    def work() -> Any:
+        loss = torch.nn.functional.cross_entropy(model(ids).logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
+        return torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
+
+    return work
+
+
 def equivariant_layers(setup: Setup) -> Work:
     from e3nn import nn, o3
 
@@ -282,6 +315,8 @@ WORKLOADS = [
     Workload("ConvNeXt-B: features", "timm", _vision("convnext_base", depths=(1, 1, 1, 1)), in_norm, 2e-3),
     Workload("MLP-Mixer: a gradient", "timm", _vision("mixer_b16_224", trains=True, num_blocks=1), in_norm, 2e-3),
     Workload("BERT: hidden states", "transformers", bert, in_norm, 2e-5),
+    Workload("an encoder like Whisper-small's, on 8 clips", "transformers", speech_encoder, in_norm, 5e-4),
+    Workload("a step of a small GPT: gradients", "transformers", gpt_step, in_norm, 2e-5),
     Workload("equivariant layers", "e3nn", equivariant_layers, in_norm, 1e-5),
     Workload("an adaptive solver: the end state", "torchdiffeq", neural_ode, in_norm, 2e-5),
     Workload("Newton-Schulz orthogonalisation", "torch", newton_schulz, in_norm, 2e-5),

@@ -14,7 +14,7 @@ from .policies.decisions import Decision
 from .runtime.front_ends import multiply
 from .runtime.operands import Operands
 from .runtime.references import product_in_fp64, random_vectors
-from .runtime.requests import request_for
+from .runtime.requests import situation_of
 from .runtime.settings.options import Keywords, checked_options, with_site
 from .runtime.settings.snapshots import Snapshot, on_worker, portable, restored, snapshot
 from .runtime.validation import Signatures, validate
@@ -142,7 +142,7 @@ def _whole(keywords: Keywords, saved: Snapshot, chunks: list[_Sketch]) -> _Whole
     with np.errstate(all="ignore"):
         sketch = _Sketch(sum(x.probed for x in chunks), sum(x.term_squares for x in chunks), chunks[0].device)
     options, rows = checked_options(on_worker(saved), keywords), sketch.finite_rows
-    tolerance = request_for(options, sketch.device).tolerance
+    tolerance = situation_of(options, sketch.device).tolerance
     size, sizes = sketch.size(rows), [x.size(rows) for x in chunks]
     if tolerance is None or options.precision or size >= _CANCELLING * math.hypot(*sizes):
         return _Whole(sketch, tolerance, None)

@@ -86,7 +86,6 @@ class Traits:
     reads_unscaled: tuple[DType, ...] = ()  # operands that need no guard
     parts: int = 1  # the products that it is made of, which lie side by side along K
     longest_piece: int | None = None  # the most terms of K that one accumulator gets by default
-    in_attention: Precision | None = None  # what fused attention runs in, if it lacks this precision
 
     min_capability: tuple[int, int] = (0, 0)
     tensor_cores: bool = True  # whether it uses them where the card has them
@@ -171,7 +170,6 @@ TRAITS = {
         drift=F32_DRIFT,
         omitted_error=2.0**-8,  # short runs of K are summed with fewer bits, and sums may pass through BF16
         guard=Guard.LARGEST,
-        in_attention=Precision.BF16_F32,
         min_capability=(8, 9),
         needs_tensor_cores=True,
     ),
@@ -187,7 +185,6 @@ TRAITS = {
         drift=2.0**-11 / 16,  # one rounding for 16 terms, each of which a huge term can swallow
         guard=Guard.NORM,
         longest_piece=4096,
-        in_attention=Precision.F16_F32,
         min_capability=(5, 3),
     ),
     Precision.BF16_F32: Traits(
@@ -227,7 +224,6 @@ TRAITS = {
         round_on_host=rounding.to_tf32,
         input_bits=11,
         drift=F32_DRIFT,
-        in_attention=Precision.F32_F32,
         min_capability=(8, 0),
     ),
     Precision.SPLIT_F32: Traits(
@@ -244,7 +240,6 @@ TRAITS = {
         guard=Guard.LARGEST,
         parts=3,
         longest_piece=4096,
-        in_attention=Precision.F32_F32,
         needs_tensor_cores=True,
     ),
     Precision.SPLIT_TF32: Traits(
@@ -258,7 +253,6 @@ TRAITS = {
         input_bits=22,
         drift=F32_DRIFT,
         bounds_elements=True,
-        in_attention=Precision.F32_F32,
         min_capability=(8, 0),
         needs_tensor_cores=True,
         needs_triton=True,
@@ -288,7 +282,6 @@ TRAITS = {
         round_on_host=rounding.unchanged,
         input_bits=53,
         drift=0,
-        in_attention=Precision.F64_F64,
         min_capability=(6, 1),
     ),
     Precision.F64_F64: Traits(

@@ -17,7 +17,6 @@ from .algorithms.plain.test_layouts import check_case
 from .algorithms.split.forms import USUAL, WAITING
 from .runtime.einsum.test_einsum import FOLDED, check_folded
 from .support import ROOT, Place, by_method, error, expanded_weight, limit, mixed_units, normal, random_weight, wide
-from .torch.test_head_scaling import check_heads
 
 SOURCES = [path.read_text() for path in (ROOT / "precision_select").rglob("*.cu")]
 ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
@@ -70,7 +69,6 @@ def run_all():
         assert error(ps.matmul(*place.put(a, b), precision="split_f64")[1:], a[1:] @ b) < 1e-14
     a, b = 10 + normal(131, 67), normal(67, 48)
     assert error(ps.matmul(*place.put(a, b), precision="fp8"), wide(a) @ wide(b)) < limit("f8_f32")
-    check_heads(place, group=3, rows=131, channels=72)
     run_accurate_products(place)
     for order, dtype in (("C", BF16), ("F", F16), ("F", F32)):
         a, b = (np.asarray(normal(*shape, dtype=dtype), order=order) for shape in ((131, 67), (67, 37)))

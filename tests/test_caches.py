@@ -96,21 +96,3 @@ def test_endless_shapes_leave_two_generations_at_most(emulate, small_budget, pla
         tracemalloc.stop()
     # The sizes that the caches are told are estimates. With this much room, 64 MiB a generation stay under 200.
     assert len(ages) > 5 and max(held) < 2.7 * small_budget
-
-
-def test_a_calibration_reaches_attention(emulate):
-    pytest.importorskip("torch")
-    from precision_select.accelerating.torch.attention import _decision
-    from precision_select.hardware import calibration
-    from precision_select.hardware.rates import Rates
-    from precision_select.runtime.settings.options import Keywords, resolve
-    from precision_select.runtime.settings.snapshots import snapshot
-
-    emulate()
-    options = resolve(snapshot(), Keywords("attention"))
-    assert _decision(options, 0, False, False, False)[0].precision == "bf16_f32"
-    calibration.calibration_of(calibration.card_key(0), options.cache_folder).start_afresh(
-        Rates(330, 165, 165, 83, 83, 1.3, 1000), {}
-    )
-    caches.clear()
-    assert _decision(options, 0, False, False, False)[0].precision == "f16_f32"

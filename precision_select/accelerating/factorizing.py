@@ -18,7 +18,7 @@ from ..policies.timings import is_timing
 from ..precisions import TRAITS, Precision, native_precision
 from ..runtime.recording.observers import observe
 from ..runtime.recording.recorders import RecordedCall, recorders, start, stop, timed
-from ..runtime.requests import request_for
+from ..runtime.requests import situation_of
 from ..runtime.routes import BackOff
 from ..runtime.saved_contexts import outside_blocks
 from ..runtime.settings.options import Options
@@ -172,7 +172,7 @@ class Factorizer:
         if attempts.arithmetic.gpu is None:
             return librarys_own(name)
         runner, times = self.runner(attempts, call.task)
-        timings = request_for(caller.options, attempts.arithmetic.device).timings
+        timings = situation_of(caller.options, attempts.arithmetic.device).timings
         outlook = Outlook.of(times.gain)
         if not outlook.is_worth_trying(can_be_timed=bool(timings)):
             return librarys_own(name, _NO_GAIN)

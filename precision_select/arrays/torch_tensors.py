@@ -200,7 +200,8 @@ class _TorchLibrary(Library):
 
     def layout(self, array: Any) -> tuple[Layout, int]:
         offset = internals.likely_size(array.storage_offset()) % (16 // array.itemsize)
-        wants, dtype = _records_gradients([array]), parse_dtype(array.dtype, "the dtype")
+        wants = _records_gradients([array])
+        dtype = np.dtype(bool) if array.dtype is torch.bool else parse_dtype(array.dtype, "the dtype")
         start = placement(array)[1] if self.has_values([array]) else id(array)
         return Layout(self.shape(array), self.strides(array), dtype, offset, wants, array.is_conj()), start
 

@@ -9,12 +9,24 @@ from ..algorithms.registry import algorithm_for
 from ..hardware.catalogue import typical_rates
 from ..hardware.rates import Rates
 from ..precisions import Precision
-from .request import Request
+from .request import Request, Situation
 
 # The rows and columns assumed where the choice must not depend on them.
 NOMINAL_SIZE = 8192
 # Room above the typical error, for its spread and the margin of the check.
 _HEADROOM = 1.3
+
+
+def rates_in(situation: Situation) -> Rates:
+    """The card's calibrated rates, or else the catalogue's."""
+    assert situation.gpu is not None
+    measured, typical = situation.measured, typical_rates(situation.gpu)
+    if not measured:
+        return typical
+    # An earlier release did not measure these.
+    missing = (name for name in ("int8", "f8_f32") if not getattr(measured, name))
+    ratio = measured.f16_f32 / typical.f16_f32
+    return dataclasses.replace(measured, **{name: getattr(typical, name) * ratio for name in missing})
 
 
 class Estimates:
@@ -24,14 +36,7 @@ class Estimates:
 
     @functools.cached_property
     def rates(self) -> Rates:
-        assert self._request.gpu is not None
-        measured, typical = self._request.measured, typical_rates(self._request.gpu)
-        if not measured:
-            return typical
-        # An earlier release did not measure these.
-        missing = (name for name in ("int8", "f8_f32") if not getattr(measured, name))
-        ratio = measured.f16_f32 / typical.f16_f32
-        return dataclasses.replace(measured, **{name: getattr(typical, name) * ratio for name in missing})
+        return rates_in(self._request)
 
     def usual(self, precision: Precision) -> Method:
         return self.for_card(algorithm_for(precision).usual(self._request.problem, precision))

@@ -50,20 +50,14 @@ class Demands:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Request(Demands):
-    """The demands, for one product on one card."""
+class Situation(Demands):
+    """The demands on one card, whatever the work is."""
 
-    problem: Problem
-    prepared: Precision | None  # what the weight was converted for
     rule: Rule | None  # of the strongest override that has one for the op
     gpu: Gpu | None  # the card to decide for; None for the host
     real_gpu: Gpu | None  # the card that will run it
     measured: Rates | None
     timings: Timings | None  # None where the catalogue decides
-    library: Library | None  # whose memory a new timing may use; None if only stored ones count
-    names_backend: bool
-    any_shape: bool  # the shape is not known yet, or must not matter
-    is_preparing: bool  # the decision is for a weight that is yet to be prepared
 
     @property
     def stated_floor(self) -> Floor | None:
@@ -80,6 +74,21 @@ class Request(Demands):
             return missing
         return triton_lack(self.real_gpu.compute_capability)
 
+    def cards_lack(self, precision: Precision) -> str | None:
+        return lack(self.gpu, precision) or lack(self.real_gpu, precision)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Request(Situation):
+    """That, for one product."""
+
+    problem: Problem
+    prepared: Precision | None  # what the weight was converted for
+    library: Library | None  # whose memory a new timing may use; None if only stored ones count
+    names_backend: bool
+    any_shape: bool  # the shape is not known yet, or must not matter
+    is_preparing: bool  # the decision is for a weight that is yet to be prepared
+
     @property
     def fp16_sums(self) -> Fp16Sums:
         """A decision that is passed back names its method, and not only its precision."""
@@ -93,9 +102,6 @@ class Request(Demands):
         if self.lack(Precision.SPLIT_TF32):  # that is the name of our other kernel with short sums
             return Fp16Sums.UNSAFE
         return Fp16Sums.EITHER if self.check and self.tolerance is not None else Fp16Sums.SHORT
-
-    def cards_lack(self, precision: Precision) -> str | None:
-        return lack(self.gpu, precision) or lack(self.real_gpu, precision)
 
 
 def lack(gpu: Gpu | None, precision: Precision) -> str | None:

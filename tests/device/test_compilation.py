@@ -21,7 +21,6 @@ from precision_select.algorithms.passes.conversions import (
     convert_rows,
 )
 from precision_select.algorithms.passes.finishing import finish
-from precision_select.algorithms.passes.head_scaling import narrow_heads, widen_heads
 from precision_select.algorithms.plain.method import Gemms
 from precision_select.algorithms.plain.repairing import repair_tf32
 from precision_select.algorithms.plain.tiny import tiny_products
@@ -35,7 +34,7 @@ from precision_select.device import compiler
 from precision_select.device.launches import Launch
 from precision_select.device.plans import PlanBuilder
 from precision_select.device.views import EXPONENT, Slot, View, dense_view
-from precision_select.dtypes import BF16, C64, C128, F8, F16, F32, F64, I8
+from precision_select.dtypes import BF16, C64, C128, F8, F16, F32, F64
 from precision_select.formats import FORMATS
 from precision_select.hardware.catalogue import CATALOGUE
 from precision_select.hardware.gpu import most_shared_bytes
@@ -111,7 +110,6 @@ def sample_kernels(capability):
     reserve, balance, planes = PlanBuilder().reserve, Balance(columns, columns, rows, -6), dense(F32, PLANES, 256)
     first, again = BalancingPass(balance, False, redoes=False), BalancingPass(balance, True, redoes=True)
     stored = dense(np.dtype("B"), 8, 18)
-    heads, factors = dense(F16, 2, 4, 8, 64), dense(F32, 2, 1, 4, 64)
     folded, scattered = (f32._replace(folding=Folding((8, 4, 64), (256, 2048, step))) for step in (4, 8192))
     split, c64 = TargetLayout(Parts(0, 1, 2)), dense(C64, 8, 256)
     left, right = (
@@ -151,9 +149,6 @@ def sample_kernels(capability):
         repair_tf32(*[dense(C64, 8, 8)] * 3, True, dense(C64, 8, 8), None, reserve),
         repair_tf32(*[dense(F32, 8, 8)] * 3, False, None, dense(F32, 8, 8), reserve),
         repair_tf32(dense(F32, 8, 8192), dense(F32, 8192, 8), dense(F32, 8, 8), False, None, None, reserve),
-        *narrow_heads([dense(F32, 2, 4, 8, 64)] * 3, [heads] * 3, factors, dense(F32, 2, 4, 8, 1), reserve),
-        *narrow_heads([heads] * 3, [heads] * 3, factors, dense(F32, 2, 4, 8, 1), reserve, dense(I8, 2, 4, 8, 1)),
-        widen_heads(heads, dense(BF16, 2, 4, 8, 64), factors),
         seed_probes(planes, 0, planes, 16),
         apply_probes(f32, planes, planes),
         apply_probes(dense(F32, 256, 8).T, planes, planes),

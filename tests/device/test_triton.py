@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import precision_select as ps
+from precision_select.algorithms.attention.planner import Behaviour, attention_plan
 from precision_select.algorithms.f16_sums.launches import TILINGS
 from precision_select.algorithms.f16_sums.method import ShortF16Sums
 from precision_select.algorithms.product import Product, Target
@@ -15,7 +16,7 @@ from precision_select.algorithms.split.planner import Redo
 from precision_select.device import triton_compiler
 from precision_select.device.triton_launches import TritonKernel
 from precision_select.device.views import Slot, dense_view
-from precision_select.dtypes import BF16, F16, F32
+from precision_select.dtypes import BF16, F16, F32, I8, I32
 from precision_select.errors import UnavailableError
 from precision_select.hardware.gpu import most_shared_bytes
 from precision_select.precisions import Precision
@@ -81,6 +82,25 @@ def test_fp16_sums_fit_shared_memory_and_spill_nothing_in_their_loop(capability,
     (loop,) = (loop for loop in loops_of(cubin.code, tmp_path) if "HMMA.16816.F16" in loop)
     assert cubin.shared_bytes <= most_shared_bytes(capability)
     assert re.search(r"LDGSTS.*\.128", loop) and not re.search(r"\b(LDL|STL)\b", loop)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [*GEFORCES, (8, 0), (9, 0)])
+@pytest.mark.parametrize(("width", "mask_type"), [(64, F32), (128, I8), (128, F32)], ids=str)
+def test_attention_fits_shared_memory(capability, width, mask_type):
+    if lack := triton_compiler.triton_lack(capability):
+        pytest.skip(lack)
+    shapes = dict.fromkeys(["query", "key", "value", "out"], (1, 2, 512, width)) | {"statistics": (1, 2, 3, 512)}
+    forward = {name: dense_view(name, F32, shape) for name, shape in shapes.items()}
+    forward |= {
+        "doubts": dense_view("doubts", I32, (1, 2, 1, 1)),
+        "mask": dense_view("mask", mask_type, (1, 2, 512, 512)),
+    }
+    backward = forward | dict.fromkeys(["gradient", "of_query", "of_key", "of_value"], forward["out"])
+    kernels = {
+        x for arrays in (forward, backward) for x in attention_plan(arrays, Behaviour(False, False), capability).kernels
+    }
+    assert max(triton_compiler.cubin_of(x, capability).shared_bytes for x in kernels) <= most_shared_bytes(capability)
 
 
 def test_a_cubin_is_compiled_once_and_a_damaged_one_again(monkeypatch, tmp_path):

@@ -1,40 +1,42 @@
-"""Whether fused attention gets 16-bit inputs, and which."""
+"""Whether fused attention runs on our kernels, in BF16, or as PyTorch would run it."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...algorithms.problem import Operand, Problem
+from ...algorithms.attention.problem import AttentionProblem
+from ...algorithms.attention.tilings import MOST_WIDTH
 from ...arrays import torch_internals as internals
-from ...arrays.torch_tensors import TORCH, torch_dtype
-from ...caches import KIB, cached
-from ...dtypes import F32
-from ...policies.decisions import Decision, Source
+from ...arrays.torch_tensors import TORCH, placement, torch_dtype
+from ...errors import UnavailableError
+from ...policies.attention import FP32, PARTS, AttentionChoice, choose_for_attention
+from ...policies.contests import LEAST_LAUNCHES
+from ...policies.estimates import rates_in
 from ...policies.op_names import Op, Site
-from ...policies.order import Chooser
-from ...policies.overrides import CLASS
-from ...precisions import TRAITS, Guard, Precision
+from ...policies.request import Situation
 from ...runtime.recording.observers import observe
-from ...runtime.recording.recorders import RecordedCall, recorders, timed
-from ...runtime.requests import chooser_for, decide
+from ...runtime.recording.recorders import RecordedCall, recorders, start, stop
+from ...runtime.requests import situation_of, warn_once
 from ...runtime.routes import NO_MEMORY
-from ...runtime.settings.options import Keywords, Options, resolve
+from ...runtime.settings.options import Keywords, resolve
 from ...specs import broadcasts_to
-from ...torch.attention.fused import Attention, in_guarded_f16, unscaled
+from ...torch.attention import accurate
+from ...torch.attention.arguments import Attention
+from ...torch.attention.lowered import in_type
 from ...torch.flags import PRECISIONS
 from ..catching import Caller, Operation
-from ..verdicts import UNSUPPORTED, Native, PassedOn, Taken, Verdict, left_to
+from ..gains import Outlook
+from ..verdicts import NO_GAIN, UNSUPPORTED, Native, PassedOn, Proposal, Taken, Verdict, left_to
+from .handover import is_eager_or_compiled
 from .keys import key_of
 from .native import baseline_for, native_for
 
 # So few queries against more keys are a step of decoding, which takes less time than converting the cache would.
 _DECODING_QUERIES = 8
-_NOMINAL = Problem(Operand(F32), Operand(F32), batch=1, m=1024, n=1024, k=64, out_dtype=F32)
+_cuda = torch.backends.cuda
 
 
 def attention_op(op: Op) -> str:
@@ -73,60 +75,144 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
     query, op, native = call.query, attention_op(caller.op), native_for(caller, *call.inputs)
     native = native and native._replace(precision=PRECISIONS[native.dtype])  # fused attention reads no flags
     if native and not native.by_autocast and native.dtype is not torch.float32:
-        return PassedOn("only float32 attention is lowered", op)
+        return PassedOn("only float32 attention is ours to run", op)
     if not native or min(query.ndim, call.key.ndim) < 3:
         return UNSUPPORTED
     baseline = baseline_for(caller, native, query, caller.origin.in_model)
     options = resolve(caller.settings, Keywords(op, baseline=baseline, component=caller.origin.component))
-    is_decoding = _is_decoding(internals.likely_size(query.shape[-2]), internals.likely_size(call.key.shape[-2]))
-    device = query.device.index if query.is_cuda else None
-    is_compiled = internals.is_intercepted() and internals.is_compiled()
-    has_added_mask = isinstance(call.attn_mask, torch.Tensor) and call.has_added_mask
-    decision, insists = _decision(options, device, is_decoding, is_compiled, has_added_mask)
-    traits = TRAITS[decision.precision]
-    dtype, is_guarded = torch_dtype(traits.input_dtype), traits.guard is not Guard.NONE
-    # Autocast's own attention will do, unless that is FP16 without a guard.
-    is_autocasts = native.by_autocast and not insists and not (is_guarded and native.dtype is torch.float16)
-    recorded = _recorded(call, decision, options) if caller.is_watched else None
-    if is_autocasts or dtype is native.dtype is torch.float32:
-        return left_to(native, "autocast has lowered it" if is_autocasts else "it stays in FP32", op, recorded)
-
-    def without_memory() -> PassedOn | None:
-        return left_to(native, NO_MEMORY, op, recorded) if dtype.itemsize <= native.dtype.itemsize else None
-
+    problem, device = _problem_of(call), query.device.index if query.is_cuda else None
+    situation, is_decoding = situation_of(options, device), _is_decoding(problem.queries, problem.keys)
+    choice = choose_for_attention(situation, is_decoding)
+    if choice.precision is PARTS and native.by_autocast:
+        choice = choice._replace(precision=FP32)
+    shapes, dtypes = [tuple(x.shape) for x in call.inputs], [str(x.dtype).removeprefix("torch.") for x in call.inputs]
+    recorded = RecordedCall(shapes, dtypes, device, choice.decision(situation), options=options, attention=problem)
+    decided = _DecidedAttention(caller, op, native, recorded if caller.is_watched else None)
+    if native.by_autocast and not choice.insists:
+        return decided.left("autocast has lowered it")
+    if choice.precision is FP32 and native.dtype is torch.float32:
+        return decided.left(choice.because)
     if is_decoding and is_remembered:
-        return Taken.of(functools.partial(_decide_each_step, caller), without_memory)
+        return Taken.of(functools.partial(_decide_each_step, caller), lambda: decided.without_memory(choice))
     if not _is_ordinary(call, native):
         return UNSUPPORTED
+    return (
+        decided.on_parts(call, problem, choice, situation)
+        if choice.precision is PARTS
+        else decided.converted(call, choice)
+    )
 
-    def lowered(call: Attention) -> Any:
-        call = call.trimmed()
-        if is_guarded:
-            return in_guarded_f16(call, caller.original, native.dtype)
-        return unscaled(call, caller.original, dtype, native.dtype)
 
-    is_fused = _fusion_test(dtype)
+def _problem_of(call: Attention) -> AttentionProblem:
+    (*heads, queries, width), (*key_heads, keys, _) = (map(internals.likely_size, x.shape) for x in call.inputs[:2])
+    width = max(width, *map(internals.likely_size, call.value.shape[-1:]))
+    return AttentionProblem(math.prod(heads), math.prod(key_heads), queries, keys, width, bool(call.is_causal))
 
-    def run(call: Attention) -> Any:
-        if is_guarded and not _can_guard():
+
+class _DecidedAttention(NamedTuple):
+    caller: Caller
+    op: Op
+    native: Native
+    recorded: RecordedCall | None  # if anyone is watching
+
+    def left(self, cause: str) -> PassedOn:
+        return left_to(self.native, cause, self.op, self.recorded)
+
+    def without_memory(self, choice: AttentionChoice) -> PassedOn | None:
+        """None where PyTorch's own would be less accurate than was asked for."""
+        return self.left(NO_MEMORY) if choice.precision.input_dtype.itemsize <= self.native.dtype.itemsize else None
+
+    def converted(self, call: Attention, choice: AttentionChoice) -> Verdict:
+        dtype = torch_dtype(choice.precision.input_dtype)
+        if call.scale is not None and call.scale <= 0:  # some 16-bit kernels give NaN then
             return UNSUPPORTED
-        if dtype.itemsize == 2 and not is_fused(call):
-            return left_to(native, "no fused kernel would take it in 16 bits", op, recorded)
-        if recorded is None or internals.is_traced():
-            return lowered(call)
-        observe(op, decision, None, options.prints)
-        work = functools.partial(lowered, call)
-        return timed(op, TORCH, recorded, work) if recorders else work()
+        is_fused = _fusion_test(dtype)
 
-    return Taken.of(run, without_memory)
+        def run(call: Attention) -> Any:
+            if dtype.itemsize == 2 and not is_fused(call):
+                return self.left("no fused kernel would take it in 16 bits")
+            return self._watched(
+                lambda: (in_type(call.trimmed(), self.caller.original, dtype, self.native.dtype), None)
+            )
+
+        return Taken.of(run, lambda: self.without_memory(choice))
+
+    def on_parts(
+        self, call: Attention, problem: AttentionProblem, choice: AttentionChoice, situation: Situation
+    ) -> Verdict:
+        if cause := _why_not_on_parts(call, problem):
+            return self.left(cause)
+        proposal = None
+        if not choice.is_named:
+            rates, timings = rates_in(situation), situation.timings
+            theirs_us, ours_us = (problem.time_us(precision, rates) for precision in (FP32, PARTS))
+            outlook = Outlook.of(theirs_us / ours_us)
+            if theirs_us < LEAST_LAUNCHES * rates.launch_us or not outlook.is_worth_trying(bool(timings)):
+                return self.left(NO_GAIN.cause)
+            lost = functools.partial(left_to, self.native, op=self.op, decided=self.recorded, source="calibration")
+            proposal = Proposal("FP16 parts", timings, theirs_us, outlook is Outlook.LIKELY, lost) if timings else None
+        return Taken.of(self._run_on_parts, lambda: self.without_memory(choice), proposal)
+
+    def _run_on_parts(self, call: Attention) -> Any:
+        if not (_cuda.flash_sdp_enabled() and _cuda.mem_efficient_sdp_enabled() and _cuda.math_sdp_enabled()):
+            return self.left("the program has chosen a back end")
+        if not _is_on_card(call):
+            return self._watched(lambda: (accurate.imitate(call, self.caller.original), None))
+        if not (internals.is_intercepted() or all(placement(x)[0] for x in call.tensors)):
+            return UNSUPPORTED
+        try:
+            return self._watched(functools.partial(accurate.attend, call, _is_fused_in_fp32(call)))
+        except UnavailableError as error:
+            warn_once(f"attention stays PyTorch's, as we {error}")
+            return self.left("our kernels cannot be compiled")
+
+    def _watched(self, work: Callable[[], tuple[Any, Any]]) -> Any:
+        """The work gives the result, and on parts the key heads' doubts. A recording waits for those."""
+        if (recorded := self.recorded) is None or internals.is_traced():
+            return work()[0]
+        assert recorded.decision and recorded.options
+        observe(self.op, recorded.decision, None, recorded.options.prints)
+        if not recorders:
+            return work()[0]
+        started = start(TORCH, recorded.device)
+        result, doubts = work()
+        if doubts is not None and not (doubts.is_cuda and torch.cuda.is_current_stream_capturing()) and doubts.any():
+            recorded = recorded.as_run_in(FP32, "FP16 parts cannot hold some heads' data, so those were computed again")
+        stop(started, self.op, recorded)
+        return result
+
+
+def _is_on_card(call: Attention) -> bool:
+    return call.query.is_cuda
+
+
+def _why_not_on_parts(call: Attention, problem: AttentionProblem) -> str | None:
+    causes = {
+        "it has dropout": call.dropout_p != 0,
+        "its mask needs a gradient": call.attn_mask is not None
+        and call.attn_mask.requires_grad
+        and torch.is_grad_enabled(),
+        f"its heads are wider than {MOST_WIDTH}": problem.width > MOST_WIDTH,
+        "it has more than four axes": call.query.ndim > 4,
+        "a tracer or transform has to see it": not is_eager_or_compiled(),
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _is_fused_in_fp32(call: Attention) -> bool:
+    """Whether PyTorch would use a fused kernel. It cannot be asked about the compiler's stand-ins."""
+    if not internals.is_intercepted():
+        return call.run_on(call.inputs, call.attn_mask, internals.has_fused_attention)
+    query, key, value = call.inputs
+    return bool(query.ndim == 4 and query.shape[1] == key.shape[1] and query.shape[3] % 4 == value.shape[3] % 4 == 0)
 
 
 def _fusion_test(dtype: Any) -> Callable[[Attention], bool]:
     """For calls of one shape, whether a fused kernel takes them in this type. Unfused attention widens it again."""
-    cuda, known = torch.backends.cuda, dict[Hashable, bool]()
+    known = dict[Hashable, bool]()
 
     def is_fused(call: Attention) -> bool:
-        enabled = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+        enabled = _cuda.flash_sdp_enabled(), _cuda.mem_efficient_sdp_enabled(), _cuda.cudnn_sdp_enabled()
         if call.query.ndim != 4 or not any(enabled):
             return False
         if not call.query.is_cuda or internals.is_intercepted():  # it is imitated, or tensors are only stand-ins
@@ -153,25 +239,9 @@ def _decide_each_step(caller: Caller, call: Attention) -> Any:
     return verdict if isinstance(verdict, PassedOn) else verdict(call)
 
 
-def _recorded(call: Attention, decision: Decision, options: Options) -> RecordedCall:
-    """For `tune` it counts as one product that has the arithmetic of both."""
-    *batch, queries, channels = map(internals.likely_size, call.query.shape)
-    keys, operand = internals.likely_size(call.key.shape[-2]), Operand(F32, math.prod(batch))
-    return RecordedCall(
-        shapes=[tuple(x.shape) for x in call.inputs],
-        dtypes=[str(x.dtype).removeprefix("torch.") for x in call.inputs],
-        device=call.query.device.index if call.query.is_cuda else None,
-        decision=decision,
-        problem=Problem(operand, operand, operand.matrices, queries, keys, 2 * channels, F32),
-        options=options,
-        is_attention=True,
-    )
-
-
 def _is_ordinary(call: Attention, native: Native) -> bool:
     (query, key, value), mask = call.inputs, call.attn_mask
-    tensors = call.inputs if mask is None else (*call.inputs, mask)
-    for x in tensors:
+    for x in call.tensors:
         if not isinstance(x, torch.Tensor) or x.layout is not torch.strided or x.is_nested or internals.is_wrapper(x):
             return False
         if x.device != query.device or not (x.is_cuda or x.is_cpu) or x.numel() == 0:
@@ -186,50 +256,7 @@ def _is_ordinary(call: Attention, native: Native) -> bool:
         is_known = mask.dtype in (torch.bool, torch.float32) or (native.by_autocast and mask.dtype is native.dtype)
         if not (fits and mask.ndim >= 2 and is_known) or call.is_causal:
             return False
-    # Some 16-bit kernels give NaN for a scale that is not positive.
-    has_usual_scale = call.scale is None or (not isinstance(call.scale, torch.Tensor) and call.scale > 0)
-    return query.shape[-1] == key.shape[-1] and has_usual_scale
-
-
-def _can_guard() -> bool:
-    """Transforms and exported graphs would lose the gradient's scale."""
-    return not (internals.is_transformed() or internals.carries_tangents() or internals.may_be_differentiated_later())
-
-
-@cached(2 * KIB)
-def _decision(
-    options: Options, device: int | None, is_decoding: bool, is_compiled: bool, has_added_mask: bool
-) -> tuple[Decision, bool]:
-    """The decision that a product would get, as near as the fused kernels have it, and whether it was asked for."""
-    chooser = chooser_for(_NOMINAL, device, options, any_shape=True)
-    request = chooser.request
-
-    def instead(precision: Precision, source: Source, because: str) -> Decision:
-        named = decide(Chooser(replace(request, precision=precision, tolerance=None, fastest=False)))
-        return dataclasses.replace(named, source=source, reason=f"{precision} because {because}.")
-
-    if request.tolerance is not None:
-        is_double = bool(request.imposed and not request.imposed.admits(Precision.F32_F32))
-        precision = Precision.F64_F64 if is_double else Precision.F32_F32
-        return instead(precision, "requirement", "a tolerance cannot be measured in fused attention"), True
-    decision = decide(chooser)
-    traits, because = TRAITS[decision.precision], chooser.choose()[0].because
-    if is_decoding and not (chooser.insists or (request.rule and request.rule.value == CLASS)):
-        decision = instead(Precision.F32_F32, "shape", "so few queries leave attention bound by memory")
-    elif is_compiled and traits.has_narrow_sums and not (chooser.insists or request.lack(Precision.BF16_F32)):
-        decision = instead(Precision.BF16_F32, "shape", "the compiler fuses a cast, but not the guard's passes")
-    elif has_added_mask and TRAITS[traits.in_attention or decision.precision].guard is not Guard.NONE:
-        # A row that is masked whole averages the masked values, which may be too large to share a scale with others.
-        wider = Precision.F32_F32 if chooser.insists or request.lack(Precision.BF16_F32) else Precision.BF16_F32
-        decision = instead(wider, "shape", "FP16 lacks the range for an added mask")
-    elif traits.in_attention:
-        lack = (
-            "; fused attention accumulates in FP32"
-            if traits.has_narrow_sums
-            else ", which fused attention does not have"
-        )
-        decision = instead(traits.in_attention, decision.source, because + lack)
-    return decision, chooser.insists
+    return query.shape[-1] == key.shape[-1] and not isinstance(call.scale, torch.Tensor)
 
 
 _PLACES = [f"{owner}:scaled_dot_product_attention" for owner in ("torch.nn.functional", internals.NN_FUNCTIONS)]

@@ -18,7 +18,7 @@ from ...runtime.einsum.contractions import plan_contraction
 from ...runtime.einsum.equations import tensordot_equation
 from ...runtime.einsum.pairwise import PairwiseRun
 from ...runtime.operands import Operands
-from ...runtime.requests import request_for
+from ...runtime.requests import situation_of
 from ...specs import Shape
 from ..catching import Caller, Function, Operation
 from ..verdicts import NO_GAIN, UNSUPPORTED, PassedOn, Taken, Verdict
@@ -100,7 +100,7 @@ def _decide_einsum(caller: Caller, call: _Einsum) -> Verdict:
         return steps.step(Operands(a, b) if native.by_autocast else Operands(a.to(native.dtype), b.to(native.dtype)))
 
     device = call.tensors[0].get_device() if call.tensors[0].is_cuda else None
-    is_measured = contraction.may_cancel_products and request_for(caller.options, device).tolerance is not None
+    is_measured = contraction.may_cancel_products and situation_of(caller.options, device).tolerance is not None
 
     def ours(call: _Einsum) -> Any:
         if is_measured:

@@ -8,12 +8,15 @@ from typing import NamedTuple, TypeAlias
 
 from ...dtypes import is_double
 from ...errors import BadValueError
+from ...policies.attention import choose_for_attention
 from ...policies.decisions import Decision
+from ...policies.estimates import rates_in
 from ...policies.op_names import Op, Patterns, readings
 from ...policies.overrides import ACCURATE, Rule
 from ...precisions import TRAITS, Precision
 from ...runtime.recording.recorders import RecordedCall, Tally
-from ...runtime.requests import chooser_for
+from ...runtime.requests import chooser_for, situation_of
+from ...runtime.settings.options import Options
 
 # The rule for every product that a policy does not name.
 OWN = ACCURATE
@@ -46,12 +49,11 @@ def candidates(tallies: Sequence[Tally]) -> list[Value]:
         for p, traits in TRAITS.items()
         if not (traits.bounds_elements or traits.is_coarse or is_double(traits.accumulate_dtype))
     ]
-    own: Value = OWN
     if any(call.problem and call.problem.own_precision for call in calls):
         values = _TOLERANCES
-    elif any(call.is_attention for call in calls):
-        values, own = [Precision.BF16_F32, Precision.F16_F32], Precision.F32_F32
-    start, kept = _candidate(tallies, own), list[_Candidate]()
+    elif any(call.attention for call in calls):
+        values = [Precision.BF16_F32]
+    start, kept = _candidate(tallies, OWN), list[_Candidate]()
     # Where several tolerances lead to the same method, the tightest comes first, and is the one that is kept.
     for one in sorted(
         filter(None, (_candidate(tallies, value) for value in values)), key=lambda one: (one.time_us, one.error)
@@ -64,7 +66,7 @@ def candidates(tallies: Sequence[Tally]) -> list[Value]:
 
 def coarse_candidate(tallies: Sequence[Tally], fastest: Value) -> Value | None:
     """FP8, if it should beat the fastest of the site's other values. Few sites bear it, so it is tried last."""
-    if not all(x.call.decision and x.call.decision.gpu and not x.call.is_attention for x in tallies):
+    if not all(x.call.decision and x.call.decision.gpu and not x.call.attention for x in tallies):
         return None
     own, other = (_candidate(tallies, value) for value in (Precision.F8_F32, fastest))
     return own.value if own and other and _LEAST_GAIN * own.time_us < other.time_us else None
@@ -75,24 +77,36 @@ def _candidate(tallies: Sequence[Tally], value: Value) -> _Candidate | None:
     time_us = error = 0.0
     for tally in tallies:
         call = tally.call
-        assert call.problem and call.options
+        assert call.options
         options = dataclasses.replace(call.options, code_rule=Rule("context", "ps.tune", None, value))
-        chooser = chooser_for(call.problem, call.device, options)
         try:
-            decision, warning = chooser.decide()
+            decision, warning, own_error = _decided(call, options)
         except BadValueError:
             return None
         is_lifted = isinstance(value, Precision) and decision.precision is not value
         if warning or is_lifted:
             return None
         time_us += tally.calls * estimated_us(call, decision)
-        error = max(error, decision._method.typical_error(call.problem))
+        error = max(error, own_error)
     return _Candidate(time_us, error, value)
+
+
+def _decided(call: RecordedCall, options: Options) -> tuple[Decision, str | None, float]:
+    """With any warning, and the typical error."""
+    if call.problem:
+        decision, warning = chooser_for(call.problem, call.device, options).decide()
+        return decision, warning, decision._method.typical_error(call.problem)
+    situation = situation_of(options, call.device)
+    decision = choose_for_attention(situation, is_decoding=False).decision(situation)
+    return decision, None, decision.expected_error
 
 
 def estimated_us(call: RecordedCall, decision: Decision) -> float:
     """For one call, by the cost model."""
-    assert call.problem and call.options
+    assert call.options
+    if call.attention:
+        return call.attention.time_us(decision.precision, rates_in(situation_of(call.options, call.device)))
+    assert call.problem
     return chooser_for(call.problem, call.device, call.options).estimates.time_us(decision._method, call.problem.m)
 
 

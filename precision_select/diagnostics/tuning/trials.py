@@ -39,7 +39,7 @@ def run_trial(work: Callable[[], Any], policy: str, gpu: Gpu | None, measure: bo
         wall_us = 1e6 * (time.perf_counter() - start)
     sites: dict[Op, list[Tally]] = {}
     for tally in tallies:
-        if tally.call.problem:
+        if tally.call.problem or tally.call.attention:
             # A policy names the site itself, whoever has called it.
             sites.setdefault(Site(tally.name.name) if isinstance(tally.name, Site) else tally.name, []).append(tally)
     return result, Trial(dict(sorted(sites.items(), key=lambda site: -sum(map(time_of, site[1])))), wall_us)
@@ -53,6 +53,6 @@ def is_imitated(tally: Tally) -> bool:
 
 def time_of(tally: Tally) -> float:
     call = tally.call
-    if call.problem and call.decision and is_imitated(tally):
+    if (call.problem or call.attention) and call.decision and is_imitated(tally):
         return tally.calls * estimated_us(call, call.decision)
     return tally.time_us or 0.0

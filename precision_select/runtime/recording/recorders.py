@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...algorithms.attention.problem import AttentionProblem
 from ...algorithms.problem import Problem
 from ...arrays.base import Library
 from ...policies.choosing import Timing
@@ -38,7 +39,7 @@ class RecordedCall:
     problem: Problem | None = None
     options: Options | None = None
     is_fixed: bool = False  # the call or a prepared weight names the precision
-    is_attention: bool = False
+    attention: AttentionProblem | None = None  # in place of `problem`
     is_product: bool = True  # false for a convolution or a solver
 
     @functools.cached_property

@@ -1,1 +1,1 @@
-"""PyTorch's fused attention on 16-bit inputs. Start with `fused.py`; `scales.py` is its guard for FP16."""
+"""Float32 attention: at FP32's accuracy on our kernels (`accurate.py`), or in BF16 on PyTorch's (`lowered.py`)."""

@@ -1,4 +1,4 @@
-"""Fused attention under `ps.accelerate`."""
+"""Which attention a block gives, and attention in BF16."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 
 from ...torch_support import both_devices, miss  # noqa: E402
 
-LIMITS = {"bf16": 1.2e-2, "f16_f32": 2e-3}
+LIMIT = 1.2e-2
 
 
 def attend(*arguments, **keywords):
@@ -21,14 +21,14 @@ def inputs(device, length=96, key_heads=4):
     return [torch.randn(2, heads, length, 32, device=device) for heads in (4, key_heads, key_heads)]
 
 
-def errors(rules, tensors, upstream=1.0, axis=None, **keywords):
+def errors(tensors, upstream=1.0, axis=None, **keywords):
     """Of the result, and of each input's gradient."""
     given = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
     wide = [x.detach().double().requires_grad_() if x.is_floating_point() else x for x in tensors]
-    with ps.accelerate(), ps.override(rules):
+    with ps.accelerate(), ps.override("bf16"):
         result = attend(*given, **keywords)
         with torch.no_grad():
-            assert miss(attend(*given, **keywords), result) < LIMITS[rules]
+            assert miss(attend(*given, **keywords), result) < LIMIT
     with sdpa_kernel(SDPBackend.MATH):
         exact = attend(*wide, **keywords)
     assert result.dtype == torch.float32
@@ -40,63 +40,40 @@ def errors(rules, tensors, upstream=1.0, axis=None, **keywords):
     return [miss(x, y, axis) for x, y in zip((result, *found), (exact, *wanted), strict=True)]
 
 
-def assert_within_fp32(found):
-    assert max(found) < 2e-4, found
-
-
-def assert_within(rules, found, has_added_mask=False):
-    if has_added_mask and rules == "f16_f32":  # it stays in FP32, whose own sum of score and mask is rounded
-        return assert_within_fp32(found)
-    assert all(LIMITS[rules] / 100 < error < LIMITS[rules] for error in found), found
+def assert_within(found):
+    assert all(LIMIT / 100 < error < LIMIT for error in found), found
 
 
 @both_devices
-@pytest.mark.parametrize("rules", LIMITS)
 @pytest.mark.parametrize("kind", ["plain", "causal", "grouped", "scale", "boolean mask", "learned bias"])
-def test_results_and_gradients(device, rules, kind):
+def test_results_and_gradients(device, kind):
     tensors = inputs(device, key_heads=2 if kind == "grouped" else 4)
     tensors += {
         "boolean mask": [torch.rand(2, 1, 96, 96, device=device) < 0.5],
         "learned bias": [torch.randn(4, 96, 96, device=device) + 3000],
     }.get(kind, [])
     keywords = {"causal": {"is_causal": True}, "grouped": {"enable_gqa": True}, "scale": {"scale": 0.05}}
-    assert_within(rules, errors(rules, tensors, **keywords.get(kind, {})), kind == "learned bias")
+    assert_within(errors(tensors, **keywords.get(kind, {})))
 
 
 @both_devices
 @pytest.mark.parametrize("upstream", [1e-12, 1e10])
 @pytest.mark.parametrize("sizes", [(1e7, 1e-7, 1e9), (1e-7, 1e7, 1e-12), (1e-2, 1e-2, 1)])
-def test_nothing_overflows_or_vanishes_in_fp16(device, sizes, upstream):
+def test_nothing_overflows_or_vanishes(device, sizes, upstream):
     tensors = [x * size for x, size in zip(inputs(device), sizes, strict=True)]
-    assert_within("f16_f32", errors("f16_f32", tensors, upstream, is_causal=True))
+    assert_within(errors(tensors, upstream, is_causal=True))
 
 
 @both_devices
-def test_each_head_and_channel_has_its_own_scale(device):
+@pytest.mark.parametrize("masking", [None, "boolean", "added"])
+def test_the_mean_of_the_keys_in_use_is_taken_off(device, masking):
     query, key, value = inputs(device)
-    channels, heads = (torch.logspace(-6, 6, count, device=device) for count in (32, 4))
-    upstream = torch.randn_like(value) * heads[:, None, None] / channels
-    found = errors("f16_f32", [query * channels, key / channels, value * channels], upstream, axis=-2)
-    assert_within("f16_f32", found)
-
-
-@both_devices
-def test_scores_beyond_any_16_bit_range_pick_their_key(device):
-    _, key, value = inputs(device)
-    key = torch.nn.functional.normalize(key, dim=-1) * 1e8
-    query = key.flip(-2).clone()
-    query[..., 0, :] = 0
-    with ps.accelerate(), ps.override("f16"):
-        result = attend(query, key, value)
-    assert miss(result, attend(query.double(), key.double(), value.double()), axis=-1) < 2e-3
-
-
-@both_devices
-def test_gradients_that_all_meet_at_one_key_do_not_overflow(device):
-    query, key, value = inputs(device, length=2048 if device == "cuda" else 512, key_heads=1)
-    key[..., :2, :] = 1.5
-    found = errors("f16_f32", [query * 0.1 + 1, key, value], torch.ones_like(query), enable_gqa=True)
-    assert found[0] < 2e-3 and max(found[2:]) < 5e-3
+    key, used = key + 150 * torch.randn(32, device=device), torch.arange(96, device=device)[None] < 80
+    key[..., 80:, :] *= -3 if masking else 1
+    masks = {None: [], "boolean": [used], "added": [torch.where(used, 0.0, -1e9)]}[masking]
+    assert_within(errors([query, key, value, *masks])[:4])
+    rounded = attend(*(x.bfloat16() for x in (query, key, value)), *masks[: masking == "boolean"])
+    assert miss(rounded, attend(query, key, value, *masks)) > 5 * LIMIT
 
 
 @pytest.mark.gpu
@@ -104,7 +81,7 @@ def test_gradients_that_all_meet_at_one_key_do_not_overflow(device):
 def test_a_long_sequence_on_each_kernel(backend):
     tensors = [torch.randn(1, 2, 8192, 64, device="cuda") for _ in range(3)]
     with sdpa_kernel(getattr(SDPBackend, backend)):
-        assert_within("f16_f32", errors("f16_f32", tensors, 1e-8))
+        assert_within(errors(tensors, 1e-8))
 
 
 @both_devices
@@ -124,20 +101,20 @@ def test_a_row_that_is_masked_whole_gives_what_pytorch_gives(device, card, key_h
     assert (result - theirs).norm(dim=-1).le(3e-2 * theirs.norm(dim=-1)).all()
     assert all(x.isfinite().all() for x in torch.autograd.grad(result.sum(), (query, key, value)))
     (row,) = recording.rows
-    assert row["precision"] == ("f16_f32" if low is False and card != "H100" else "bf16_f32") and not row["passed_on"]
+    assert row["precision"] == "bf16_f32" and not row["passed_on"]
 
 
 @both_devices
 def test_a_nan_stays_in_its_row(device):
     tensors = inputs(device)
     tensors[0][0, 0, 5, 0] = torch.nan
-    with ps.accelerate(), ps.override("f16"):
+    with ps.accelerate(), ps.override("bf16"):
         result = attend(*tensors)
-    assert miss(result[..., 6:, :], attend(*tensors)[..., 6:, :]) < 2e-3
+    assert miss(result[..., 6:, :], attend(*tensors)[..., 6:, :]) < LIMIT
 
 
 @both_devices
-@pytest.mark.parametrize("rules", ["bf16,attention=f32", "bf16,require=f32", "1e-2", "tf32", "split"])
+@pytest.mark.parametrize("rules", ["bf16,attention=f32", "bf16,require=f32", "1e-2", "tf32", "split", "f16", "f16_f32"])
 def test_a_floor_rule_or_tolerance_keeps_fp32(device, rules):
     tensors = inputs(device)
     with ps.accelerate(), ps.override(rules):
@@ -152,8 +129,8 @@ def test_a_floor_rule_or_tolerance_keeps_fp32(device, rules):
     [
         (None, None, 96, "f32_f32"),
         (None, "h100", 96, "bf16_f32"),
-        (None, "rtx4090", 96, "f16_f32"),
-        (None, "t4", 96, "f16_f32"),
+        (None, "rtx4090", 96, "bf16_f32"),
+        (None, "t4", 96, "f32_f32"),
         (None, "h100", 1, "f32_f32"),
         ("class", "h100", 1, "bf16_f32"),
     ],
@@ -178,34 +155,6 @@ def test_each_step_of_decoding_is_looked_at_where_it_is_lowered():
     assert 1e-4 < miss(steps[1], exact) < 1e-2
 
 
-@both_devices
-def test_under_fp16_autocast_it_is_still_scaled(device):
-    query, key, value = inputs(device)
-    with ps.accelerate(), ps.override("class", gpu="rtx4090"), torch.autocast(device, torch.float16):
-        result = attend(query * 1e6, key / 1e6, value.half())
-    assert result.dtype == torch.float16 and miss(result, attend(query, key, value)) < 2e-3
-
-
-def test_a_second_derivative_is_right_or_refused():
-    query, key, value = inputs("cpu")
-
-    def second():
-        (first,) = torch.autograd.grad(
-            attend(query.requires_grad_(), key, value).square().sum(), query, create_graph=True
-        )
-        query.grad = None
-        first.square().sum().backward()
-        return query.grad
-
-    with ps.accelerate(), ps.override("f16"):
-        with pytest.raises(RuntimeError, match="differentiate twice"):
-            second()
-        with sdpa_kernel(SDPBackend.MATH):
-            unfused = second()
-    with sdpa_kernel(SDPBackend.MATH):
-        assert torch.equal(unfused, second())
-
-
 LOWEST = torch.finfo(torch.float32).min
 # From whether each of 16 slots is in use, the keywords that say so.
 MASKINGS = {
@@ -218,10 +167,9 @@ MASKINGS = {
 
 
 @both_devices
-@pytest.mark.parametrize("rules", LIMITS)
 @pytest.mark.parametrize("masking", MASKINGS)
 @pytest.mark.parametrize(("keys", "values"), [(1e10, 0), (0, 1e10), (1e30, 1e33), (0, -LOWEST)])
-def test_a_caches_unused_slots_hold_anything(device, rules, masking, keys, values):
+def test_a_caches_unused_slots_hold_anything(device, masking, keys, values):
     query, key, value = inputs(device, 16)
     query, keywords = query[..., :8, :], MASKINGS[masking](torch.arange(16, device=device) < 8)
     key[..., 8:, :], value[..., 8:, :] = keys, values
@@ -229,17 +177,16 @@ def test_a_caches_unused_slots_hold_anything(device, rules, masking, keys, value
         [x.to(dtype).requires_grad_() for x in (query.clone(), key.clone(), value.clone())]
         for dtype in (torch.float32, torch.float64)
     )
-    with ps.accelerate(), ps.override(rules):
+    with ps.accelerate(), ps.override("bf16"):
         result = attend(*given, **keywords)
     wanted = attend(exact[0], exact[1][..., :8, :], exact[2][..., :8, :], is_causal=masking == "causal")
-    has_added_mask = masking in ("-inf", "lowest")
-    assert_within(rules, [miss(result, wanted)], has_added_mask)
+    assert_within([miss(result, wanted)])
     if values < 1e38:  # beyond that, FP32's own gradients are NaN
         upstream = torch.randn_like(result)
         gradients = zip(
             *(torch.autograd.grad(y, x, upstream) for y, x in ((result, given), (wanted, exact))), strict=True
         )
-        assert_within(rules, [miss(*pair) for pair in gradients], has_added_mask)
+        assert_within([miss(*pair) for pair in gradients])
 
 
 @both_devices
@@ -255,7 +202,7 @@ def test_unused_slots_beside_rows_of_padding_and_under_a_mild_mask(device):
             result = attend(query, key, value, mask)
         theirs = attend(query, key, value, mask)
         assert (result - theirs)[..., 0, :].norm() <= 1e-2 * theirs[..., 0, :].norm()
-        assert_within("bf16", [miss(result[..., 1:, :], theirs[..., 1:, :])])
+        assert_within([miss(result[..., 1:, :], theirs[..., 1:, :])])
 
 
 def test_a_slot_that_one_head_of_a_group_uses_keeps_its_value():
@@ -263,12 +210,12 @@ def test_a_slot_that_one_head_of_a_group_uses_keeps_its_value():
     value[..., 8:, :] *= 1e4
     mask = torch.ones(4, 16, 16, dtype=torch.bool)
     mask[::2, :, 8:] = False
-    assert_within("f16_f32", errors("f16_f32", [query, key, value, mask], enable_gqa=True)[:1])
+    assert_within(errors([query, key, value, mask], enable_gqa=True)[:1])
 
 
 @both_devices
 def test_an_expanded_mask_is_not_copied(device):
-    tensors, sizes, rules = inputs(device, 512), [], "bf16"
+    tensors, sizes = inputs(device, 512), []
     mask = torch.randn(2, 1, 1, 512, device=device).expand(2, 4, 512, 512)
 
     class Sizes(TorchDispatchMode):
@@ -278,24 +225,23 @@ def test_an_expanded_mask_is_not_copied(device):
                 sizes.append(result.untyped_storage().nbytes())
             return result
 
-    with ps.accelerate(), ps.override(rules), Sizes():
+    with ps.accelerate(), ps.override("bf16"), Sizes():
         result = attend(*tensors, mask)
     assert max(sizes) <= tensors[0].nbytes
-    assert_within(rules, [miss(result, attend(*tensors, mask))])
+    assert_within([miss(result, attend(*tensors, mask))])
 
 
-@pytest.mark.parametrize("rules", LIMITS)
 @pytest.mark.parametrize(
     ("device", "kind"),
     [("cpu", "no heads"), ("cpu", "five axes"), ("cpu", "switched off")]
     + [pytest.param("cuda", kind, marks=pytest.mark.gpu) for kind in ("no heads", "switched off", "flash with a mask")],
 )
-def test_what_no_fused_kernel_would_take_is_left_alone(device, kind, rules):
+def test_what_no_fused_kernel_would_take_is_left_alone(device, kind):
     tensors = [{"no heads": x[0], "five axes": x[None]}.get(kind, x) for x in inputs(device)]
     tensors += [torch.rand(96, 96, device=device) < 0.5] * (kind == "flash with a mask")
     allowed = [SDPBackend.MATH] + [SDPBackend.FLASH_ATTENTION] * (kind != "switched off")
     with sdpa_kernel(allowed):
-        with ps.accelerate(), ps.override(rules), ps.record() as recording:
+        with ps.accelerate(), ps.override("bf16"), ps.record() as recording:
             result = attend(*tensors)
         assert torch.equal(result, attend(*tensors))
     assert [(row["precision"], row["passed_on"][:15]) for row in recording.rows] == [("f32_f32", "no fused kernel")]

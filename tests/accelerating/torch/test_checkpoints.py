@@ -100,17 +100,17 @@ def test_the_error_stands_where_pytorch_is_less_accurate_than_was_asked(products
 
 
 def test_attention_that_fails_halfway_is_pytorchs_in_both_passes(monkeypatch):
-    unscaled, x = attention.unscaled, torch.randn(2, 4, 32, 32, requires_grad=True)
+    in_type, x = attention.in_type, torch.randn(2, 4, 32, 32, requires_grad=True)
 
     def failing(*arguments):
         monkeypatch.undo()
-        unscaled(*arguments)
+        in_type(*arguments)
         raise torch.OutOfMemoryError
 
     def layer(x):
         return F.scaled_dot_product_attention(x.sin(), x.cos(), x).tanh()
 
-    monkeypatch.setattr(attention, "unscaled", failing)
+    monkeypatch.setattr(attention, "in_type", failing)
     with ps.accelerate(), ps.override("bf16"):
         loss = checkpointed(layer, x).sum()
     assert worst_miss(loss, layer(x).sum(), x) == 0

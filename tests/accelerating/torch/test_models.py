@@ -87,7 +87,7 @@ def test_names_and_floors_in_a_mixture_of_experts(observed):
         logits(model).sum().backward()
     chosen = {op.removeprefix("model.layers.1."): precision for op, precision in precisions(observed).items()}
     wanted = {"mlp.gate": "f32_f32", "mlp.experts": "f16_f16", "mlp.experts.gradient": "bf16_f32"}
-    wanted |= {"self_attn.q_proj": "f16_f16", "self_attn.attention": "f16_f32", "lm_head": "bf16_f32"}
+    wanted |= {"self_attn.q_proj": "f16_f16", "self_attn.attention": "f32_f32", "lm_head": "bf16_f32"}
     assert {op: chosen[op] for op in wanted} == wanted
 
 

@@ -9,7 +9,7 @@ A line is a row of `a` or a column of `b`. A setting such as `a_inner` is a stri
 import triton
 import triton.language as tl
 
-from ...passes.kernels.tiles import addend, elements, place
+from ...passes.kernels.tiles import addend, elements, place, power_of_two
 
 STEP = tl.constexpr(64)
 LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
@@ -75,11 +75,6 @@ def _holds(
     rows_hold = (rows >= of_rows * tl.sum(is_column.to(tl.float32)) + tl.sum(of_columns)) & (rows < float("inf"))
     columns_hold = columns >= of_columns * tl.sum(is_row.to(tl.float32)) + tl.sum(of_rows)
     return tl.max((is_row & ~rows_hold).to(tl.int32)) + tl.max((is_column & ~columns_hold).to(tl.int32)) == 0
-
-
-@triton.jit
-def _power_of_two(exponent: tl.tensor) -> tl.tensor:
-    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -202,7 +197,7 @@ def sum_in_fp16(
             b_exponents += outer * b_exponents_outer + inner * b_exponents_inner
             exponents += tl.load(b_exponents + in_b * b_exponents_row)[None, :]
         exponents = tl.minimum(tl.maximum(exponents, -252), 252)  # one factor alone could be out of range
-        sums = sums * _power_of_two(exponents >> 1) * _power_of_two(exponents - (exponents >> 1))
+        sums = sums * power_of_two(exponents >> 1) * power_of_two(exponents - (exponents >> 1))
     if CENTRED:
         of_a = a_terms + (outer * a_terms_outer + inner * a_terms_inner) + in_a[:, None] * a_terms_row
         of_b = b_terms + (outer * b_terms_outer + inner * b_terms_inner) + in_b[None, :] * b_terms_row

@@ -1,4 +1,4 @@
-"""What the Triton kernels of products share: where a tile lies, and its elements in the result and the addends."""
+"""What the Triton kernels share: where a tile lies, and its elements in the result and the addends."""
 
 import triton
 import triton.language as tl
@@ -58,3 +58,9 @@ def addend(
         exists = (rows < m)[:, None] & (columns < n)[None, :]
         values = tl.load(elements(array, offset, row_step, rows, columns, UNIT), exists)
     return values.to(tl.float32)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    """For an exponent from -126 to 127."""
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)

@@ -1,0 +1,1 @@
+"""Float32 attention from two FP16 parts, with short sums. Start with `planner.py`."""
