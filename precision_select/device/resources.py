@@ -11,6 +11,7 @@ from ..dtypes import DType
 from ..errors import UnavailableError
 from ..hardware.cublas_faults import stray_accesses_on
 from ..hardware.devices import inventory
+from ..hardware.gpu import most_shared_bytes
 from .blas.interface import BlasApi, BlasSession
 from .compiler import compile_kernel, load_compiler
 from .launches import Kernel
@@ -98,6 +99,8 @@ class DeviceResources:
             compiled = compile_kernel(kernel).kernel
             return Function(compiled.ptr, owner=compiled)
         cubin, driver = cubin_of(kernel, self.capability), self.cuda.driver
+        if cubin.shared_bytes > most_shared_bytes(self.capability):
+            raise UnavailableError(f"cannot load {kernel.entry}, as this Triton gives it too much shared memory")
         try:
             return Function(
                 driver.moduleGetFunction(driver.moduleLoadData(cubin.code), kernel.entry), cubin.shared_bytes

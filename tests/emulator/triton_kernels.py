@@ -93,7 +93,11 @@ def replacements():
         found = values(x).astype(kind)
         return interpreter.TensorHandle(found.view(np.uint16) if dtype.scalar == tl.bfloat16 else found, dtype.scalar)
 
-    builder.cast_impl = cast
+    def assembly(text, constraints, arguments, *_):
+        assert text.startswith("cvt.rn.f16x2.f32")
+        return types.SimpleNamespace(get_result=lambda _: cast(arguments[0], tl.float16))
+
+    builder.cast_impl, builder.create_inline_asm = cast, assembly
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)
 
     # It gives a comparison its operands' type. Once broadcast, that is a mask of numbers, which Triton 3.9 refuses.

@@ -61,6 +61,7 @@ class _HeadsPlanner:
         self.batch, self.heads, self.queries, _ = arrays["query"].shape
         self.key_heads, self.is_backward = arrays["key"].shape[1], "gradient" in arrays
         self.width = padded_width(max(arrays["query"].columns, arrays["value"].columns))
+        self.has_mask_tiles = "mask" in arrays and arrays["mask"].strides[-2] != 0
         self.operands = {name: arrays[name] for name in _OPERANDS if name in arrays}
         self.arrays["tables"] = plan.reserve(F32, (self.batch * self.key_heads, _TABLE_ROWS, self.width))
 
@@ -69,7 +70,7 @@ class _HeadsPlanner:
         if self.is_backward:
             self._add_deltas()
         for operands, is_whole in (*forms, (self.operands, True)):
-            tilings = tilings_for(self.capability, self.width, is_whole)
+            tilings = tilings_for(self.capability, self.width, is_whole, self.has_mask_tiles)
             # Gradients in FP32 need the statistics of scores in FP32.
             if is_whole or not self.is_backward:
                 inputs = {name: operands[name] for name in _OPERANDS[:3]}
@@ -223,7 +224,7 @@ class _HeadsPlanner:
         return {
             "MASK": "boolean" if mask.dtype == I8 else "finite" if self.behaviour.is_like_unfused else "added",
             "MASK_UNIT": 0 if is_whole else next(units, 0),
-            "MASK_HAS_ROWS": is_whole or mask.strides[-2] != 0,
+            "MASK_HAS_ROWS": is_whole or self.has_mask_tiles,
         }
 
 

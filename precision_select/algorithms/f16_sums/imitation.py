@@ -7,11 +7,10 @@ import numpy as np
 from ...device.views import ceil_div, round_up
 from ...dtypes import BF16, F16, F32
 from ...rounding import Array
-from .launches import Fp16Tiles
+from .launches import SHORT_SUM, Fp16Tiles
 
 # Tensor cores add this many products at once, and round the accumulator after each such step.
 _STEP = 16
-SHORT_SUM = 64
 _LEAST_NORMAL, _OVERFLOWS = 2.0**-14, 65520
 _TILE_ELEMENTS = 2**16  # the accumulator of one tile stays in the processor's cache
 

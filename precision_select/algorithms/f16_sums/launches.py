@@ -14,7 +14,7 @@ from ..product import Product
 # The kernel reads and writes results and addends of these types.
 RESULT_TYPES = (F16, BF16, F32)
 _KERNELS = f"{__package__}.kernels.short_f16_sums"
-_OCTET = 8
+SHORT_SUM, _OCTET = 64, 8
 
 
 class Fp16Tiles(NamedTuple):
@@ -102,7 +102,7 @@ def _launch(
         strides=element_strides(views),
         constants={
             **constants,
-            "K_UNIT": 1 if a.columns % _OCTET else _OCTET,
+            "K_UNIT": next(unit for unit in (SHORT_SUM, _OCTET, 1) if a.columns % unit == 0),
             "CHECKED": is_checked,
             "CENTRED": views["a_terms"] is not None,
             "C": addend_shape(c, RESULT_TYPES) or "",

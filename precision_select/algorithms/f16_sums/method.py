@@ -16,8 +16,8 @@ from ..plain.method import Gemms, input_errors
 from ..plain.times import BALANCING_KERNELS
 from ..problem import Fp16Sums, Problem
 from ..product import Product, Target
-from .imitation import SHORT_SUM, accumulate_in_f16, multiply_by_short_sums
-from .launches import RESULT_TYPES, TILINGS
+from .imitation import accumulate_in_f16, multiply_by_short_sums
+from .launches import RESULT_TYPES, SHORT_SUM, TILINGS
 from .planners import LongSumsPlanner, ShortSumsPlanner
 
 _TYPICAL_ERROR = 3.3e-4

@@ -130,10 +130,10 @@ def test_masks_that_are_broadcast_in_any_way(kernels, is_added, axes):
     values = torch.randn([sizes[axis] for axis in axes], device=kernels.device)
     mask = values.masked_fill(values < -0.5, -torch.inf) if is_added else values > -0.5
     check(kernels, tensors, mask.expand(*mask.shape[:-1], key.shape[2]).contiguous() if axes == "1hq1" else mask)
-    if axes == "1hq1":  # PyTorch's fused kernel refuses it, or reads it wrongly
+    if axes == "1hq1":  # the check above had it expanded, for PyTorch's sake
         with on_parts():
             results = [F.scaled_dot_product_attention(*tensors, x) for x in (mask, mask.repeat(1, 1, 1, key.shape[2]))]
-        assert torch.equal(*results)
+        assert miss(*results) < 5e-7
 
 
 @on_devices

@@ -110,7 +110,8 @@ def test_a_second_derivative_reaches_through(slow_card):
 def test_autocasts_copy_of_a_weight_serves_further_calls(slow_card):
     layer, x = layer_and_input(torch.bfloat16, "cuda", casts=True)
     with on(slow_card, "cuda", torch.bfloat16, True):
-        first, second = (layer(x.requires_grad_()).grad_fn.saved_tensors[1] for _ in range(2))
+        results = [layer(x.requires_grad_()) for _ in range(2)]
+    first, second = (y.grad_fn.saved_tensors[1] for y in results)
     assert first.dtype is torch.bfloat16 and first.data_ptr() == second.data_ptr()
 
 

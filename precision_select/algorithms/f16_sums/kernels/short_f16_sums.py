@@ -13,6 +13,7 @@ from ...passes.kernels.tiles import addend, elements, place, power_of_two
 
 STEP = tl.constexpr(64)
 LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
+TO_FP16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 TENSOR_STEP = tl.constexpr(16)  # tensor cores round their sum after so many terms
 
 
@@ -20,6 +21,11 @@ TENSOR_STEP = tl.constexpr(16)  # tensor cores round their sum after so many ter
 def _wrapped(lines: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
     """Lines that lie side by side are read in whole units, and the last unit may hold some that do not exist."""
     return lines % (count if ALONG_K else tl.cdiv(count, UNIT) * UNIT)
+
+
+@triton.jit
+def _exist(lines: tl.tensor, count: tl.tensor, ALONG_K: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    return tl.full(lines.shape, True, tl.int1) if ALONG_K else _wrapped(lines, count, ALONG_K, UNIT) < count
 
 
 @triton.jit
@@ -46,8 +52,11 @@ def _first_values(
 
 
 @triton.jit
-def _values(first: tl.tensor, distance: tl.tensor, step: tl.tensor, k: tl.tensor) -> tl.tensor:
-    return tl.load(first + step * distance, tl.arange(0, STEP)[None, :] < k - step * STEP, 0.0)
+def _values(first: tl.tensor, distance: tl.tensor, step: tl.tensor, k: tl.tensor, K_UNIT: tl.constexpr) -> tl.tensor:
+    if K_UNIT == STEP:
+        return tl.load(first + step * distance)
+    else:
+        return tl.load(first + step * distance, tl.arange(0, STEP)[None, :] < k // K_UNIT * K_UNIT - step * STEP, 0.0)
 
 
 @triton.jit
@@ -58,7 +67,8 @@ def _in_fp16(values: tl.tensor, ALONG_K: tl.constexpr, SHARES: tl.constexpr) -> 
         squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], SHARES, STEP // SHARES)), 2)
     else:
         squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], STEP // SHARES, SHARES)), 1)
-    return wide.to(tl.float16), squares
+    # Triton would move a plain conversion to where the tensor cores read, and so repeat it in several warps.
+    return tl.inline_asm_elementwise(TO_FP16, "=r,r,r", [wide], tl.float16, is_pure=False, pack=2), squares
 
 
 @triton.jit
@@ -147,7 +157,7 @@ def sum_in_fp16(
     outer, inner, _, top, left = place(tl.program_id(0), m, n, 1, inner_size, ROWS, COLUMNS)
     if (slope > 0) & (left >= slope * (top + ROWS)):
         return
-    n, k, steps = n // UNIT * UNIT, k // K_UNIT * K_UNIT, tl.cdiv(k, STEP)  # it tells the compiler so
+    n, steps = n // UNIT * UNIT, tl.cdiv(k, STEP)  # the first tells the compiler so
     rows, columns = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS)
     from_a, a_distance = _first_values(a, outer * a_outer + inner * a_inner, a_row, rows, m, A_ALONG_K, A_UNIT)
     from_b, b_distance = _first_values(b, outer * b_outer + inner * b_inner, b_row, columns, n, B_ALONG_K, B_UNIT)
@@ -157,16 +167,13 @@ def sum_in_fp16(
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
     of_rows, of_columns = tl.zeros((ROWS,), tl.float32) + tl.cdiv(k, TENSOR_STEP), tl.zeros((COLUMNS,), tl.float32)
     if A_IS_BF16 or B_IS_BF16:
-        # Each value is converted by one thread, and a step ahead, while the tensor cores work on the step before.
         A_SHARES: tl.constexpr = 8 if A_ALONG_K else 8 * THREADS // ROWS
         B_SHARES: tl.constexpr = 8 if B_ALONG_K else 8 * THREADS // COLUMNS
-        x, a_squares = _in_fp16(_values(from_a, a_distance, 0, k), A_ALONG_K, A_SHARES)
-        y, b_squares = _in_fp16(_values(from_b, b_distance, 0, k), B_ALONG_K, B_SHARES)
-        for step in tl.range(1, steps + 1, num_stages=STAGES):
-            next_x, next_y = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+        a_squares, b_squares = tl.zeros((ROWS, A_SHARES), tl.float32), tl.zeros((COLUMNS, B_SHARES), tl.float32)
+        for step in tl.range(steps, num_stages=STAGES):
+            x, of_x = _in_fp16(_values(from_a, a_distance, step, k, K_UNIT), A_ALONG_K, A_SHARES)
+            y, of_y = _in_fp16(_values(from_b, b_distance, step, k, K_UNIT), B_ALONG_K, B_SHARES)
             sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
-            x, of_x = _in_fp16(next_x, A_ALONG_K, A_SHARES)
-            y, of_y = _in_fp16(next_y, B_ALONG_K, B_SHARES)
             a_squares, b_squares = a_squares + of_x, b_squares + of_y
         if B_IS_BF16:
             of_rows += tl.sqrt(k * tl.sum(a_squares, 1))
@@ -174,15 +181,18 @@ def sum_in_fp16(
             of_columns += tl.sqrt(k * tl.sum(b_squares, 1))
     else:
         for step in range(steps):
-            x, y = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+            x, y = _values(from_a, a_distance, step, k, K_UNIT), _values(from_b, b_distance, step, k, K_UNIT)
             sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
 
     if CHECKED:
-        is_row, is_column = _wrapped(rows, m, A_ALONG_K, A_UNIT) < m, _wrapped(columns, n, B_ALONG_K, B_UNIT) < n
+        is_row, is_column = _exist(rows, m, A_ALONG_K, A_UNIT), _exist(columns, n, B_ALONG_K, B_UNIT)
         if not _holds(sums, of_rows * LEAST_NORMAL, of_columns * LEAST_NORMAL, is_row, is_column):
             sums = tl.zeros((ROWS, COLUMNS), tl.float32)
             for step in tl.range(steps, num_stages=STAGES if A_IS_BF16 == B_IS_BF16 else 1):
-                left_values, right_values = _values(from_a, a_distance, step, k), _values(from_b, b_distance, step, k)
+                left_values, right_values = (
+                    _values(from_a, a_distance, step, k, K_UNIT),
+                    _values(from_b, b_distance, step, k, K_UNIT),
+                )
                 if A_IS_BF16 != B_IS_BF16:  # TF32 holds both types
                     left_values, right_values = left_values.to(tl.float32), right_values.to(tl.float32)
                 sums = tl.dot(left_values, right_values.T, sums)
