@@ -1,5 +1,6 @@
 """Float32 attention in a default block, beside PyTorch's own. Errors are the worst query's, and each gradient's."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from precision_select import caches
 from precision_select.algorithms.attention import planner, tilings
 from precision_select.device.resources import resources_of
 
-from .harness import print_table, race
+from .harness import accelerated, print_table, race_in
 from .steps import without_wgmma
 
 SHAPES = (8, 12, 1500, 64), (2, 16, 8192, 64), (4, 32, 2048, 128)
@@ -34,14 +35,19 @@ def cells(inputs: Sequence[Any], upstream: Any, keywords: dict[str, Any], block:
         of_first = {name: x[:1] if torch.is_tensor(x) else x for name, x in keywords.items()}
         exact = run(list(map(first_head, inputs)), first_head(upstream), of_first)
 
-    def error(work: Callable[[], list[Any]]) -> float:
-        pairs, axis = zip(work(), exact, strict=True), -1 if upstream is None else None
+    work, blocks = (
+        functools.partial(run, inputs, upstream, keywords),
+        {"PyTorch": contextlib.nullcontext, "ours": block},
+    )
+
+    def error(way: str) -> float:
+        with blocks[way]():
+            pairs, axis = zip(work(), exact, strict=True), -1 if upstream is None else None
         return max(float(((x[:1, :1] - y).norm(dim=axis) / y.norm(dim=axis)).detach().max()) for x, y in pairs)
 
-    plain = functools.partial(run, inputs, upstream, keywords)
-    times = race(ways := {"PyTorch": plain, "ours": block()(plain)}, 5)
+    times = race_in(blocks, work, 5)
     return [
-        *(f"{times[way] / 1000:.2f} ({error(ways[way]):.0e})" for way in ways),
+        *(f"{times[way] / 1000:.2f} ({error(way):.0e})" for way in blocks),
         f"{times['PyTorch'] / times['ours']:.2f}",
     ]
 
@@ -73,7 +79,7 @@ def main() -> None:
         mock.patch.object(planner, "tilings_for", lambda _, *rest: tilings.tilings_for((8, 9), *rest)),
     ):
         title = "With a GeForce's tiles and instructions, at this card's rates"
-        print_table(title, header, rows(SHAPES, lambda: lambda work: ps.override("split_tf32")(ps.accelerate()(work))))
+        print_table(title, header, rows(SHAPES, functools.partial(accelerated, "split_tf32")))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a GeForce gains: products, layers and a Llama, each beside PyTorch. It takes about two minutes.
+"""What a GeForce gains: products, layers, attention and a Llama, each beside PyTorch. It takes about two minutes.
 
 It needs PyTorch, and our extras `cu13` (or `cu12`) and `transformers`. With `--json` it prints one record.
 
@@ -27,7 +27,7 @@ from precision_select.hardware.catalogue import CATALOGUE, typical_rates
 from precision_select.policies.decisions import decision_for
 
 from . import model_works
-from .harness import label, race
+from .harness import accelerated, label, race, race_in
 from .models import WORKS, built, error
 from .steps import without_wgmma
 from .tables import print_table
@@ -47,8 +47,11 @@ def is_geforce() -> bool:
     return ps.detect()[torch.cuda.current_device()].gpu_class == "geforce"
 
 
-def in_block(work: Callable[[], Any], **keywords: Any) -> Callable[[], Any]:
-    return ps.override(gpu=None if is_geforce() else "RTX 4090")(ps.accelerate(**keywords)(work))
+def blocks() -> dict[str, Callable[[], Any]]:
+    return {
+        "PyTorch": contextlib.nullcontext,
+        "a block": functools.partial(accelerated, gpu=None if is_geforce() else "RTX 4090"),
+    }
 
 
 def layer(m: int, n: int, k: int, dtype: Any) -> tuple[Any, Any]:
@@ -60,34 +63,50 @@ def tilings(x: Any, w: Any) -> dict[str, Callable[[], Any]]:
     return {method.name: functools.partial(ps.linear, x, w, precision=decision_for(method)) for method in methods}
 
 
-def compared(work: str, x: Any, w: Any, ways: dict[str, Callable[[], Any]]) -> Iterator[Row]:
-    """The ways run x @ w.T, and the first is PyTorch's."""
-    exact, times = x[:64].double() @ w.double().T, race(ways, 5)
+def compared(
+    x: Any, w: Any, in_blocks: dict[str, Callable[[], Any]], calls: dict[str, Callable[[], Any]]
+) -> Iterator[Row]:
+    """PyTorch's x @ w.T within each kind of block, and then some calls of ours."""
+
+    def plain() -> Any:
+        return torch.nn.functional.linear(x, w)
+
+    exact, times = x[:64].double() @ w.double().T, race_in(in_blocks, plain, 5) | race(calls, 5)
     for way, time in times.items():
+        with in_blocks.get(way, contextlib.nullcontext)():
+            result = calls.get(way, plain)()
         yield {
-            "work": work,
+            "work": f"{label(len(x), *w.shape)}, {str(x.dtype).removeprefix('torch.')}",
             "way": way,
             "tflops": round(2e-6 * x.numel() * len(w) / time, 1),
             "gain": round(times["PyTorch"] / time, 2),
-            "error": float(f"{(ways[way]()[:64] - exact).norm() / exact.norm():.1e}"),
+            "error": float(f"{(result[:64] - exact).norm() / exact.norm():.1e}"),
         }
 
 
 def products() -> Iterator[Row]:
-    for dtype, side in ((torch.float32, 4096), (torch.float64, 2048)):
-        x, w = layer(side, side, side, dtype)
-        ways = {"PyTorch": lambda x=x, w=w: x @ w.T}
-        ways |= {"a block": in_block(ways["PyTorch"]), "`fast`": in_block(ways["PyTorch"], fast=True)}
-        yield from compared(f"{label(side, side, side)}, {str(dtype).removeprefix('torch.')}", x, w, ways)
+    in_blocks = blocks() | {"`fast`": functools.partial(blocks()["a block"], fast=True)}
+    yield from compared(*layer(4096, 4096, 4096, torch.float32), in_blocks, {})
+    yield from compared(*layer(4096, 4096, 4096, torch.float64), blocks(), {})
 
 
 def layers() -> Iterator[Row]:
     for shape in _LAYERS:
-        for name, dtype in _TYPES.items():
+        for dtype in _TYPES.values():
             x, w = layer(*shape, dtype)
-            ways = {"PyTorch": lambda x=x, w=w: torch.nn.functional.linear(x, w)}
-            ways |= {"a block": in_block(ways["PyTorch"]), **tilings(x, w)}
-            yield from compared(f"{label(*shape)}, {name}", x, w, ways)
+            yield from compared(x, w, blocks(), tilings(x, w))
+
+
+def attention() -> Iterator[Row]:
+    inputs = [torch.randn(8, 12, 1500, 64, device="cuda") for _ in range(3)]
+    times = race_in(blocks(), lambda: torch.nn.functional.scaled_dot_product_attention(*inputs), 5)
+    for way, time in times.items():
+        yield {
+            "work": "8 x 12 x 1500 x 64",
+            "way": way,
+            "ms": round(time / 1000, 2),
+            "gain": round(times["PyTorch"] / time, 2),
+        }
 
 
 def kernels_ms(run: Callable[[], Any]) -> dict[str, float]:
@@ -107,10 +126,11 @@ def llama() -> Iterator[Row]:
         exact = model(ids[:1], use_cache=False).logits
 
     def rows(work: str, plain: Callable[[], Any]) -> Iterator[Row]:
-        ways = {"PyTorch": plain, "a block": in_block(plain)}
-        for way, time in (times := race(ways, 3)).items():
+        for way, time in (times := race_in(blocks(), plain, 3)).items():
             found = {"work": work, "way": way, "ms": round(time / 1000, 1), "gain": round(times["PyTorch"] / time, 2)}
-            yield found | kernels_ms(ways[way]) | {"error": float(f"{error([ways[way]()[:1]], [exact]):.2e}")}
+            with blocks()[way]():
+                found |= kernels_ms(plain) | {"error": float(f"{error([plain()[:1]], [exact]):.2e}")}
+            yield found
 
     for name, dtype in _TYPES.items():
         yield from rows(f"autocast, {name}", torch.autocast("cuda", dtype)(run))
@@ -153,7 +173,7 @@ def slowed() -> Iterator[Row]:
 
 
 def estimates(of_slowed: list[Row], of_llama: list[Row]) -> Iterator[Row]:
-    """A layer goes by the first tiling, and is no faster than cuBLAS's FP16 sums are on that card.
+    """A layer goes by the largest tiles, which depend least on the L2 cache. Nor can it beat cuBLAS's FP16 sums there.
 
     The rest of the Llama takes the time that it does here, scaled by the speed of memory.
     """
@@ -164,7 +184,7 @@ def estimates(of_slowed: list[Row], of_llama: list[Row]) -> Iterator[Row]:
     for card in _CARDS:
         there, row = typical_rates(CATALOGUE[card]), dict[str, Any](card=card)
         for name in _TYPES:
-            gain = next(x["estimated_gain"] for x in of_slowed if x["type"] == name)
+            gain = next(x["estimated_gain"] for x in of_slowed if x["type"] == name and x["way"].endswith("128x128"))
             row[f"{name} layer"] = round(min(gain, there.f16_f16 / there.f16_f32), 2)
         for theirs, ours in zip(of_llama[::2], of_llama[1::2], strict=True):
             inside, gain = gflop / there.f16_f32, row[f"{theirs['work'].split()[-1]} layer"]
@@ -186,6 +206,7 @@ def main() -> None:
     with without_wgmma():
         add("products", "Products", products())
         add("layers", "Layers", layers())
+        add("attention", "Float32 attention", attention())
         add("llama", "The Llama, 8 x 512", llama())
         if torch.cuda.get_device_capability()[0] == 9:
             add("slowed", "With each MMA repeated: useful FLOP for each clock and multiprocessor", slowed())

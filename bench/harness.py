@@ -1,6 +1,7 @@
 """What the benchmarks share: data, errors, interleaved timing and Markdown tables."""
 
 import contextlib
+import functools
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,7 +9,8 @@ from typing import Any
 
 import cupy
 
-from precision_select.diagnostics.timing import interleaved_us
+import precision_select as ps
+from precision_select.diagnostics.timing import burst_us, interleaved_us
 
 from . import tables
 
@@ -92,6 +94,24 @@ def error(result: Any, exact: Any) -> float:
 def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 15) -> dict[str, float]:
     """Median microseconds a call, with conversions, allocations and host time all counted."""
     return interleaved_us(contestants, rounds)
+
+
+def race_in(blocks: Mapping[str, Callable[[], Any]], work: Callable[[], object], rounds: int = 15) -> dict[str, float]:
+    """As `race`, for one work within several kinds of block. Entering and leaving those is not counted."""
+    contestants = {name: functools.partial(work) for name in blocks}
+    block_of = {contestants[name]: block for name, block in blocks.items()}
+
+    def timer(contestant: Callable[[], object], calls: int) -> float:
+        with block_of[contestant]():
+            return burst_us(contestant, calls)
+
+    return interleaved_us(contestants, rounds, timer=timer)
+
+
+@contextlib.contextmanager
+def accelerated(rules: str | None = None, gpu: str | None = None, fast: bool = False) -> Iterator[None]:
+    with ps.accelerate(fast=fast), ps.override(rules, gpu=gpu):
+        yield
 
 
 def host_us(work: Callable[[], object], calls: int) -> float:

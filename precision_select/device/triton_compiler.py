@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import os
 import re
+import tempfile
 import threading
 import zlib
 from pathlib import Path
@@ -26,6 +27,10 @@ _OLDEST, _FOR_BLACKWELL, _FOR_LATER_CARDS, _FOR_THREADS = (3, 2), (3, 3), (3, 5)
 _BLACKWELL = (10, 0), (12, 0)
 _VARIABLES = ("DISABLE_MMA_V3", "TRITON_PTXAS_PATH")  # those of Triton's that change the instructions
 _SIZE_BYTES = 4
+# Triton swizzles a tile in shared memory only if nothing but tensor cores reads it, and has no option for that. Without
+# it, their reads meet in one bank and take several times as long. So we give such tiles the layout that the others get,
+# in Triton's intermediate code, and compile on from there. A layout changes no result.
+_UNSWIZZLED, _SWIZZLED = "vec = 1, perPhase = 1, maxPhase = 1,", "vec = 8, perPhase = 1, maxPhase = 8,"
 _importing, _one_at_a_time = threading.Lock(), threading.Lock()
 
 
@@ -102,7 +107,14 @@ def compile_with_triton(kernel: TritonKernel, capability: tuple[int, int]) -> An
         raise TypeError(f"a launch gives {[*signature, *constants]}, but {kernel.entry} takes {function.arg_names}")
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants)
     target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
-    made = compile(source, target, {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True})
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": True}
+    made = compile(source, target, options)
+    if kernel.swizzles and _UNSWIZZLED in made.asm["ttgir"]:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, f"{kernel.entry}.ttgir")).write_text(
+                made.asm["ttgir"].replace(_UNSWIZZLED, _SWIZZLED), encoding="utf-8"
+            )
+            made = compile(str(path), target, options)
     if any(getattr(made.metadata, f"{kind}_scratch_size", 0) for kind in ("global", "profile")):
         raise NotImplementedError(f"{kernel.entry} wants scratch memory of Triton's, which our launches do not give")
     return made

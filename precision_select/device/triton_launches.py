@@ -18,6 +18,7 @@ class TritonKernel(NamedTuple):
     constants: tuple[tuple[str, int | str], ...]
     warps: int
     stages: int
+    swizzles: bool  # it reads its tiles of 16-bit values both for tensor cores and otherwise; see the compiler
 
 
 class TritonLaunch(NamedTuple):
@@ -35,6 +36,7 @@ def triton_launch(
     programs: int,
     warps: int,
     stages: int,
+    swizzles: bool = False,
     pointers: Mapping[str, View],
     factors: tuple[bool, ...] = (),
     sizes: Mapping[str, int],
@@ -48,6 +50,6 @@ def triton_launch(
         *((name, "i32") for name in sizes),
         *((name, "i64") for name in strides),
     )
-    kernel = TritonKernel(module, entry, parameters, tuple(constants.items()), warps, stages)
+    kernel = TritonKernel(module, entry, parameters, tuple(constants.items()), warps, stages, swizzles)
     starts = tuple(view.address for view in pointers.values())
     return TritonLaunch(kernel, programs, starts, factors, (*sizes.values(), *strides.values()))

@@ -84,6 +84,14 @@ def test_fp16_sums_fit_shared_memory_and_spill_nothing_in_their_loop(capability,
     assert re.search(r"LDGSTS.*\.128", loop) and not re.search(r"\b(LDL|STL)\b", loop)
 
 
+def test_tiles_that_are_also_measured_keep_their_swizzle():
+    square = dense_view(Slot.A, BF16, (4096, 4096))
+    layer = Product(square, square.T, square._replace(slot=Slot.OUT))
+    (kernel,) = ShortF16Sums(Precision.F16_F16).kernel_plan(layer, Target(ps.classify("Card", 5, (8, 9)), 128)).kernels
+    layouts = re.findall(r"shared<\{vec = (\d+)", triton_compiler.compile_with_triton(kernel, (8, 9)).asm["ttgir"])
+    assert set(layouts) == {"8"}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [*GEFORCES, (8, 0), (9, 0)])
 @pytest.mark.parametrize(("width", "mask_type"), [(64, F32), (128, I8), (128, F32)], ids=str)

@@ -94,8 +94,13 @@ def replacements():
         return interpreter.TensorHandle(found.view(np.uint16) if dtype.scalar == tl.bfloat16 else found, dtype.scalar)
 
     def assembly(text, constraints, arguments, *_):
-        assert text.startswith("cvt.rn.f16x2.f32")
-        return types.SimpleNamespace(get_result=lambda _: cast(arguments[0], tl.float16))
+        """We have two: one converts bfloat16 to FP16, and the other sums four squares."""
+        if "cvt.rn.f16x2.f32" in text:
+            found = cast(arguments[0], tl.float16)
+        else:
+            assert text.count("fma.rn.bf16x2") == len(arguments) == 4
+            found = cast(interpreter.TensorHandle(sum(values(x) ** 2 for x in arguments), tl.float32), tl.bfloat16)
+        return types.SimpleNamespace(get_result=lambda _: found)
 
     builder.cast_impl, builder.create_inline_asm = cast, assembly
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)

@@ -24,9 +24,9 @@ class Fp16Tiles(NamedTuple):
     stages: int
 
 
-# Each fits 99 KiB. The first reads the least from the L2 cache, which is slow on a GeForce, so it runs where nothing
-# has been timed. The second lets two programs share a multiprocessor, and the third fills the card from a small result.
-TILINGS = Fp16Tiles(128, 128, 8, 3), Fp16Tiles(128, 64, 4, 3), Fp16Tiles(64, 64, 4, 3)
+# Each fits 99 KiB. The first lets two programs share a multiprocessor, and runs where nothing is timed. The second
+# reads less from the L2 cache, which is slow on a GeForce, and the third fills the card from a small result.
+TILINGS = Fp16Tiles(128, 64, 4, 3), Fp16Tiles(128, 128, 8, 3), Fp16Tiles(64, 64, 4, 3)
 
 
 def sum_in_fp16(
@@ -81,7 +81,7 @@ def _launch(
     a, b, out, c, bias = (views[name] for name in ("a", "b", "out", "c", "bias"))
     assert a and b and out
     constants: dict[str, int | str] = {"ROWS": tiling.rows, "COLUMNS": tiling.columns}
-    constants |= {"THREADS": 32 * tiling.warps, "STAGES": tiling.stages}
+    constants |= {"THREADS": 32 * tiling.warps}
     for name, operand in (("a", a), ("b", b)):
         along_k = operand.row_pitch is not None and (operand.runs_along_rows or operand.T.row_pitch is None)
         views[name] = operand if along_k else operand.T
@@ -96,6 +96,7 @@ def _launch(
         programs=math.prod(out.shape[:2]) * ceil_div(out.rows, tiling.rows) * ceil_div(out.columns, tiling.columns),
         warps=tiling.warps,
         stages=tiling.stages,
+        swizzles=BF16 in (a.dtype, b.dtype),
         pointers={name: view or out for name, view in views.items()},
         factors=(has_alpha, True),
         sizes={"m": out.rows, "n": out.columns, "k": a.columns, "inner_size": out.shape[1], "slope": slope},

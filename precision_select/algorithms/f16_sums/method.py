@@ -21,9 +21,9 @@ from .launches import RESULT_TYPES, SHORT_SUM, TILINGS
 from .planners import LongSumsPlanner, ShortSumsPlanner
 
 _TYPICAL_ERROR = 3.3e-4
-# Of cuBLAS's rate with FP16 sums. Others have measured the first for such a kernel on an RTX 4090.
-_EFFICIENCY, _EFFICIENCY_FROM_BF16 = 0.85, 0.82
-_CHECK_TERMS = 16  # a tile's check takes as long as so many more terms
+# Of cuBLAS's rate with FP16 sums. Others have measured the first for such a kernel on an RTX 4090, and the second is an
+# estimate from `python -m bench.geforce`.
+_EFFICIENCY, _EFFICIENCY_FROM_BF16 = 0.85, 0.78
 _MULTIPROCESSOR_TERMS_PER_US = 8e5  # it is about the same on every GeForce, and bounds a product with few tiles
 
 
@@ -95,7 +95,7 @@ class ShortF16Sums(Method):
         a, b, n, k, stacked = problem.a, problem.b, problem.n, problem.k, max(problem.stacked, 1)
         in_place, reals, tiling = _read_in_place(problem), 1 + problem.is_complex, TILINGS[self.tiling]
         per_term /= _EFFICIENCY_FROM_BF16 if any(in_place) and BF16 in problem.dtypes else _EFFICIENCY
-        per_tile = tiling.rows * tiling.columns * (k + _CHECK_TERMS)
+        per_tile = tiling.rows * tiling.columns * k
         across, per_byte = problem.batch / stacked * ceil_div(n, tiling.columns), 1e-3 / rates.bandwidth_gb_s
         of_a, of_b, of_result = a.matrices * k, b.matrices * k * n, problem.batch * n
         # The passes before and after: their bytes for each row, and once.

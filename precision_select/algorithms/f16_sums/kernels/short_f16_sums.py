@@ -13,8 +13,16 @@ from ...passes.kernels.tiles import addend, elements, place, power_of_two
 
 STEP = tl.constexpr(64)
 LEAST_NORMAL = tl.constexpr(2.0**-14)  # of FP16
-TO_FP16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 TENSOR_STEP = tl.constexpr(16)  # tensor cores round their sum after so many terms
+# Each works on pairs of bfloat16 values. Triton's own code takes about half as many instructions again.
+TO_FP16 = tl.constexpr(
+    "{ .reg .b32 l, h; mul.lo.u32 l, $1, 65536; and.b32 h, $1, 0xFFFF0000; cvt.rn.f16x2.f32 $0, h, l; }"
+)
+SUM_OF_SQUARES = tl.constexpr(
+    "{ .reg .b32 s; mov.b32 s, 0x80008000; fma.rn.bf16x2 s, $1, $1, s; fma.rn.bf16x2 s, $2, $2, s; "
+    "fma.rn.bf16x2 s, $3, $3, s; fma.rn.bf16x2 $0, $4, $4, s; }"
+)
+MOST_SCALED_SQUARES = tl.constexpr(2.0**14)  # of a line that the guard has scaled
 
 
 @triton.jit
@@ -60,15 +68,27 @@ def _values(first: tl.tensor, distance: tl.tensor, step: tl.tensor, k: tl.tensor
 
 
 @triton.jit
-def _in_fp16(values: tl.tensor, ALONG_K: tl.constexpr, SHARES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The values, and each line's sum of squares in shares. A share's values all lie in one thread."""
-    wide = values.to(tl.float32)
-    if ALONG_K:
-        squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], SHARES, STEP // SHARES)), 2)
+def _in_fp16(values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.bfloat16:
+        values = tl.inline_asm_elementwise(TO_FP16, "=r,r", [values], tl.float16, is_pure=True, pack=2)
+    return values
+
+
+@triton.jit
+def _squares(values: tl.tensor, ALONG_K: tl.constexpr, SHARES: tl.constexpr) -> tl.tensor:
+    """Each line's sum of squares, in shares. A share's values all lie in one thread, so none has to be passed on."""
+    GROUPS: tl.constexpr = SHARES if ALONG_K else STEP // 4 // SHARES
+    fours = tl.permute(tl.reshape(values, (values.shape[0], GROUPS, 2, 2, STEP // 4 // GROUPS)), (0, 1, 4, 2, 3))
+    even, odd = tl.split(fours)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    if values.dtype == tl.bfloat16:
+        sums = tl.inline_asm_elementwise(
+            SUM_OF_SQUARES, "=r,r,r,r,r", [first, second, third, fourth], tl.bfloat16, is_pure=True, pack=2
+        )
     else:
-        squares = tl.sum(tl.reshape(wide * wide, (values.shape[0], STEP // SHARES, SHARES)), 1)
-    # Triton would move a plain conversion to where the tensor cores read, and so repeat it in several warps.
-    return tl.inline_asm_elementwise(TO_FP16, "=r,r,r", [wide], tl.float16, is_pure=False, pack=2), squares
+        sums = tl.sum(tl.sum(fours.to(tl.float32) * fours.to(tl.float32), 4), 3)
+    return tl.sum(sums.to(tl.float32), 2 if ALONG_K else 1)
 
 
 @triton.jit
@@ -135,7 +155,6 @@ def sum_in_fp16(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     THREADS: tl.constexpr,
-    STAGES: tl.constexpr,
     A_ALONG_K: tl.constexpr,
     A_UNIT: tl.constexpr,
     A_SCALED: tl.constexpr,
@@ -164,31 +183,30 @@ def sum_in_fp16(
     A_IS_BF16: tl.constexpr = a.dtype.element_ty == tl.bfloat16
     B_IS_BF16: tl.constexpr = b.dtype.element_ty == tl.bfloat16
 
+    # What a bfloat16 value may lose to underflow is multiplied by the other operand, whose sizes are therefore needed.
+    MEASURES_A: tl.constexpr = B_IS_BF16 and not A_SCALED
+    MEASURES_B: tl.constexpr = A_IS_BF16 and not B_SCALED
+    A_SHARES: tl.constexpr = 8 if A_ALONG_K else 8 * THREADS // ROWS
+    B_SHARES: tl.constexpr = 8 if B_ALONG_K else 8 * THREADS // COLUMNS
+
     sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-    of_rows, of_columns = tl.zeros((ROWS,), tl.float32) + tl.cdiv(k, TENSOR_STEP), tl.zeros((COLUMNS,), tl.float32)
-    if A_IS_BF16 or B_IS_BF16:
-        A_SHARES: tl.constexpr = 8 if A_ALONG_K else 8 * THREADS // ROWS
-        B_SHARES: tl.constexpr = 8 if B_ALONG_K else 8 * THREADS // COLUMNS
-        a_squares, b_squares = tl.zeros((ROWS, A_SHARES), tl.float32), tl.zeros((COLUMNS, B_SHARES), tl.float32)
-        for step in tl.range(steps, num_stages=STAGES):
-            x, of_x = _in_fp16(_values(from_a, a_distance, step, k, K_UNIT), A_ALONG_K, A_SHARES)
-            y, of_y = _in_fp16(_values(from_b, b_distance, step, k, K_UNIT), B_ALONG_K, B_SHARES)
-            sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
-            a_squares, b_squares = a_squares + of_x, b_squares + of_y
-        if B_IS_BF16:
-            of_rows += tl.sqrt(k * tl.sum(a_squares, 1))
-        if A_IS_BF16:
-            of_columns += tl.sqrt(k * tl.sum(b_squares, 1))
-    else:
-        for step in range(steps):
-            x, y = _values(from_a, a_distance, step, k, K_UNIT), _values(from_b, b_distance, step, k, K_UNIT)
-            sums += tl.dot(x, y.T, out_dtype=tl.float16).to(tl.float32)
+    a_squares, b_squares = tl.zeros((ROWS, A_SHARES), tl.float32), tl.zeros((COLUMNS, B_SHARES), tl.float32)
+    for step in range(steps):
+        x, y = _values(from_a, a_distance, step, k, K_UNIT), _values(from_b, b_distance, step, k, K_UNIT)
+        if MEASURES_A:
+            a_squares += _squares(x, A_ALONG_K, A_SHARES)
+        if MEASURES_B:
+            b_squares += _squares(y, B_ALONG_K, B_SHARES)
+        sums += tl.dot(_in_fp16(x), _in_fp16(y).T, out_dtype=tl.float16).to(tl.float32)
 
     if CHECKED:
+        of_rows = tl.sqrt(k * (tl.sum(a_squares, 1) + MOST_SCALED_SQUARES * (B_IS_BF16 and A_SCALED)))
+        of_columns = tl.sqrt(k * (tl.sum(b_squares, 1) + MOST_SCALED_SQUARES * (A_IS_BF16 and B_SCALED)))
+        of_rows += tl.cdiv(k, TENSOR_STEP)
         is_row, is_column = _exist(rows, m, A_ALONG_K, A_UNIT), _exist(columns, n, B_ALONG_K, B_UNIT)
         if not _holds(sums, of_rows * LEAST_NORMAL, of_columns * LEAST_NORMAL, is_row, is_column):
             sums = tl.zeros((ROWS, COLUMNS), tl.float32)
-            for step in tl.range(steps, num_stages=STAGES if A_IS_BF16 == B_IS_BF16 else 1):
+            for step in tl.range(steps, num_stages=2 if A_IS_BF16 == B_IS_BF16 else 1):
                 left_values, right_values = (
                     _values(from_a, a_distance, step, k, K_UNIT),
                     _values(from_b, b_distance, step, k, K_UNIT),
