@@ -5,10 +5,13 @@ import re
 import numpy as np
 
 import precision_select as ps
+from precision_select.algorithms.attention.planner import Behaviour, attention_plan
 from precision_select.algorithms.plain import planner as gemm_plans
 from precision_select.arrays import cupy_library
+from precision_select.device.bound_plans import BoundPlan
 from precision_select.device.resources import resources_of
-from precision_select.dtypes import BF16, F16, F32
+from precision_select.device.views import dense_view
+from precision_select.dtypes import BF16, F16, F32, I8, I32
 from precision_select.formats import FORMATS
 from precision_select.solvers.launches import copying, elimination, run_kernel, substitution
 
@@ -20,11 +23,26 @@ from .support import ROOT, Place, by_method, error, expanded_weight, limit, mixe
 
 SOURCES = [path.read_text() for path in (ROOT / "precision_select").rglob("*.cu")]
 ENTRIES = {name for source in SOURCES for name in re.findall(r"(\w+)\(const Args args\)", source)}
+ATTENTION = (
+    "measure_channels",
+    "choose_scales",
+    "split_rows",
+    "attend",
+    "sum_deltas",
+    "differentiate_queries",
+    "differentiate_keys",
+)
 
 
 def main():
     run_all()
-    assert {kernel.entry for kernel in resources_of(0)._functions} == {*ENTRIES, "certify", "multiply", "sum_in_fp16"}
+    assert {kernel.entry for kernel in resources_of(0)._functions} == {
+        *ENTRIES,
+        "certify",
+        "multiply",
+        "sum_in_fp16",
+        *ATTENTION,
+    }
     print("all results right")
 
 
@@ -70,6 +88,7 @@ def run_all():
     a, b = 10 + normal(131, 67), normal(67, 48)
     assert error(ps.matmul(*place.put(a, b), precision="fp8"), wide(a) @ wide(b)) < limit("f8_f32")
     run_accurate_products(place)
+    run_attention(place)
     for order, dtype in (("C", BF16), ("F", F16), ("F", F32)):
         a, b = (np.asarray(normal(*shape, dtype=dtype), order=order) for shape in ((131, 67), (67, 37)))
         assert error(ps.matmul(*place.put(a, b), precision=SHORT), wide(a) @ wide(b)) < 5e-3
@@ -81,6 +100,21 @@ def run_all():
     square, pivots = place.put(np.eye(77, dtype="f") / 2, np.zeros((77, 1), "f"))
     run_kernel(elimination, cupy_library(), square, pivots)
     assert (pivots.get() == 0.5).all()
+
+
+def run_attention(place):
+    """The second key head is doubted. With keys of zeros, each query's result is the mean of the values."""
+    query, value = normal(1, 4, 131, 37), normal(1, 2, 67, 37) * np.float32([1, 1e20])[:, None, None]
+    arrays = {"query": query, "key": 0 * value, "value": value, "out": 0 * query, "mask": np.ones((1, 4, 131, 67), I8)}
+    arrays |= {"statistics": np.zeros((1, 4, 3, 131), F32), "doubts": np.zeros((1, 2, 1, 1), I32)}
+    gradients = {"gradient": np.ones_like(query), "of_query": 0 * query, "of_key": 0 * value, "of_value": 0 * value}
+    placed, device = {name: place.put(x) for name, x in (arrays | gradients).items()}, resources_of(0)
+    for names in (arrays, placed):
+        views = {name: dense_view(name, placed[name].dtype, placed[name].shape) for name in names}
+        plan = attention_plan(views, Behaviour(is_causal=False, is_like_unfused=True), device.capability)
+        BoundPlan(plan, device).run(cupy_library(), {name: x.data.ptr for name, x in placed.items()})
+    assert error(placed["out"][:, ::2, -1], wide(value).mean(2), axis=-1) < 1e-6
+    assert error(placed["of_value"], np.full(value.shape, 2 * 131 / 67)) < 1e-6
 
 
 def run_accurate_products(place):

@@ -150,7 +150,8 @@ def problems(
         listed += [f"{fault}. Such products run in a wider type." for fault in dict.fromkeys(faults) if fault]
         recent = (x.gpu for x in found.devices if not lack(x.gpu, Precision.SPLIT_TF32))
         listed += [
-            f"Accurate float32 and complex64 products stay at the library's speed, as {why}. To get it: {install}."
+            "Accurate float32 products and attention stay at the library's speed, and a GeForce's dense products keep "
+            f"FP32 sums, as {why}. To get it: {install}."
             for why in dict.fromkeys(triton_lack(gpu.compute_capability) for gpu in recent)
             if why
         ]

@@ -97,7 +97,10 @@ class Contest:
                     method.examine(device, backend.api, may_wait=lambda: True)
                 return plan_on(backend, method, product, device, problem.cublas_scales_lines)
 
-            return first_accepted(planned, method.precision, "auto", device)[1]
+            # Its variants will be wanted next, so their kernels are compiled side by side.
+            others = (plan_on(Backend(), x, product, device, False) for x in method.variants() if x != method)
+            with device.compiling(kernel for plan in others if plan for kernel in plan.kernels):
+                return first_accepted(planned, method.precision, "auto", device)[1]
 
         def run(method: Method) -> None:
             addresses = {slot: library.address(array) for slot, array in arrays.items()}

@@ -17,6 +17,8 @@ from precision_select.hardware.calibration import calibration_of, card_key
 from precision_select.hardware.catalogue import typical_rates
 from precision_select.policies import timings
 
+from ..algorithms.f16_sums.forms import TILED
+
 pytestmark = pytest.mark.gpu
 SIDE = 3072
 
@@ -163,7 +165,7 @@ def test_fp16_sums_are_timed_where_the_rates_show_a_penalty(raced, observed, for
         blocks = cupy.random.randint(0, 48, (4096, 4096 // 32 * 34), dtype="uint8")
         w = ps.quantized(blocks, format, w.shape)
     result = ps.linear(x, w)
-    assert raced == [["bf16_f32", "f16_f16/4096"]] and observed[-1].decision.precision == "f16_f16"
+    assert raced == [["bf16_f32", *(x._method.name for x in TILED)]] and observed[-1].decision.precision == "f16_f16"
     assert distance(result, x @ (w.dequantize() if format else w).T) < 2e-2
 
 
@@ -179,3 +181,19 @@ def test_a_timing_leaves_no_memory_behind(raced, library):
     if raced.wins:  # our product's own temporaries stay in the pool
         arrays.empty_pool()
     assert len(raced) == 3 and arrays.pooled_bytes(0) <= before + result.nbytes + 2**21
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_calibration_that_claims_a_penalty_does_not_make_a_layer_slower(measuring, dtype):
+    torch = pytest.importorskip("torch")
+    if (gpu := ps.detect()[0]).gpu_class == "geforce":
+        pytest.skip("this card does have the penalty")
+    rates = typical_rates(gpu)
+    halved = dataclasses.replace(rates, f16_f32=rates.f16_f32 / 2, bf16_f32=rates.bf16_f32 / 2)
+    calibration_of(card_key(0), os.environ["PRECISION_SELECT_CACHE"]).start_afresh(halved, {})
+    x, w = (torch.randn(8192, 4096, device="cuda", dtype=getattr(torch, dtype)) for _ in range(2))
+    with ps.accelerate(), ps.record() as recording:
+        y = torch.nn.functional.linear(x, w)
+    (row,) = recording.rows
+    assert "f16_f16/short" in row["passed_on"] and row["measured_gain"] < 1.1
+    assert torch.equal(y, torch.nn.functional.linear(x, w))

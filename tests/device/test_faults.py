@@ -13,7 +13,7 @@ from precision_select import caches
 from precision_select.device.resources import resources_of
 
 from ..emulator import blas
-from ..odd_shapes import ENTRIES
+from ..odd_shapes import ATTENTION, ENTRIES
 from ..support import EMULATED, ROOT, error, limit, normal, on, on_gpu, run_python, wide
 
 MANY_SHAPES = """
@@ -67,7 +67,7 @@ def test_the_call_after_running_out_of_memory_works(place):
 def test_memcheck_finds_nothing():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on the PATH")
-    ours = [f"--kernel-name=kns={name}" for name in sorted(ENTRIES)]
+    ours = [f"--kernel-name=kns={name}" for name in (*sorted(ENTRIES), *ATTENTION, "sum_in_fp16")]
     command = ["compute-sanitizer", "--tool=memcheck", "--report-api-errors=no", *ours]
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     done = subprocess.run(
