@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import cupy
 
 import precision_select as ps
+from precision_select.algorithms.f16_sums.method import ShortF16Sums
+from precision_select.policies.decisions import decision_for
 
 from .harness import print_table
 
@@ -37,7 +39,8 @@ KINDS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 # The reference is FP64, which cannot judge `split_f64`.
-PRECISIONS = [precision for precision in ps.Precision if precision != "split_f64"]
+PRECISIONS: dict[str, Any] = {precision.value: precision for precision in ps.Precision if precision != "split_f64"}
+PRECISIONS["f16_f16, short sums"] = decision_for(ShortF16Sums(ps.Precision.F16_F16))
 
 
 class Measurement(NamedTuple):
@@ -68,7 +71,7 @@ def measurements(kind: str, k: int) -> Iterator[Measurement]:
     a *= 2.0 ** -int(cupy.log2(abs(a @ b).max() / 1000))
     exact, size = reference(a, b)
     seen = set()
-    for precision in PRECISIONS:
+    for name, precision in PRECISIONS.items():
         for dtype in ("f16", "bf16", "f32", "f64"):
             for tolerance in TOLERANCES:
                 try:
@@ -78,7 +81,7 @@ def measurements(kind: str, k: int) -> Iterator[Measurement]:
                 if decision not in seen:
                     seen.add(decision)
                     measured = contract_error(ps.matmul(a, b, precision=decision, out_dtype=dtype), exact, size)
-                    yield Measurement(precision, dtype, tolerance, measured, decision.expected_error)
+                    yield Measurement(name, dtype, tolerance, measured, decision.expected_error)
 
 
 def held_out() -> Iterator[list[Any]]:

@@ -71,7 +71,7 @@ def compared(
     def plain() -> Any:
         return torch.nn.functional.linear(x, w)
 
-    exact, times = x[:64].double() @ w.double().T, race_in(in_blocks, plain, 5) | race(calls, 5)
+    exact, times = x[:64].double() @ w.double().T, race_in(in_blocks, plain, 5) | (race(calls, 5) if calls else {})
     for way, time in times.items():
         with in_blocks.get(way, contextlib.nullcontext)():
             result = calls.get(way, plain)()

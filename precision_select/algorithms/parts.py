@@ -1,16 +1,20 @@
 """Working through a product in parts, where its plan would take too much scratch memory. It serves every algorithm."""
 
 from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from typing import NamedTuple
 
 from ..device.plans import Gate, Plan, PlanBuilder, Step
 from ..device.views import ceil_div, round_up, runs
-from ..dtypes import working_dtype
+from ..dtypes import DType, working_dtype
 from .passes.finishing import finish, mirror
 from .passes.staging import add_finish, without_hazards
 from .product import Product
 
-Planner: TypeAlias = Callable[[Product], Plan | None]
+
+class Planner(NamedTuple):
+    plan: Callable[[Product], Plan | None]
+    accumulator: DType  # parts of K are added in this type at least
+
 
 _UNIT = 256  # whole tiles of a GEMM, and whole blocks of any quantized format
 # K is cut only where it is this much longer than the result's sides, as its parts need room for their sums.
@@ -22,7 +26,7 @@ def within(room: int, product: Product, planner: Planner) -> Plan | None:
 
     Copies of the inputs that `out` overlaps come on top of that.
     """
-    plan = planner(product)
+    plan = planner.plan(product)
     if plan is None or plan.scratch_bytes <= room:
         return plan
     if product.overlapped:
@@ -71,7 +75,7 @@ def _lower_triangle(room: int, product: Product, planner: Planner) -> Plan | Non
 
 def _along_k(room: int, product: Product, planner: Planner, count: int) -> Plan | None:
     """None if the sums have no room. They lie at the end of the scratch memory, beyond what the parts take."""
-    last, dtype = PlanBuilder(), working_dtype(product.a.dtype, product.b.dtype, product.out.dtype)
+    last, dtype = PlanBuilder(), working_dtype(planner.accumulator, product.a.dtype, product.b.dtype, product.out.dtype)
     last.scratch_in_use = for_parts = room - _SUMS_BYTES
     total, sums = (last.reserve(dtype, product.out.shape) for _ in range(2))
     if last.scratch_in_use > room:
@@ -80,7 +84,7 @@ def _along_k(room: int, product: Product, planner: Planner, count: int) -> Plan 
     bare, plans = Product(product.a, product.b, total, may_centre=product.may_centre, is_gram=product.is_gram), []
     for start, stop in _runs(product.a.columns, 2 * count):
         a, b = product.a.cut(-1, start, stop), product.b.cut(-2, start, stop)
-        plan = planner(bare._replace(a=a, b=b, out=sums if start else total))
+        plan = planner.plan(bare._replace(a=a, b=b, out=sums if start else total))
         if plan is None or plan.scratch_bytes > for_parts:
             return None
         plans += [plan, Plan((finish(total, [sums], carry=total),))] if start else [plan]

@@ -8,7 +8,7 @@ from ..precisions import Precision
 from .f16_sums.method import LongF16Sums
 from .fp8.method import Fp8
 from .method import Method
-from .parts import within
+from .parts import Planner, within
 from .passes.staging import add_finish, without_hazards
 from .plain.method import Gemms
 from .product import Product, Target
@@ -39,12 +39,14 @@ def plan_on(
     """None if that back end has no plan for it."""
     is_fp64 = any(is_double(x) for x in (method.traits.input_dtype, product.a.dtype, product.b.dtype))
     room = MOST_SCRATCH_BYTES_IN_FP64 if is_fp64 else MOST_SCRATCH_BYTES
+    accumulator = method.traits.accumulate_dtype
     if api := backend.api:
         reads_fp8 = api.reads_fp8 and not device.cublas_fault(F8)
         target = Target(device.gpu, device.multiprocessors, backend.fuses, reads_fp8, scales_lines)
-        return within(room, product, lambda part: method.cublas_plan(part, target))
+        return within(room, product, Planner(lambda part: method.cublas_plan(part, target), accumulator))
     if 0 not in (*product.out.shape, product.a.columns):
-        return within(room, product, lambda part: method.kernel_plan(part, Target(device.gpu, device.multiprocessors)))
+        target = Target(device.gpu, device.multiprocessors)
+        return within(room, product, Planner(lambda part: method.kernel_plan(part, target), accumulator))
     plan = PlanBuilder()
     if 0 not in product.out.shape:
         add_finish(plan, without_hazards(plan, product, "c", "bias"))

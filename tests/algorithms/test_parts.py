@@ -38,6 +38,14 @@ def test_parts_give_the_whole_result(place, little_room, observed, precision, sh
 
 
 @on_devices
+def test_parts_of_k_are_added_in_fp64_where_that_is_the_accumulator(place, little_room, observed, monkeypatch):
+    monkeypatch.setattr(registry, "MOST_SCRATCH_BYTES_IN_FP64", ROOM)
+    a, b = normal(8, 1200), normal(1200, 8)
+    result = to_host(ps.matmul(*place.put(a, b), precision="f64_f64"))
+    assert np.array_equal(result, (wide(a) @ wide(b)).astype(F32)) and len(observed[-1].plan.steps) > 12
+
+
+@on_devices
 @pytest.mark.parametrize("precision", ["bf16_f32", "split_tf32"])
 def test_parts_read_an_overwritten_operand_from_one_copy(place, little_room, observed, precision):
     a, b = normal(200, 64), normal(64, 64)

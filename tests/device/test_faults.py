@@ -56,11 +56,14 @@ def test_the_call_after_running_out_of_memory_works(place):
     a, b = normal(512, 512), normal(512, 512, seed=1)
     placed, ones = place.put(a, b), cupy.ones((1, 1), "f")
     too_large_a_result = cupy.broadcast_to(ones, (2**20, 1)), cupy.broadcast_to(ones, (1, 2**20))
-    too_large_a_copy = cupy.broadcast_to(ones, (2**12, 2**28)), cupy.broadcast_to(ones, (2**28, 1))
-    for operands in (too_large_a_result, too_large_a_copy):
-        with pytest.raises(MemoryError):
-            ps.matmul(*operands, precision="bf16")
-        assert error(ps.matmul(*placed, precision="bf16"), wide(a) @ wide(b)) < limit("bf16_f32")
+    too_large_a_copy = cupy.broadcast_to(ones, (2**12, 2**14)), cupy.broadcast_to(ones, (2**14, 1))
+    pool = cupy.cuda.MemoryPool()
+    pool.set_limit(2**26)
+    with cupy.cuda.using_allocator(pool.malloc):
+        for operands in (too_large_a_result, too_large_a_copy):
+            with pytest.raises(MemoryError):
+                ps.matmul(*operands, precision="bf16")
+            assert error(ps.matmul(*placed, precision="bf16"), wide(a) @ wide(b)) < limit("bf16_f32")
 
 
 @pytest.mark.gpu

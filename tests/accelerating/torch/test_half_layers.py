@@ -94,6 +94,19 @@ def test_compiled_and_checkpointed_layers_give_the_eager_results(slow_card, devi
     assert str(graphs[0].graph).count("precision_select.product") == 1
 
 
+@pytest.mark.gpu
+@with_and_without_autocast
+def test_inductor_compiles_it_forward_and_backward(slow_card, observed, casts):
+    layer, x = layer_and_input(torch.bfloat16, "cuda", casts)
+    found = []
+    for run in (torch.compile(layer, fullgraph=True), layer):
+        with on(slow_card, "cuda", torch.bfloat16, casts):
+            y = run(x.requires_grad_())
+        found.append((y, *torch.autograd.grad(y.float().square().sum(), [x, *layer.parameters()])))
+    assert max(map(miss, *found)) < 4e-3 and torch.equal(found[0][0], found[1][0])
+    assert [entries(seen) for seen in observed] == [["sum_in_fp16"]] * 2
+
+
 def test_a_second_derivative_reaches_through(slow_card):
     layer, x = layer_and_input(torch.bfloat16)
 

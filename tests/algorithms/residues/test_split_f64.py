@@ -128,7 +128,8 @@ def test_a_product_in_bands_tiles_and_pieces(place, m, n, k, dtype):
     a, b = (a, b) if dtype == "D" else (a.real, b.real.copy())
     with allocations(cupy) as sizes:
         result = ps.matmul(a, b, precision="split_f64")
-    assert sum(sizes) - result.nbytes <= 2**31
+    # The result has a few spare rows, and a first call also tests INT8 on a small product.
+    assert max(sizes) <= 2**31 and sum(sizes) - max(sizes) - result.nbytes <= 2**20
     assert float(abs(result - a @ b).max()) < 1e-14 * k  # native FP64's own error
     left, right = a[-4:].get(), b[:, -4:].get()
     assert measure(result[-4:, -4:], left, right, exact_product(left, right)) < 1e-15
