@@ -56,6 +56,8 @@ def measure(model: Any, inputs: dict[str, Any]) -> Iterator[list[Any]]:
         with counting_tiles() as counts:
             found = run(lambda: model(**inputs))
         error = (found.logits.double() - exact).norm() / exact.norm()
+        # A few tokens whose logits all move together decide that figure, so it is mostly chance. This one is steady.
+        median = ((found.logits.double() - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
         agreed = (found.logits.argmax(-1) == exact.argmax(-1)).double().mean()
         logs = (logits.double().log_softmax(-1) for logits in (found.logits, exact))
         divergence = torch.nn.functional.kl_div(*logs, reduction="none", log_target=True).sum(-1).mean()
@@ -64,6 +66,7 @@ def measure(model: Any, inputs: dict[str, Any]) -> Iterator[list[Any]]:
             f"{found.loss.float().exp():.3f}",
             f"{divergence:.1e}",
             f"{error:.2e}",
+            f"{median:.2e}",
             f"{agreed:.1%}",
             f"{counts[0]} of {counts[1]}" * bool(counts[1]),
         ]
@@ -80,7 +83,15 @@ def largest_results(model: Any) -> Iterator[list[float]]:
 
 
 def main() -> None:
-    header = ["Way", "Perplexity", "KL divergence", "Logit error", "Same top token", "Tiles computed twice"]
+    header = [
+        "Way",
+        "Perplexity",
+        "KL divergence",
+        "Logit error",
+        "The median token's",
+        "Same top token",
+        "Tiles computed twice",
+    ]
     for name in ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids

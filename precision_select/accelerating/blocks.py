@@ -52,9 +52,10 @@ class Block(Scope):
 def accelerate(model: Any = None, *, fast: bool = False) -> Block:
     """Within the block or the decorated function, for this thread and task, CuPy's and PyTorch's products are ours.
 
-    They keep the accuracy of their own type, and run sooner where they can. A `model`'s layers run in the class's
-    16 bits, and its modules' paths name the products, so that patterns and built-in floors match them. It may be a
-    pipeline of diffusers or transformers. With `fast`, every float32 product may run in 16 bits.
+    They keep the accuracy of their own type, and run sooner where they can. On a GeForce, 16-bit layers may get short
+    FP16 sums, which about double a float16 one's error. A `model`'s layers run in the class's 16 bits, and its modules'
+    paths name the products, so that patterns and built-in floors match them. It may be a pipeline of diffusers or
+    transformers. With `fast`, every float32 product may run in 16 bits.
     """
     if model is not None:
         models_in(model)

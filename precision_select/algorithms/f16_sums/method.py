@@ -23,7 +23,7 @@ from .planners import LongSumsPlanner, ShortSumsPlanner
 _TYPICAL_ERROR = 3.3e-4
 # Of cuBLAS's rate with FP16 sums. Others have measured the first for such a kernel on an RTX 4090, and the second is an
 # estimate from `python -m bench.geforce`.
-_EFFICIENCY, _EFFICIENCY_FROM_BF16 = 0.85, 0.78
+_EFFICIENCY, _EFFICIENCY_FROM_BF16 = 0.85, 0.77
 _MULTIPROCESSOR_TERMS_PER_US = 8e5  # it is about the same on every GeForce, and bounds a product with few tiles
 
 
