@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ..algorithms.f16_sums.method import ShortF16Sums
 from ..algorithms.method import Method
+from ..algorithms.problem import Fp16Sums
 from ..algorithms.registry import algorithm_for
 from ..dtypes import F16
 from ..precisions import BY_ACCURACY, FUSED_TENSOR_CAPABILITY, LINE_SCALES_CAPABILITY, TRAITS, Guard, Precision
@@ -30,11 +31,7 @@ class Chooser:
         elif all(x.compute_capability == LINE_SCALES_CAPABILITY for x in (request.gpu, request.real_gpu) if x):
             request = replace(request, problem=request.problem._replace(cublas_scales_lines=True))
         request = replace(request, problem=request.problem._replace(fp16_sums=request.fp16_sums))
-        if (
-            request.prepared is Precision.F16_F16
-            and not request.fp16_sums.may_be_short
-            and isinstance(request.method, ShortF16Sums)
-        ):
+        if request.prepared and request.fp16_sums is Fp16Sums.LONG and isinstance(request.method, ShortF16Sums):
             request = replace(request, method=None)
         if request.rule and request.rule.value == CLASS:
             request = replace(request, any_shape=True)

@@ -57,6 +57,15 @@ def test_a_decision_keeps_its_sums_and_its_tiling():
         assert sums_for(precision=decision) == "short"
 
 
+def test_a_prepared_weight_gets_long_sums_only_where_the_user_names_them():
+    weight, x = ps.prepare(normal(64, 256), gpu="RTX 4090"), normal(256, 8)
+    methods = (
+        ps.select(weight, x, **keywords)._method
+        for keywords in ({"gpu": "RTX 4090"}, {"gpu": "RTX 2080 Ti"}, {"gpu": "RTX 4090", "precision": "f16_f16"})
+    )
+    assert list(map(type, methods)) == [ShortF16Sums, ShortF16Sums, LongF16Sums]
+
+
 def test_without_triton_dense_operands_get_fp32_sums(emulate, slow_card, monkeypatch, observed):
     monkeypatch.setattr(triton_compiler, "triton_version", lambda: None)
     a = emulate(GEFORCE).put(normal(128, 128, dtype="e"))
