@@ -85,9 +85,12 @@ def _decide(caller: Caller, call: Attention, is_remembered: bool = True) -> Verd
     choice = choose_for_attention(situation, is_decoding)
     if choice.precision is PARTS and native.by_autocast:
         choice = choice._replace(precision=FP32)
-    shapes, dtypes = [tuple(x.shape) for x in call.inputs], [str(x.dtype).removeprefix("torch.") for x in call.inputs]
-    recorded = RecordedCall(shapes, dtypes, device, choice.decision(situation), options=options, attention=problem)
-    decided = _DecidedAttention(caller, op, native, recorded if caller.is_watched else None)
+    recorded = None
+    if caller.is_watched:
+        shapes = [tuple(x.shape) for x in call.inputs]
+        dtypes = [str(x.dtype).removeprefix("torch.") for x in call.inputs]
+        recorded = RecordedCall(shapes, dtypes, device, choice.decision(situation), options=options, attention=problem)
+    decided = _DecidedAttention(caller, op, native, recorded)
     if native.by_autocast and not choice.insists:
         return decided.left("autocast has lowered it")
     if choice.precision is FP32 and native.dtype is torch.float32:

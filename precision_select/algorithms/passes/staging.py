@@ -88,15 +88,7 @@ def guard_of(view: View, precision: Precision) -> Guard:
 
 
 def stage(
-    plan: PlanBuilder,
-    source: View,
-    batch: Shape,
-    precision: Precision,
-    dtype: DType,
-    rows: int,
-    k: int,
-    side: Side,
-    exponents: View | None = None,
+    plan: PlanBuilder, source: View, batch: Shape, precision: Precision, dtype: DType, rows: int, k: int, side: Side
 ) -> StagedOperand:
     """Room for a copy of an operand, padded with zeros to `rows` by `k`. It keeps its orientation.
 
@@ -112,8 +104,8 @@ def stage(
         values = values.resized(rows := rows_each * rows, length := 2 * length)
     else:
         values = plan.reserve_like(source, dtype, rows, length, pad=True)
-    if exponents is None and guard_of(source, precision) is not Guard.NONE:
-        exponents = plan.reserve(EXPONENT, (*source.shape[:-1], 1))
+    is_scaled = guard_of(source, precision) is not Guard.NONE
+    exponents = plan.reserve(EXPONENT, (*source.shape[:-1], 1)) if is_scaled else None
     conversion = Conversion(source, values, exponents, precision, side, is_embedded)
     exponents = exponents and exponents.broadcast((*batch, source.rows, 1))
     return StagedOperand(values.broadcast((*batch, rows, length)), exponents, conversion)
