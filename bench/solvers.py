@@ -16,14 +16,19 @@ import cupyx.scipy.linalg
 import torch
 
 import precision_select as ps
+from precision_select.accelerating.gains import Outlook
 from precision_select.solvers.arithmetic import Arithmetic
-from precision_select.solvers.base import Times
 
 from .ecosystem import seconds
 from .harness import print_table
 from .workloads import in_norm
 
 _PROBES = 16
+F32, F64, C64, C128 = torch.float32, torch.float64, torch.complex64, torch.complex128
+
+
+def wide(x: Any) -> Any:
+    return x.to(C128 if x.is_complex() else F64)
 
 
 def normal(m: int, n: int, dtype: Any) -> Any:
@@ -49,43 +54,63 @@ def system(n: int, columns: int, dtype: Any) -> list[Any]:
 
 
 def tall(m: int, n: int, dtype: Any, condition: float = 1) -> list[Any]:
-    mixing = torch.linalg.qr(normal(n, n, torch.float64)).Q * condition ** -torch.linspace(0, 1, n).cuda()[:, None]
-    return [(normal(m, n, torch.float64) @ mixing).to(dtype)]
+    exact = C128 if dtype.is_complex else F64
+    mixing = torch.linalg.qr(normal(n, n, exact)).Q * condition ** -torch.linspace(0, 1, n).cuda()[:, None]
+    return [(normal(m, n, exact) @ mixing).to(dtype)]
 
 
-def residual(a: Any, *factors: Any) -> float:
-    """Of a product of factors, in FP64. The first one's distance from orthogonality counts too if it is tall."""
-    found = x = normal(a.shape[1], _PROBES, torch.float64)
+def square(n: int, dtype: Any, scale: float = 1) -> list[Any]:
+    return [normal(n, n, dtype) * scale]
+
+
+def graded(n: int, dtype: Any, decades: float) -> list[Any]:
+    return [normal(n, n, dtype) * torch.logspace(0, -decades, n, device="cuda")[:, None]]
+
+
+def residual(a: Any, *factors: Any, is_orthogonal: bool = False) -> float:
+    """Of a product of factors, in FP64. The first one's distance from orthogonality may count too."""
+    found = x = normal(a.shape[1], _PROBES, wide(a[:1]).dtype)
     for factor in reversed(factors):
-        found = factor.double() @ found
-    q = factors[0].double() if len(a) > a.shape[1] else None
-    return max(in_norm(found, a.double() @ x), 0 if q is None else in_norm(q.T @ (q @ x), x))
+        found = wide(factor) @ found
+    q = wide(factors[0]) if is_orthogonal else None
+    return max(in_norm(found, wide(a) @ x), 0 if q is None else in_norm(q.mH @ (q @ x), x))
 
 
 def backward_error(x: Any, a: Any, b: Any) -> float:
-    a, x = a.double(), x[:, :_PROBES].double()
-    return float(torch.linalg.norm(a @ x - b[:, :_PROBES]) / (a.square() @ x.square()).sum().sqrt())
+    a, x = wide(a), wide(x[:, :_PROBES])
+    return float(torch.linalg.norm(a @ x - b[:, :_PROBES]) / (a.abs().square() @ x.abs().square()).sum().sqrt())
+
+
+def inverse_error(x: Any, a: Any) -> float:
+    """The leading columns', against the library's in FP64."""
+    return in_norm(x[:, :_PROBES], torch.linalg.solve(wide(a), torch.eye(len(a), _PROBES).to(wide(x[:1]))))
+
+
+def lu_residual(factors: Any, pivots: Any, a: Any) -> float:
+    return residual(a, *torch.lu_unpack(factors, pivots))
 
 
 class Routine(NamedTuple):
     in_torch: Callable[..., Any]
-    in_cupy: Callable[..., Any]
+    in_cupy: Callable[..., Any] | None
     error: Callable[..., float]  # of the results, and then the arguments
 
 
 CHOLESKY = Routine(
-    lambda a: [torch.linalg.cholesky_ex(a).L], lambda a: [cupy.linalg.cholesky(a)], lambda x, a: residual(a, x, x.T)
+    lambda a: [torch.linalg.cholesky_ex(a).L], lambda a: [cupy.linalg.cholesky(a)], lambda x, a: residual(a, x, x.mH)
 )
 TRIANGULAR = Routine(
     lambda a, b: [torch.linalg.solve_triangular(a, b, upper=False)],
     lambda a, b: [cupyx.scipy.linalg.solve_triangular(a, b, lower=True)],
     backward_error,
 )
-QR = Routine(lambda a: torch.linalg.qr(a), lambda a: cupy.linalg.qr(a), lambda q, r, a: residual(a, q, r))
+QR = Routine(
+    lambda a: torch.linalg.qr(a), lambda a: cupy.linalg.qr(a), lambda q, r, a: residual(a, q, r, is_orthogonal=True)
+)
 SVD = Routine(
     lambda a: torch.linalg.svd(a, False),
     lambda a: cupy.linalg.svd(a, False),
-    lambda u, s, vt, a: residual(a, u, s[:, None] * vt),
+    lambda u, s, vt, a: residual(a, u, s[:, None] * vt, is_orthogonal=True),
 )
 LSTSQ = Routine(
     lambda a, b: torch.linalg.lstsq(a, b)[:1],
@@ -93,7 +118,18 @@ LSTSQ = Routine(
     lambda x, a, b: in_norm(x, torch.linalg.lstsq(a.double(), b.double()).solution),
 )
 SOLVE = Routine(lambda a, b: [torch.linalg.solve(a, b)], lambda a, b: [cupy.linalg.solve(a, b)], backward_error)
-F32, F64 = torch.float32, torch.float64
+PINV = Routine(
+    lambda a: [torch.linalg.pinv(a)],
+    lambda a: [cupy.linalg.pinv(a)],
+    lambda x, a: in_norm(x, torch.linalg.lstsq(wide(a), torch.eye(len(a)).to(wide(a[:1]))).solution),
+)
+INV = Routine(lambda a: [torch.linalg.inv(a)], lambda a: [cupy.linalg.inv(a)], inverse_error)
+CHOLESKY_INVERSE = Routine(
+    lambda a: [torch.cholesky_inverse(a)], None, lambda x, a: inverse_error(x, wide(a) @ wide(a).mH)
+)
+EXP = Routine(lambda a: [torch.linalg.matrix_exp(a)], None, lambda x, a: in_norm(x, torch.linalg.matrix_exp(wide(a))))
+LU = Routine(lambda a: torch.linalg.lu_factor(a), None, lu_residual)
+SLOGDET = Routine(lambda a: torch.linalg.slogdet(a)[1:], None, lambda x, a: in_norm(x, torch.linalg.slogdet(a.T)[1]))
 CASES = [
     *((f"Cholesky, {n}", CHOLESKY, partial(definite, n, F32)) for n in (16384, 32768)),
     ("Cholesky of a kernel matrix, 16384", CHOLESKY, partial(kernel, 16384, F32)),
@@ -106,6 +142,16 @@ CASES = [
     ("SVD, 100000 x 512", SVD, partial(tall, 100_000, 512, F32)),
     ("the same, condition 1e5", SVD, partial(tall, 100_000, 512, F32, 1e5)),
     ("least squares, 100000 x 512", LSTSQ, lambda: [*tall(100_000, 512, F32), normal(100_000, 1, F32)]),
+    *((f"SVD, {n} x {n}", SVD, partial(square, n, F32)) for n in (1024, 4096)),
+    ("SVD, 512 x 512, complex64, rows graded over 1e6", SVD, partial(graded, 512, C64, 6)),
+    ("SVD, 512 x 512, complex128", SVD, partial(square, 512, C128)),
+    ("SVD, 2048 x 2048, float64", SVD, partial(square, 2048, F64)),
+    ("`pinv`, 1500 x 1024", PINV, partial(tall, 1500, 1024, F32)),
+    ("`inv`, 16384", INV, partial(square, 16384, F32)),
+    ("`solve`, 8192 x 8192", SOLVE, lambda: [normal(8192, 8192, F32), normal(8192, 8192, F32)]),
+    ("`cholesky_inverse`, 8192", CHOLESKY_INVERSE, lambda: system(8192, 1, F32)[:1]),
+    ("`matrix_exp`, 4096", EXP, partial(square, 4096, F32, 1 / 64)),
+    ("the same, with a 1-norm under 3", EXP, partial(square, 4096, F32, 1 / 1200)),
 ]
 IN_SLOW_FP64 = [
     ("Cholesky, 8192", CHOLESKY, partial(kernel, 8192, F64)),
@@ -113,6 +159,12 @@ IN_SLOW_FP64 = [
     ("`solve`, 8192 x 1", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 1, F64)]),
     ("`solve`, 8192 x 2048", SOLVE, lambda: [normal(8192, 8192, F64), normal(8192, 2048, F64)]),
     ("QR, 100000 x 512", QR, partial(tall, 100_000, 512, F64)),
+    ("`lu_factor`, 8192", LU, partial(square, 8192, F64)),
+    ("`inv`, 8192", INV, partial(square, 8192, F64)),
+    ("`slogdet`, 8192", SLOGDET, partial(square, 8192, F64)),
+    ("`solve`, 8192 x 1, complex128", SOLVE, lambda: [normal(8192, 8192, C128), normal(8192, 1, C128)]),
+    ("Cholesky, 8192, complex128", CHOLESKY, lambda: [(x := normal(8192, 9000, C128)) @ x.mH]),
+    ("`matrix_exp`, 4096", EXP, partial(square, 4096, F64, 1 / 64)),
 ]
 SIZES = [
     *((f"Cholesky, {n}", CHOLESKY, partial(kernel, n, F32)) for n in (512, 4096, 8192, 10001, 12288)),
@@ -133,7 +185,8 @@ SIZES = [
 
 def in_both(routine: Routine, arrays: list[Any]) -> Iterator[Callable[[], Any]]:
     yield partial(routine.in_torch, *arrays)
-    yield partial(routine.in_cupy, *map(cupy.from_dlpack, arrays))
+    if routine.in_cupy:
+        yield partial(routine.in_cupy, *map(cupy.from_dlpack, arrays))
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
 
@@ -145,7 +198,7 @@ def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds:
         for way in ways:
             with way():
                 found = work()
-            errors.append(routine.error(*map(torch.from_dlpack, found), *arrays))
+            errors.append(routine.error(*(x if torch.is_tensor(x) else torch.from_dlpack(x) for x in found), *arrays))
             del found
         calls, times = max(round(0.01 / seconds(work)), 1), [[], []]
         for _ in range(rounds):
@@ -158,14 +211,15 @@ def compared(name: str, routine: Routine, make: Callable[[], list[Any]], rounds:
             f"{1000 * ours:.1f} ({errors[1]:.0e})",
             f"{theirs / ours:.2f}",
         ]
-    return row
+    return row + [""] * (7 - len(row))
 
 
 def as_on_a_geforce(name: str, routine: Routine, make: Callable[[], list[Any]]) -> list[object]:
     arrays, gains = make(), []
     (m, n), columns = arrays[0].shape, arrays[-1].shape[1]
     whole = {CHOLESKY: n**3 / 6, TRIANGULAR: n * n * columns / 2, SOLVE: n**3 / 3 + n * n * columns, QR: 2 * m * n * n}
-    deciding = mock.patch.object(Times, "gain", property(lambda times: gains.append(times.theirs / times.ours) or 2))
+    whole |= {LU: n**3 / 3, SLOGDET: n**3 / 3, INV: n**3, EXP: 7 * n**3}
+    deciding = mock.patch.object(Outlook, "of", side_effect=lambda gain: gains.append(gain) or Outlook.LIKELY)
     counting = mock.patch.object(Arithmetic, "_count", autospec=True, side_effect=Arithmetic._count)
     with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording, counting as count, deciding:
         found = routine.in_torch(*arrays)

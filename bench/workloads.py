@@ -280,6 +280,52 @@ def tensor_network(setup: Setup) -> Work:
     return lambda: opt_einsum.contract("awb,bsc,wstv,dvc->atd", left, state, operator, right)
 
 
+def tensor_network_sweep(setup: Setup) -> Work:
+    """A layer of two-site gates on a matrix product state, with a truncated SVD at each bond."""
+    bond, sites = setup.size(512, 64), setup.size(7, 3)
+
+    def normal(*shape: int) -> Any:
+        return torch.complex(setup.normal(*shape), setup.normal(*shape))
+
+    def orthonormal(rows: int, columns: int) -> Any:
+        return torch.linalg.qr((x := normal(columns, rows)).to(torch.complex128)).Q.T.to(x.dtype)
+
+    state = [orthonormal(bond, 2 * bond).reshape(bond, 2, bond) for _ in range(sites)]
+    gate, start = orthonormal(4, 4).reshape(2, 2, 2, 2), torch.logspace(0, -3, bond, device=setup.device)
+
+    def work() -> Any:
+        centre, spectra = start[:, None, None] * state[0], []
+        for right in state[1:]:
+            pair = torch.einsum("stuv,auvb->astb", gate, torch.tensordot(centre, right, 1))
+            _, values, vh = torch.linalg.svd(pair.reshape(2 * bond, 2 * bond), full_matrices=False)
+            spectra.append(values[:bond] / torch.linalg.norm(values[:bond]))
+            centre = (spectra[-1][:, None] * vh[:bond]).reshape(bond, 2, bond)
+        return torch.stack(spectra)
+
+    return work
+
+
+def ensemble_kalman_filter(setup: Setup) -> Work:
+    """Analysis steps with perturbed observations and a localized covariance."""
+    cells, members, steps = setup.size(16384, 512), setup.size(1024, 128), 3
+    start, noise = setup.normal(cells, members), setup.normal(steps, cells // 2, members)
+    observed, places = setup.normal(steps, cells // 2, 1), torch.arange(cells, device=setup.device).to(setup.dtype)
+    taper = torch.exp(-(((places[:, None] - places[::2]) / (cells / 16)) ** 2))
+    identity = torch.eye(cells // 2).to(taper)
+
+    def work() -> Any:
+        ensemble = start
+        for values, perturbations in zip(observed, noise, strict=True):
+            ensemble = (ensemble + ensemble.roll(1, 0)) / 1.3
+            anomalies = ensemble - ensemble.mean(1, keepdim=True)
+            covariance = taper * (anomalies @ anomalies[::2].T) / (members - 1)
+            innovations = values + perturbations - ensemble[::2]
+            ensemble = ensemble + covariance @ (torch.linalg.inv(covariance[::2] + identity) @ innovations)
+        return ensemble
+
+    return work
+
+
 def _on_cupy(program: Callable[[Any, Any, Any], Any], make: Callable[[Setup], Any]) -> Callable[[Setup], Work]:
     def build(setup: Setup) -> Work:
         import cupy
@@ -322,6 +368,8 @@ WORKLOADS = [
     Workload("Newton-Schulz orthogonalisation", "torch", newton_schulz, in_norm, 2e-5),
     Workload("`cdist` on patches: wrong centres", "torch", nearest_centres, share_that_differs, 5e-3),
     Workload("`svd_lowrank`: the worst leading value", "torch", low_rank, worst_value, 1e-3),
+    Workload("a tensor network's sweep: the worst Schmidt value", "torch", tensor_network_sweep, worst_value, 1e-3),
+    Workload("an ensemble Kalman filter: the analysis", "torch", ensemble_kalman_filter, in_norm, 2e-5),
     Workload("a contraction in complex64", "opt_einsum", tensor_network, in_norm, 1e-5),
     Workload("`cov` and `eigh`: the worst eigenvalue", "cupy", _on_cupy(_spectrum, _correlated), worst_value, 2e-3),
     Workload(

@@ -66,6 +66,10 @@ def complex_of(dtype: DType) -> DType:
     return C128 if is_double(dtype) else C64
 
 
+def real_of(dtype: DType) -> DType:
+    return F64 if is_double(dtype) else F32
+
+
 def working_dtype(*dtypes: DType) -> DType:
     """The narrowest type, FP32 at least, that holds all of these."""
     real = F64 if any(map(is_double, dtypes)) else F32

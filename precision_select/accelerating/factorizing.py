@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ..algorithms.registry import stored_method
 from ..caches import KIB, Cache
 from ..device.resources import resources_of
-from ..dtypes import F32, F64, find_dtype, parse_dtype
+from ..dtypes import C64, C128, F32, F64, find_dtype, parse_dtype
 from ..hardware.devices import inventory
 from ..policies.choosing import ESTIMATED_GAIN
 from ..policies.decisions import Decision
@@ -25,11 +25,13 @@ from ..runtime.settings.options import Options
 from ..runtime.settings.sites import calling_site
 from ..runtime.settings.snapshots import without_rules
 from ..solvers.arithmetic import Arithmetic
-from ..solvers.base import Factorization, RejectedError, Times, typical_residual
+from ..solvers.base import Alternatives, Factorization, RejectedError, Times, typical_residual
+from ..solvers.inverses import LuSolve
 from ..solvers.refinement import RefinedSolve
 from ..solvers.routines import Routines
 from .catching import Caller, Function, Operation
 from .gains import Outlook
+from .measuring import flattened
 from .verdicts import INTEGERS, PassedOn, Proposal, Taken, Verdict
 
 _LEAST_VALUES = 2**20  # on fewer, no card gains
@@ -59,10 +61,10 @@ class SolverCall(NamedTuple):
 class Attempts:
     """Tries our factorizations for one kind of caught call."""
 
-    def __init__(self, name: str, caller: Caller, routines: Routines, arrays: Sequence[Any]) -> None:
-        self.name, self.caller = name, caller
+    def __init__(self, name: str, caller: Caller, routines: Routines, task: Task) -> None:
+        self.name, self.caller, arrays = name, caller, task.arrays
         dtype = parse_dtype(arrays[0].dtype, "the dtype")
-        room = max(_LEAST_ROOM, *(3 * x.nbytes // 4 for x in arrays))  # a copy of a matrix may be held beside it
+        room = max(_LEAST_ROOM, *(int(task.factorization.room * x.nbytes) for x in arrays))
         self.arithmetic = Arithmetic(
             routines, dtype, routines.device_of(arrays[0]), without_rules(caller.settings), room
         )
@@ -127,20 +129,22 @@ class Factorizer:
     def __init__(self, routines: Routines) -> None:
         self._routines = routines
 
-    def operation(self, places: Iterable[str], describe: Callable[..., Task | None]) -> Operation:
+    def operation(
+        self, places: Iterable[str], describe: Callable[..., Task | None], least_values: int = _LEAST_VALUES
+    ) -> Operation:
         """`describe` has the original's parameters as far as we know them, and gets only matrices that we can take."""
         places = list(places)
         name = places[0].rpartition(":")[2]
 
         def described(*arguments: Any, **keywords: Any) -> SolverCall:
-            arrays, task = [x for x in (*arguments, *keywords.values()) if hasattr(x, "shape")], None
+            arrays, task = [x for x in flattened((*arguments, *keywords.values())) if hasattr(x, "shape")], None
             named = {key: value for key, value in keywords.items() if key != "out" or value is not None}
             with contextlib.suppress(TypeError, AttributeError):  # other parameters, or a list for an array
                 task = describe(*arguments, **named) if self._takes(arrays) else None
-            return SolverCall(task, arguments, keywords)
+            return SolverCall(task if task and _has_one_type(task) else None, arguments, keywords)
 
-        decide = functools.partial(self._decide, name)
-        return Operation(places, described, decide, is_negligible=_is_negligible, condition=self._condition)
+        decide, is_negligible = functools.partial(self._decide, name), functools.partial(_is_negligible, least_values)
+        return Operation(places, described, decide, is_negligible=is_negligible, condition=self._condition)
 
     def runner(self, attempts: Attempts, task: Task) -> tuple[Runner | None, Times]:
         """What runs our way, and the estimated times. There is no runner if only the library can run this call."""
@@ -148,7 +152,9 @@ class Factorizer:
 
     def _condition(self, a: Any) -> None:
         """A square matrix becomes positive definite. A tall one gets a mean, so that it needs two passes as most do."""
-        if a.ndim == 2 and len(a) == a.shape[1]:
+        if not find_dtype(a.dtype):  # pivots
+            a[...] = len(a) // 2
+        elif a.ndim == 2 and len(a) == a.shape[1]:
             a /= 4 * math.sqrt(len(a))
             self._routines.fill_diagonal(a, 1)
         else:
@@ -157,9 +163,7 @@ class Factorizer:
     def _takes(self, arrays: Sequence[Any]) -> bool:
         if not (arrays and all(map(self._routines.is_plain, arrays)) and arrays[0].ndim == 2):
             return False
-        first = arrays[0]
-        alike = all(x.dtype == first.dtype and x.device == first.device and x.ndim in (1, 2) for x in arrays)
-        return alike and find_dtype(first.dtype) in (F32, F64) and all(0 not in x.shape for x in arrays)
+        return all(x.device == arrays[0].device and x.ndim in (1, 2) and 0 not in x.shape for x in arrays)
 
     def _decide(self, name: str, caller: Caller, call: SolverCall) -> Verdict:
         if call.task is None:
@@ -168,7 +172,7 @@ class Factorizer:
             return librarys_own(name, cause)
         if self._routines.device_of(call.task.arrays[0]) is not None and not inventory().can_run:
             return librarys_own(name, "ours needs CuPy")
-        attempts = Attempts(name, caller, self._routines, call.task.arrays)
+        attempts = Attempts(name, caller, self._routines, call.task)
         if attempts.arithmetic.gpu is None:
             return librarys_own(name)
         runner, times = self.runner(attempts, call.task)
@@ -198,10 +202,18 @@ def _run(name: str, original: Function, runner: Runner, call: SolverCall) -> Any
     return runner(call.task, functools.partial(original, *call.arguments, **call.keywords))
 
 
-def _is_negligible(arguments: tuple[Any, ...]) -> bool:
+def _has_one_type(task: Task) -> bool:
+    dtype, *others = {find_dtype(x.dtype) for x in task.arrays}
+    return not others and dtype is not None and dtype in (F32, F64, *(C64, C128) * task.factorization.takes_complex)
+
+
+def _is_negligible(least_values: int, arguments: tuple[Any, ...]) -> bool:
     try:
-        values = math.prod(arguments[0].shape) + (math.prod(getattr(arguments[1], "shape", ())) if arguments[1:] else 0)
-        return arguments[0].ndim != 2 or (type(values) is int and values < _LEAST_VALUES)
+        first = arguments[0][0] if type(arguments[0]) is tuple else arguments[0]
+        values = math.prod(first.shape)
+        for other in arguments[1:]:
+            values += math.prod(getattr(other, "shape", ()))
+        return first.ndim != 2 or (type(values) is int and values < least_values)
     except (AttributeError, IndexError, RuntimeError):  # keywords, lists and nested tensors
         return False
 
@@ -219,11 +231,16 @@ def is_system(a: Any, b: Any) -> bool:
     return a.ndim == b.ndim == 2 and a.shape[0] == a.shape[1] == b.shape[0]
 
 
-def solving(a: Any, b: Any) -> Task | None:
+def are_pivots(pivots: Any, factors: Any) -> bool:
+    return pivots.shape == (len(factors),) and str(pivots.dtype).removeprefix("torch.") == "int32"
+
+
+def solving(a: Any, b: Any, factors_transpose: bool = False) -> Task | None:
     """For `solve`, where `b` may be a vector."""
-    if find_dtype(a.dtype) != F64 or not is_system(a, columns := b.reshape(len(b), -1)):
+    if not is_system(a, columns := b.reshape(len(b), -1)):
         return None
-    return Task(RefinedSolve(a, columns), [a, b], lambda x: x if b.ndim == 2 else x[:, 0])
+    by_lu = LuSolve(a.T if factors_transpose else a, columns, is_transposed=factors_transpose)
+    return Task(Alternatives(RefinedSolve(a, columns), by_lu), [a, b], lambda x: x if b.ndim == 2 else x[:, 0])
 
 
 def listed(places: Iterable[str]) -> list[Operation]:

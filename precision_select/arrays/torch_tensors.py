@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..dtypes import BF16, DType, parse_dtype
+from ..dtypes import BF16, I32, DType, parse_dtype
 from ..errors import BadTypeError, BadValueError, HiddenValuesError, UnavailableError
 from ..specs import Shape, dense_strides
 from . import torch_internals as internals
@@ -18,6 +18,7 @@ from .base import Described, Layout, Library, Result, Scratch, Signature, Signat
 PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 MEMORY_ERRORS = MemoryError, torch.OutOfMemoryError
 _WIDEST_ELEMENT = 16
+_MASKS_AND_PIVOTS: dict[Any, DType] = {torch.bool: np.dtype(bool), torch.int32: I32}
 
 
 def out_refused() -> BadValueError:
@@ -201,7 +202,7 @@ class _TorchLibrary(Library):
     def layout(self, array: Any) -> tuple[Layout, int]:
         offset = internals.likely_size(array.storage_offset()) % (16 // array.itemsize)
         wants = _records_gradients([array])
-        dtype = np.dtype(bool) if array.dtype is torch.bool else parse_dtype(array.dtype, "the dtype")
+        dtype = _MASKS_AND_PIVOTS.get(array.dtype) or parse_dtype(array.dtype, "the dtype")
         start = placement(array)[1] if self.has_values([array]) else id(array)
         return Layout(self.shape(array), self.strides(array), dtype, offset, wants, array.is_conj()), start
 

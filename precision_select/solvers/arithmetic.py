@@ -16,7 +16,7 @@ from ..algorithms.residues.moduli import count_for_fp64, piece_length
 from ..algorithms.split.method import ShortSums
 from ..caches import KIB, cached
 from ..device.views import ceil_div, round_up, runs
-from ..dtypes import F64, DType, parse_dtype
+from ..dtypes import F64, DType, is_complex, is_double, parse_dtype, working_dtype
 from ..hardware.rates import Rates
 from ..policies.choosing import ESTIMATED_GAIN, fastest
 from ..policies.decisions import Decision, decision_for
@@ -41,7 +41,7 @@ class Sums(enum.Enum):
     USUAL = "the error of the operands' type, within a few times"
     UNBIASED = "that, with no leaning towards zero, which would show in the length of a unit vector"
     NATIVE = "the library's own arithmetic"
-    WIDE = "FP64's error, and a float64 result"
+    WIDE = "FP64's error, and a float64 or complex128 result"
 
 
 class _Tiling(NamedTuple):
@@ -54,6 +54,7 @@ class Arithmetic:
     def __init__(self, routines: Routines, dtype: DType, device: int | None, settings: Snapshot, room: int) -> None:
         """`settings` must have no rules. `room` is the bytes that one product may take for its temporaries."""
         self.routines, self.dtype, self.device, self._settings, self._room = routines, dtype, device, settings, room
+        self.wide = working_dtype(dtype, F64)  # float64 or complex128
         chooser = self._chooser(dtype, dtype, 1, 1, 1)
         self.gpu, self._estimates, self._lack = chooser.request.gpu, chooser.estimates, chooser.request.lack
         self.means: dict[Precision, int] = {}  # the multiplications that each has been given
@@ -64,16 +65,20 @@ class Arithmetic:
 
     @property
     def is_in_slow_fp64(self) -> bool:
-        return self.dtype == F64 and self.rates.has_slow_fp64
+        return is_double(self.dtype) and self.rates.has_slow_fp64
 
     def product(self, a: Any, b: Any, order: Order = "C", sums: Sums = Sums.USUAL) -> Any:
-        out = self.routines.empty(a, (a.shape[0], b.shape[1]), order, F64 if sums is Sums.WIDE else None)
+        out = self.routines.empty(a, (a.shape[0], b.shape[1]), order, self.wide if sums is Sums.WIDE else None)
         self._run(a, b, out, sums, subtracts=False)
         return out
 
     def probed(self, a: Any, probes: Any) -> Any:
         """A check's product. It does not share the means of what it checks."""
         return self.product(a, probes, sums=Sums.NATIVE)
+
+    def probed_adjoint(self, a: Any, probes: Any) -> Any:
+        """The same for aᴴ, which is not formed."""
+        return self.routines.conjugate(self.probed(a.T, self.routines.conjugate(probes)))
 
     def subtract(self, out: Any, a: Any, b: Any) -> None:
         """out -= a @ b. All three may be parts of one matrix, if `out` has no element of the others."""
@@ -85,6 +90,15 @@ class Arithmetic:
         self.assign(copy, a, is_lower)
         return copy
 
+    def cast(self, a: Any, dtype: DType | None = None) -> Any:
+        return self.routines.arrays.cast(a, dtype or self.dtype)
+
+    def to_host(self, a: Any) -> Any:
+        return self.routines.arrays.download(a)
+
+    def from_host(self, values: Any) -> Any:
+        return self.routines.arrays.from_numpy(values, self.device)
+
     def in_order(self, a: Any, order: Order) -> Any:
         """For an array that has no gaps."""
         return a if self.routines.order_of(a) == order else self.copy(a, order)
@@ -93,20 +107,26 @@ class Arithmetic:
         if self.device is None:  # only PyTorch has arrays there
             out[...] = a.tril() if is_lower else a
         else:
-            run_kernel(copying, self.routines.arrays, a, out, is_lower)
+            run_kernel(copying, self.routines.arrays, self.routines.arrays.plain(a), out, is_lower)
 
-    def substitute(self, a: Any, x: Any, is_lower: bool) -> None:
+    def substitute(self, a: Any, x: Any, is_lower: bool, has_unit_diagonal: bool) -> None:
         """Solve a triangular system in place. It has at most `substituted_side` rows."""
         self._count(native_precision(self.dtype), len(a) ** 2 * x.shape[1] // 2)
-        if self.device is None:
-            x[...] = self.routines.solve_triangular(a, x, is_lower)
+        if self.device is None or is_complex(self.dtype):
+            self.assign(x, self.routines.solve_triangular(a, self.copy(x, "F"), is_lower, has_unit_diagonal))
         else:
-            run_kernel(substitution, self.routines.arrays, a, x, is_lower)
+            run_kernel(substitution, self.routines.arrays, a, x, is_lower, has_unit_diagonal)
 
     def cholesky(self, out: Any, a: Any) -> None:
         """The library's. `out` may be `a`."""
         self._count(native_precision(parse_dtype(a.dtype, "the dtype")), len(a) ** 3 // 6)
         self.assign(out, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
+
+    def lu_factor(self, a: Any) -> tuple[Any, Any]:
+        """The library's, of a copy."""
+        m, n = a.shape
+        self._count(native_precision(self.dtype), m * n * n // 2 - n**3 // 6)
+        return self.routines.lu_factor(self.copy(a, "F"))
 
     def _count(self, precision: Precision, multiplications: int) -> None:
         self.means[precision] = self.means.get(precision, 0) + multiplications
@@ -132,26 +152,27 @@ class Arithmetic:
 
     @cached(KIB)
     def _tiling(self, dtype: DType, sums: Sums, m: int, n: int, k: int) -> _Tiling:
-        result = F64 if sums is Sums.WIDE else dtype
+        result = self.wide if sums is Sums.WIDE else dtype
         tilings = (self._tiled(x, dtype, result, sums, [m, n, k]) for x in self._methods(dtype, result, sums, n, k))
         return fastest({tiling: tiling.time_us for tiling in tilings}, ESTIMATED_GAIN)
 
     def _methods(self, dtype: DType, result: DType, sums: Sums, n: int, k: int) -> list[Method]:
         """The library's arithmetic comes first."""
         others: list[Method] = []
-        if result == F64 and sums is not Sums.NATIVE:
+        if is_double(result) and sums is not Sums.NATIVE:
             # Float32 operands need no certificate: they keep far more than their own bits, and it would redo in FP32.
-            count = count_for_fp64(min(k, piece_length(n)))
-            others = [Residues(Precision.SPLIT_F64, count, certified=dtype == F64)] * self.rates.has_slow_fp64
+            count = count_for_fp64(min(k * (1 + is_complex(dtype)), piece_length(n)))
+            others = [Residues(Precision.SPLIT_F64, count, certified=is_double(dtype))] * self.rates.has_slow_fp64
         elif sums is not Sums.NATIVE:
             others = [self._estimates.usual(Precision.SPLIT_TF32)]
         return [librarys_method(native_precision(result)), *(x for x in others if not self._lack(x.precision))]
 
     def _tiled(self, method: Method, dtype: DType, result: DType, sums: Sums, sizes: list[int]) -> _Tiling:
         sides, (for_operand, for_result) = sizes.copy(), _temporary_bytes(method, dtype != result)
+        room = self._room // (3 if is_complex(dtype) else 1)  # a complex value takes two or four real ones
         if sums is Sums.UNBIASED and not TRAITS[method.precision].tensor_cores:
             sides[2] = min(sides[2], _LONGEST_NATIVE_SUM)
-        while for_operand * (sides[0] + sides[1]) * sides[2] + for_result * sides[0] * sides[1] > self._room:
+        while for_operand * (sides[0] + sides[1]) * sides[2] + for_result * sides[0] * sides[1] > room:
             if (longest := max(sides)) <= _LEAST_TILE:
                 break
             sides[sides.index(longest)] = round_up(ceil_div(longest, 2), _LEAST_TILE // 2)

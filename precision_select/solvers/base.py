@@ -1,5 +1,6 @@
 """What each factorization has, and the check of its residual with a few random vectors, in O(n²)."""
 
+import contextlib
 import math
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..caches import KIB, cached
-from ..dtypes import F64, DType, unit_roundoff
+from ..dtypes import DType, real_of, unit_roundoff
+from ..policies.choosing import ESTIMATED_GAIN
 from .arithmetic import Arithmetic
 from .routines import Routines
 
@@ -33,8 +35,10 @@ class Times(NamedTuple):
 
 
 class Factorization(ABC):
-    """One call. Its matrices are all float32 or all float64, and are never written to."""
+    """One call. Its matrices all have one type, float32 or wider, and are never written to."""
 
+    takes_complex = True
+    room = 0.75  # for the temporaries of one product, as a multiple of the largest matrix
     has_free_signs = False  # which `settled` has to set, also where the library has run
 
     @abstractmethod
@@ -49,6 +53,26 @@ class Factorization(ABC):
         return found
 
 
+class Alternatives(Factorization):
+    """Several ways to one result. The fastest by estimate runs first, and if it fails, any other that still gains."""
+
+    def __init__(self, *ways: Factorization) -> None:
+        self.ways = ways
+
+    def times(self, arithmetic: Arithmetic) -> Times:
+        times = [way.times(arithmetic) for way in self.ways]
+        return Times(times[0].theirs, min(x.ours for x in times))
+
+    def run(self, arithmetic: Arithmetic) -> Any:
+        times = {place: way.times(arithmetic) for place, way in enumerate(self.ways)}
+        first, *others = sorted(times, key=lambda place: times[place].ours)
+        *earlier, last = first, *(place for place in others if times[place].gain > ESTIMATED_GAIN)
+        for place in earlier:
+            with contextlib.suppress(RejectedError):
+                return self.ways[place].run(arithmetic)
+        return self.ways[last].run(arithmetic)
+
+
 def probes(arithmetic: Arithmetic, rows: int, seed: int = 0) -> Any:
     """They are drawn on the host, so the program's own random numbers stay as they would be."""
     return _probes(arithmetic.routines, arithmetic.dtype, arithmetic.device, rows, seed)
@@ -56,12 +80,13 @@ def probes(arithmetic: Arithmetic, rows: int, seed: int = 0) -> Any:
 
 @cached(256 * KIB)
 def _probes(routines: Routines, dtype: DType, device: int | None, rows: int, seed: int) -> Any:
-    return routines.arrays.from_numpy(np.random.default_rng(seed).standard_normal((rows, PROBES), dtype), device)
+    values = np.random.default_rng(seed).standard_normal((rows, PROBES), real_of(dtype))
+    return routines.arrays.from_numpy(values.astype(dtype), device)
 
 
 def norm(arithmetic: Arithmetic, x: Any) -> float:
-    wide = arithmetic.routines.arrays.cast(x, F64)
-    return math.sqrt(float((wide * wide).sum()))
+    wide = arithmetic.cast(x, arithmetic.wide)
+    return math.sqrt(float((wide * wide.conj()).sum().real))
 
 
 def typical_residual(dtype: DType, terms: int) -> float:
@@ -74,3 +99,12 @@ def require_small(arithmetic: Arithmetic, residual: float, size: float, terms: i
         raise RejectedError("ours met values that are not finite, or too large or small to be checked")
     if residual > _TIMES_TYPICAL * typical_residual(arithmetic.dtype, terms) * size:
         raise RejectedError("ours had too large a residual")
+
+
+def require_close(arithmetic: Arithmetic, found: Any, expected: Any, terms: int) -> None:
+    require_small(arithmetic, norm(arithmetic, found - expected), norm(arithmetic, expected), terms)
+
+
+def require_finite(arithmetic: Arithmetic, x: Any) -> None:
+    if norm(arithmetic, x - x) != 0:
+        raise RejectedError("ours met values that are not finite")

@@ -7,7 +7,7 @@ from typing import Any
 from ..dtypes import unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic
-from .base import Factorization, RejectedError, Times, norm, probes, require_small
+from .base import Factorization, RejectedError, Times, probes, require_close
 from .blocking import halving, length, strip_width, strips
 from .routines import Order
 
@@ -37,18 +37,17 @@ class Cholesky(Factorization):
         return Times(costs.whole_cholesky_us(arithmetic, n), ours)
 
     def run(self, arithmetic: Arithmetic) -> Any:
-        diagonal = self.a.diagonal()[:, None]
+        diagonal = self.a.diagonal().real[:, None]
         _require_positive(float(diagonal.min()))
         factor, roots = arithmetic.copy(self.a, self.order, is_lower=True), diagonal**0.5
         # The check is of the matrix with ones on its diagonal, so that it sees rows in any units.
         x = probes(arithmetic, len(factor)) / roots
-        expected = arithmetic.probed(factor, x) + arithmetic.probed(factor.T, x) - diagonal * x
+        expected = arithmetic.probed(factor, x) + arithmetic.probed_adjoint(factor, x) - diagonal * x
         _factor_in_place(arithmetic, factor)
-        found = arithmetic.probed(factor, arithmetic.probed(factor.T, x))
+        found = arithmetic.probed(factor, arithmetic.probed_adjoint(factor, x))
         least_root = math.sqrt(_DOUBTFUL_ROUNDINGS * unit_roundoff(arithmetic.dtype))
-        _require_positive(float((factor.diagonal() / roots[:, 0]).min()) - least_root)
-        residual, size = (norm(arithmetic, y / roots) for y in (found - expected, expected))
-        require_small(arithmetic, residual, size, len(factor))
+        _require_positive(float((factor.diagonal().real / roots[:, 0]).min()) - least_root)
+        require_close(arithmetic, found / roots, expected / roots, len(factor))
         return factor
 
 
@@ -62,13 +61,15 @@ def _block_side(arithmetic: Arithmetic) -> int:
 
 
 def _factor_in_place(arithmetic: Arithmetic, a: Any) -> None:
-    n, side = len(a), _block_side(arithmetic)
+    routines, n, side = arithmetic.routines, len(a), _block_side(arithmetic)
     for done, rest in halving(0, n, side):
         if rest:
             for strip in strips(rest, n, side):
-                arithmetic.subtract(a[strip.start :, strip], a[strip.start :, done], a[strip, done].T)
+                arithmetic.subtract(a[strip.start :, strip], a[strip.start :, done], routines.adjoint(a[strip, done]))
             continue
         a[max(done.start + side - strip_width(n, side), 0) : done.start, done] = 0  # strips have reached that far up
         arithmetic.cholesky(a[done, done], a[done, done])
         if done.stop < n:
-            triangular.solve_in_place(arithmetic, a[done, done], a[done.stop :, done].T, is_lower=True)
+            triangular.solve_in_place(
+                arithmetic, routines.conjugate(a[done, done]), a[done.stop :, done].T, is_lower=True
+            )

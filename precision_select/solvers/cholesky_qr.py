@@ -7,10 +7,10 @@ Gram matrix is formed in FP64. Where that is slow, a float32 matrix first tries 
 import math
 from typing import Any, NamedTuple
 
-from ..dtypes import F32, F64, unit_roundoff
+from ..dtypes import F64, is_double, real_of, unit_roundoff
 from . import costs, triangular
 from .arithmetic import Arithmetic, Sums
-from .base import PROBES, RejectedError, Times, norm, probes, require_small
+from .base import PROBES, RejectedError, Times, norm, probes, require_close, require_small
 from .routines import Order
 
 # A pass's growth is how much the inverse factor enlarges roundings, by the root mean square over unit columns.
@@ -25,7 +25,7 @@ _PASS_LAUNCHES, _CHECK_LAUNCHES, _CHECK_PASSES = 100, 130, 4
 
 
 class Orthogonalized(NamedTuple):
-    """a = Q @ r, where Q = tall @ inverse is left to be formed with whatever follows it. The small two are float64."""
+    """a = Q @ r, where Q = tall @ inverse is left to be formed with whatever follows it. The small two are in FP64."""
 
     tall: Any
     inverse: Any
@@ -34,11 +34,10 @@ class Orthogonalized(NamedTuple):
     def q_times(self, arithmetic: Arithmetic, small: Any, order: Order) -> Any:
         """`small` is None for Q itself."""
         factor = self.inverse if small is None else arithmetic.product(self.inverse, small)
-        factor = arithmetic.routines.arrays.cast(factor, arithmetic.dtype)
+        factor = arithmetic.cast(factor)
         result, x = arithmetic.product(self.tall, factor, order, Sums.UNBIASED), probes(arithmetic, len(factor))
         expected = arithmetic.probed(self.tall, arithmetic.probed(factor, x))
-        residual = norm(arithmetic, arithmetic.probed(result, x) - expected)
-        require_small(arithmetic, residual, norm(arithmetic, expected), len(factor))
+        require_close(arithmetic, arithmetic.probed(result, x), expected, len(factor))
         return result
 
 
@@ -46,7 +45,7 @@ def times(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Times:
     """Ours is for two passes, as most data needs."""
     m, n = a.shape
     # Its small matrices have to fit beside a copy of `a`. Until Q is formed, they can take the room of that too.
-    fits = _HELD * n * n * F64.itemsize <= max((1 + forms_q) * a.nbytes, _LEAST_ROOM)
+    fits = _HELD * n * n * arithmetic.wide.itemsize <= max((1 + forms_q) * a.nbytes, _LEAST_ROOM)
     ours = _passes_us(arithmetic, m, n, forms_q, 2) if fits else math.inf
     return Times(costs.qr_us(arithmetic, m, n, forms_q), ours)
 
@@ -71,12 +70,14 @@ def orthogonalized(arithmetic: Arithmetic, a: Any, forms_q: bool) -> Orthogonali
         lengths, lower, inverse, growth = _factored(arithmetic, tall)
         if passes == 1 and growth > _MOST_GRADING and _has_dominant_rows(arithmetic, a, lengths):
             raise RejectedError("a few rows outweigh the others, whose digits ours would lose")
-        factor, scales = lower.T * lengths, 1 / lengths[:, None] if scales is None else scales
+        factor, scales = routines.adjoint(lower) * lengths, 1 / lengths[:, None] if scales is None else scales
         if growth > _LAST_GROWTH:  # the next pass starts from just the factor that this one has used
-            factor = routines.arrays.cast(narrow := routines.arrays.cast(factor, arithmetic.dtype), F64)
+            factor = arithmetic.cast(narrow := arithmetic.cast(factor), arithmetic.wide)
         r = factor if r is None else arithmetic.product(factor, r)
         if growth <= _LAST_GROWTH:
-            return _checked(arithmetic, a, Orthogonalized(tall, inverse.T / lengths[:, None], r), scales)
+            return _checked(
+                arithmetic, a, Orthogonalized(tall, routines.adjoint(inverse) / lengths[:, None], r), scales
+            )
         del lower, inverse, factor  # multiplying by this inverse would not be backward stable
         tall = arithmetic.copy(a, routines.order_of(a)) if tall is a else tall
         triangular.solve_in_place(arithmetic, narrow.T, tall.T, is_lower=True)
@@ -90,12 +91,12 @@ def _has_dominant_rows(arithmetic: Arithmetic, a: Any, lengths: Any) -> bool:
     Columns in other units could hide such rows, so they are also looked for among unit columns.
     """
     routines, n = arithmetic.routines, a.shape[1]
-    sizes = (routines.largest(x, 1) for x in (a, a / routines.arrays.cast(lengths, arithmetic.dtype)))
+    sizes = (routines.largest(x, 1) for x in (a, a / arithmetic.cast(lengths, real_of(arithmetic.dtype))))
     return any(int((_MOST_GRADING * x > x.max()).sum()) <= n for x in sizes)
 
 
 def _tries_narrow(arithmetic: Arithmetic) -> bool:
-    return arithmetic.dtype == F32 and arithmetic.rates.has_slow_fp64
+    return not is_double(arithmetic.dtype) and arithmetic.rates.has_slow_fp64
 
 
 def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
@@ -105,15 +106,15 @@ def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
     wide = [(Sums.WIDE, shift, _MOST_GROWTH) for shift in (0, _SHIFT * n * unit_roundoff(F64))]
     for sums, shift, most_growth in (*narrow, *wide):
         if not shift:
-            gram = routines.arrays.cast(arithmetic.product(tall.T, tall, sums=sums), F64)
-            lengths = gram.diagonal() ** 0.5
+            gram = arithmetic.cast(arithmetic.product(routines.adjoint(tall), tall, sums=sums), arithmetic.wide)
+            lengths = gram.diagonal().real ** 0.5
             gram /= lengths
             gram /= lengths[:, None]
         routines.fill_diagonal(gram, 1 + shift)
         arithmetic.cholesky(lower := routines.empty(gram, gram.shape, "F"), gram)
         inverse = routines.solve_triangular(lower, routines.eye(gram), is_lower=True)
         growth = norm(arithmetic, inverse) / math.sqrt(n)
-        if growth < most_growth and float(lower.diagonal().min()) > 0:
+        if growth < most_growth and float(lower.diagonal().real.min()) > 0:
             return lengths, lower, inverse, growth
         del lower, inverse
     raise RejectedError("ours met a column of zeros, or values that are not finite")
@@ -121,19 +122,18 @@ def _factored(arithmetic: Arithmetic, tall: Any) -> tuple[Any, Any, Any, float]:
 
 def _checked(arithmetic: Arithmetic, a: Any, found: Orthogonalized, scales: Any) -> Orthogonalized:
     """`scales` make the columns of `a` unit vectors, so that the check sees columns in any units."""
-    arrays, n = arithmetic.routines.arrays, a.shape[1]
+    routines, n = arithmetic.routines, a.shape[1]
 
     def q_times(x: Any) -> Any:
-        return arithmetic.probed(found.tall, arrays.cast(arithmetic.probed(found.inverse, x), arithmetic.dtype))
+        return arithmetic.probed(found.tall, arithmetic.cast(arithmetic.probed(found.inverse, x)))
 
-    x = arrays.cast(probes(arithmetic, n), F64)
-    scaled = arrays.cast(x * scales, arithmetic.dtype)
-    expected = arithmetic.probed(a, scaled)
-    residual = q_times(arithmetic.probed(found.r, arrays.cast(scaled, F64))) - expected
+    x = arithmetic.cast(probes(arithmetic, n), arithmetic.wide)
+    scaled = arithmetic.cast(x * scales)
+    rebuilt = q_times(arithmetic.probed(found.r, arithmetic.cast(scaled, arithmetic.wide)))
     # Q is orthogonal if it keeps the probes' products with each other.
     turned = q_times(x)
-    changes = arithmetic.product(turned.T, turned, sums=Sums.WIDE) - arithmetic.probed(x.T, x)
-    arithmetic.routines.fill_diagonal(changes, 0)
-    require_small(arithmetic, norm(arithmetic, residual), norm(arithmetic, expected), n)
+    changes = arithmetic.product(routines.adjoint(turned), turned, sums=Sums.WIDE) - arithmetic.probed(x.T, x)
+    routines.fill_diagonal(changes, 0)
+    require_close(arithmetic, rebuilt, arithmetic.probed(a, scaled), n)
     require_small(arithmetic, norm(arithmetic, changes), PROBES * math.sqrt(n), max(n, min(len(a), _GRAM_TERMS)))
     return found

@@ -13,15 +13,18 @@ from ..device.launches import Extent, Launch, launch, type_name
 from ..device.plans import Plan
 from ..device.resources import resources_of
 from ..device.views import Slot, View, ceil_div
-from ..dtypes import DType
+from ..dtypes import DType, is_complex
 from ..weights.device_views import stored_view
 
 _PANEL = 32
 
 
 def substituted_side(dtype: DType) -> int:
-    """The most rows that `substitution` takes. A panel of 32 columns then fills 32 KiB of shared memory."""
-    return KIB // dtype.itemsize
+    """The most rows that `substitution` takes. A panel of 32 columns then fills 32 KiB of shared memory.
+
+    Complex blocks go to the library, whose routine needs larger ones to be worth its launches.
+    """
+    return KIB // dtype.itemsize * (4 if is_complex(dtype) else 1)
 
 
 def copying(source: View, target: View, is_lower: bool) -> Launch:
@@ -44,7 +47,7 @@ def copying(source: View, target: View, is_lower: bool) -> Launch:
     )
 
 
-def substitution(a: View, x: View, is_lower: bool) -> Launch:
+def substitution(a: View, x: View, is_lower: bool, has_unit_diagonal: bool = False) -> Launch:
     if not is_lower:  # read from its end, it is lower
         a, x = _reversed(_reversed(a).T).T, _reversed(x)
     return launch(
@@ -52,7 +55,7 @@ def substitution(a: View, x: View, is_lower: bool) -> Launch:
         grid=Extent(ceil_div(x.columns, 32)),
         shape=x.shape,
         views={"A": a, "X": x},
-        settings={"n": a.rows},
+        settings={"n": a.rows, "has_unit_diagonal": int(has_unit_diagonal)},
         macros={
             "TYPE": type_name(a.dtype),
             "SIDE": substituted_side(a.dtype),

@@ -44,7 +44,8 @@ class RefinedSolve(Factorization):
             costs.lu_latency_us(n) + lu / speed + costs.reading_us(arithmetic, _SCALING_PASSES * n * n) + steps * step
         )
         ours += step + costs.launches_us(arithmetic, _STEP_LAUNCHES)  # for the last test
-        return Times(costs.lu_latency_us(n) + lu + waiting + solving, ours if rates.has_slow_fp64 else math.inf)
+        applies = arithmetic.dtype == F64 and rates.has_slow_fp64
+        return Times(costs.lu_latency_us(n) + lu + waiting + solving, ours if applies else math.inf)
 
     def run(self, arithmetic: Arithmetic) -> Any:
         routines, a, b, (n, columns) = arithmetic.routines, self.a, self.b, self.b.shape
@@ -53,7 +54,7 @@ class RefinedSolve(Factorization):
         narrow = arithmetic.copy(a * of_rows, "F", F32)
         of_columns = 1 / routines.largest(narrow, 0)
         narrow *= of_columns
-        size, of_columns = abs(narrow).sum(1).max(), routines.arrays.cast(of_columns, F64)[:, None]
+        size, of_columns = abs(narrow).sum(1).max(), arithmetic.cast(of_columns)[:, None]
         factors = routines.lu_factor(narrow)
         del narrow
 

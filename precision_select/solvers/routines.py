@@ -15,6 +15,7 @@ class Routines(ABC):
 
     arrays: Library
     cholesky_column_us: float  # what each column of its own Cholesky factorization waits for the one before
+    first_pivot: int  # the number that its pivots give the first row
 
     @abstractmethod
     def is_plain(self, array: Any) -> bool:
@@ -41,11 +42,11 @@ class Routines(ABC):
         """
 
     @abstractmethod
-    def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any: ...
+    def solve_triangular(self, a: Any, b: Any, is_lower: bool, has_unit_diagonal: bool = False) -> Any: ...
 
     @abstractmethod
-    def lu_factor(self, a: Any) -> Any:
-        """It may overwrite `a`."""
+    def lu_factor(self, a: Any) -> tuple[Any, Any]:
+        """Both factors in one matrix, and the pivots. It may overwrite `a`, and raises nothing if that is singular."""
 
     @abstractmethod
     def lu_solve(self, factors: Any, b: Any) -> Any: ...
@@ -55,10 +56,18 @@ class Routines(ABC):
         """The values and vectors, from the largest value down."""
 
     @abstractmethod
-    def svd(self, a: Any) -> tuple[Any, Any, Any]: ...
+    def qr(self, a: Any) -> tuple[Any, Any]: ...
 
     @abstractmethod
-    def singular_values(self, a: Any) -> Any: ...
+    def svd(self, a: Any) -> tuple[Any, Any, Any]:
+        """The thin one."""
+
+    def conjugate(self, a: Any) -> Any:
+        """A copy if it is complex."""
+        return self.arrays.plain(a.conj())
+
+    def adjoint(self, a: Any) -> Any:
+        return self.conjugate(a).T
 
     def device_of(self, a: Any) -> int | None:
         return self.arrays.parse(self.arrays.outline(a)).device

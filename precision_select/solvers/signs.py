@@ -38,12 +38,12 @@ def with_fixed_signs(arithmetic: Arithmetic, u: Any, vt: Any) -> tuple[Any, Any]
 
     A rule by the largest element would be left to rounding wherever two are equal and opposite.
     """
-    arrays = arithmetic.routines.arrays
-    short = arrays.plain(vt) if len(u) >= vt.shape[1] else arrays.plain(u).T
+    short = arithmetic.routines.arrays.plain(vt) if len(u) >= vt.shape[1] else arithmetic.routines.adjoint(u)
     products = (short * probes(arithmetic, short.shape[1])[:, 0]).sum(1)
-    signs = 1 - 2 * arrays.cast(products < 0, arithmetic.dtype)
+    products += products == 0
+    signs = products / abs(products)  # of complex vectors, their phases
     if getattr(u, "requires_grad", False):
-        return u * signs, vt * signs[:, None]
+        return u * signs, vt * signs.conj()[:, None]
     u *= signs
-    vt *= signs[:, None]
+    vt *= signs.conj()[:, None]
     return u, vt

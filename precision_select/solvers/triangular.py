@@ -19,7 +19,7 @@ _LEAST_TERMS = 4096
 
 @dataclass
 class TriangularSolve(Factorization):
-    """x, in this order, for a @ x = b. With `and_transposed` it is for a @ a.T @ x = b."""
+    """x, in this order, for a @ x = b. With `and_transposed` it is for a @ aᴴ @ x = b."""
 
     a: Any
     b: Any
@@ -35,15 +35,20 @@ class TriangularSolve(Factorization):
         return Times(solves * costs.solving_us(arithmetic, n, columns), solves * ours)
 
     def run(self, arithmetic: Arithmetic) -> Any:
-        routines, lower = arithmetic.routines, self.a if self.is_lower else self.a.T
-        lower = arithmetic.copy(lower, routines.order_of(lower), is_lower=True)
-        if self.has_unit_diagonal:
-            routines.fill_diagonal(lower, 1)
-        a, x = lower if self.is_lower else lower.T, arithmetic.copy(self.b, self.order)
-        _checked_solve(arithmetic, a, x, self.is_lower)
+        a, x = triangle(arithmetic, self.a, self.is_lower, self.has_unit_diagonal), arithmetic.copy(self.b, self.order)
+        solve_checked(arithmetic, a, x, self.is_lower)
         if self.and_transposed:
-            _checked_solve(arithmetic, a.T, x, not self.is_lower)
+            solve_checked(arithmetic, arithmetic.routines.adjoint(a), x, not self.is_lower)
         return x
+
+
+def triangle(arithmetic: Arithmetic, a: Any, is_lower: bool, has_unit_diagonal: bool = False) -> Any:
+    """A copy with zeros in its other triangle."""
+    lower = a if is_lower else a.T
+    lower = arithmetic.copy(lower, arithmetic.routines.order_of(lower), is_lower=True)
+    if has_unit_diagonal:
+        arithmetic.routines.fill_diagonal(lower, 1)
+    return lower if is_lower else lower.T
 
 
 def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
@@ -56,12 +61,16 @@ def solving_us(arithmetic: Arithmetic, n: int, columns: int) -> float:
     )
 
 
-def solve_in_place(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
+def solve_in_place(
+    arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool, has_unit_diagonal: bool = False, inverts: bool = False
+) -> None:
+    """If it `inverts` a lower triangle, `x` starts as the identity. Its zeros above the diagonal then cost nothing."""
     for done, rest in _steps(len(a), substituted_side(arithmetic.dtype), is_lower):
+        columns = slice(done.stop if inverts else None)
         if rest:
-            arithmetic.subtract(x[rest], a[rest, done], x[done])
+            arithmetic.subtract(x[rest, columns], a[rest, done], x[done, columns])
         else:
-            arithmetic.substitute(a[done, done], x[done], is_lower)
+            arithmetic.substitute(a[done, done], x[done, columns], is_lower, has_unit_diagonal)
 
 
 def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
@@ -75,13 +84,17 @@ def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
         yield Halves(turned(done), rest and turned(rest))
 
 
-def _checked_solve(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool) -> None:
+def solve_checked(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool, inverts: bool = False) -> None:
     """`a` has zeros in its other triangle."""
     n, mixing = len(a), probes(arithmetic, x.shape[1])
     expected = arithmetic.probed(x, mixing)
-    solve_in_place(arithmetic, a, x, is_lower)
-    mixed = arithmetic.probed(x, mixing)
-    residual = norm(arithmetic, arithmetic.probed(a, mixed) - expected)
-    # A solution's terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
-    size = norm(arithmetic, arithmetic.probed(a, mixed * probes(arithmetic, n, seed=1)))
-    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), max(n, x.shape[1] // 16, _LEAST_TERMS))
+    solve_in_place(arithmetic, a, x, is_lower, inverts=inverts)
+    require_product(arithmetic, a, arithmetic.probed(x, mixing), expected, max(n, x.shape[1] // 16))
+
+
+def require_product(arithmetic: Arithmetic, a: Any, x: Any, expected: Any, terms: int) -> None:
+    """That a @ x gives these probed values, as nearly as the sizes of its terms allow."""
+    residual = norm(arithmetic, arithmetic.probed(a, x) - expected)
+    # The terms cancel, and a residual goes with their size. Random factors keep them from cancelling.
+    size = norm(arithmetic, arithmetic.probed(a, x * probes(arithmetic, len(x), seed=1)))
+    require_small(arithmetic, residual, max(size, norm(arithmetic, expected)), max(terms, _LEAST_TERMS))

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import math
 
 import numpy as np
@@ -6,7 +7,7 @@ import pytest
 
 import precision_select as ps
 from precision_select.accelerating import factorizing
-from precision_select.solvers import arithmetic, base, cholesky, costs, triangular
+from precision_select.solvers import arithmetic, base, cholesky, costs, lu, triangular
 
 
 class Linalg:
@@ -22,7 +23,7 @@ class Linalg:
         return self.xp.from_numpy(a.copy(order="K")).to(self.device)
 
     def get(self, x):
-        return x.get() if self.is_cupy else x.detach().cpu().numpy()
+        return x.get() if self.is_cupy else x.numpy(force=True)
 
     def block(self, dtype):
         stack = contextlib.ExitStack()
@@ -93,6 +94,26 @@ class Linalg:
     def solve(self, a, b):
         return self.call(lambda a, b: self.xp.linalg.solve(a, b), a, b)
 
+    def of(self, name, a, **keywords):
+        """A function of one matrix that both libraries have under that name."""
+        return self.call(lambda a: getattr(self.xp.linalg, name)(a, **keywords), a)
+
+    @property
+    def lu(self):
+        """The module with `lu_factor` and `lu_solve`."""
+        return importlib.import_module("cupyx.scipy.linalg") if self.is_cupy else self.xp.linalg
+
+    def lu_factor(self, a):
+        return self.call(lambda a: self.lu.lu_factor(a), a)
+
+    def lu_solve(self, a, b, is_transposed):
+        factors, pivots = (self.get(x) for x in self.lu.lu_factor(self.put(a)))
+        if self.is_cupy:
+            return self.call(lambda *x: self.lu.lu_solve(x[:2], x[2], trans=int(is_transposed)), factors, pivots, b)
+        if is_transposed and a.dtype.kind == "c":
+            return self.call(lambda *x: self.lu.lu_solve(*x, left=False).T, factors, pivots, b.T)
+        return self.call(lambda *x: self.lu.lu_solve(*x, adjoint=is_transposed), factors, pivots, b)
+
 
 @pytest.fixture
 def eager_cards(monkeypatch, slow_h100, slow_card):
@@ -102,7 +123,8 @@ def eager_cards(monkeypatch, slow_h100, slow_card):
     monkeypatch.setattr(base.Times, "gain", property(lambda times: 2 if times.ours < math.inf else 0))
     monkeypatch.setattr(arithmetic, "_LEAST_TILE", 128)
     monkeypatch.setattr(factorizing, "_LEAST_ROOM", 0)
-    monkeypatch.setattr(costs, "_QR_COLUMN_US", math.inf)
+    monkeypatch.setattr(costs, "_QR_COLUMN_US", 1e15)
+    monkeypatch.setattr(lu, "_PANEL", 64)
     return {"f": slow_h100, "d": slow_card}
 
 

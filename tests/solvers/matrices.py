@@ -11,17 +11,22 @@ def roundings(count, dtype):
     return count * unit_roundoff(np.dtype(dtype))
 
 
-def orthogonal(m, n, seed=0):
-    return np.linalg.qr(normal(m, n, dtype="d", seed=seed))[0]
+def orthogonal(m, n, seed=0, dtype="d"):
+    """Complex if that type is."""
+    return np.linalg.qr(normal(m, n, dtype=np.result_type(dtype, "d"), seed=seed))[0]
 
 
-def conditioned(m, n, condition):
-    return orthogonal(m, n) * np.geomspace(1, 1 / condition, n) @ orthogonal(n, n, seed=1)
+def with_values(m, n, values, dtype="d"):
+    return orthogonal(m, n, 0, dtype) * values @ orthogonal(n, n, 1, dtype)
 
 
-def definite(n, condition):
-    root = conditioned(n, n, condition**0.5)
-    return root @ root.T
+def conditioned(m, n, condition, dtype="d"):
+    return with_values(m, n, np.geomspace(1, 1 / condition, n), dtype)
+
+
+def definite(n, condition, dtype="d"):
+    root = conditioned(n, n, condition**0.5, dtype)
+    return root @ root.conj().T
 
 
 def kernel(n, jitter, width=1.0):
@@ -41,4 +46,4 @@ def with_junk(a, keeps_lower):
 
 
 def wider(a):
-    return a.astype(np.float64 if a.dtype == np.float32 else np.longdouble)
+    return a.astype({"f": "d", "d": "g", "F": "D", "D": "G"}[a.dtype.char])

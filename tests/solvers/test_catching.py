@@ -75,7 +75,7 @@ def test_a_site_that_fell_back_goes_to_the_library_for_a_while(pytorch, monkeypa
     assert "factorizations on our products took" in str(recording) and "0 products" in str(recording)
 
 
-@pytest.mark.parametrize("name", ["cholesky", "solve_triangular", "qr"])
+@pytest.mark.parametrize("name", ["cholesky", "solve_triangular", "qr", "svd", "lu_factor"])
 def test_the_check_finds_a_product_that_is_slightly_wrong(linalg, monkeypatch, name):
     run = arithmetic.Arithmetic._run
 
@@ -86,8 +86,8 @@ def test_the_check_finds_a_product_that_is_slightly_wrong(linalg, monkeypatch, n
 
     monkeypatch.setattr(arithmetic.Arithmetic, "_run", faulty)
     a = definite(N, 10).astype("f")
-    given = {"cholesky": [a], "solve_triangular": [np.linalg.cholesky(a), a, True], "qr": [normal(1000, 96)]}[name]
-    getattr(linalg, name)(*given)
+    given = {"solve_triangular": [np.linalg.cholesky(a), a, True], "qr": [normal(1000, 96)], "lu_factor": [wide(a)]}
+    getattr(linalg, name)(*given.get(name, [a]))
     assert "too large a residual" in linalg.row["passed_on"]
 
 
@@ -117,13 +117,18 @@ def test_what_is_left_to_the_library(pytorch):
     a, tall = definite(N, 10), orthogonal(1000, 96)
     for function, *arrays in [
         (lambda a: torch.linalg.cholesky(a), a[None]),
-        (lambda a: torch.linalg.cholesky(a), a.astype("D")),
+        (lambda a: torch.linalg.qr(a), tall.astype("D")),
         (lambda a: torch.linalg.cholesky(a, out=torch.empty_like(a)), a),
         (lambda a: torch.linalg.qr(a, "complete"), tall),
         (lambda a: torch.linalg.qr(a), a),
         (lambda a: torch.linalg.svd(a), tall),
         (lambda a: torch.linalg.qr(a.requires_grad_()), tall),
-        (lambda a: torch.linalg.solve(a, a), a.astype("f")),
+        (lambda a: torch.linalg.inv(a), a[None]),
+        (lambda a: torch.linalg.pinv(a, hermitian=True), a),
+        (lambda a: torch.linalg.lu_factor(a), tall),
+        (lambda a: torch.linalg.slogdet(a), a.astype("f")),
+        (lambda a: torch.linalg.solve(a.requires_grad_(), a), a),
+        (lambda a: torch.linalg.inv(a.requires_grad_()), a.astype("D")),
     ]:
         found = pytorch.call(function, *arrays)
         assert pytorch.gave_theirs(*found if isinstance(found, list) else [found])
@@ -151,6 +156,11 @@ FUNCTIONS = {
     "unit": lambda a, b: torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True),
     "cholesky_solve": lambda a, b: torch.cholesky_solve(b, a.tril()),
     "cholesky_solve, upper": lambda a, b: b.cholesky_solve(a.triu(), upper=True),
+    "inv": lambda a, b: torch.linalg.inv(a + a.triu() / 4),
+    "inv_ex": lambda a, b: torch.linalg.inv_ex(a + a.triu() / 4).inverse,
+    "cholesky_inverse": lambda a, b: torch.cholesky_inverse(a.tril()),
+    "cholesky_inverse, upper": lambda a, b: a.triu().cholesky_inverse(upper=True),
+    "matrix_exp": lambda a, b: torch.linalg.matrix_exp(a + a.triu()) / 100,
 }
 
 
@@ -169,7 +179,9 @@ def test_gradients(pytorch, name, dtype, order, limit):
     exact = gradients(FUNCTIONS[name], *(x.detach().double().requires_grad_() for x in inputs), order=order)
     with pytorch.block(dtype), ps.record() as recording:
         found = gradients(FUNCTIONS[name], *inputs, order=order)
-    assert sum(row["calls"] for row in recording.rows if "rebuilt" in str(row["reason"])) > (order == 1)
+    assert sum(row["calls"] for row in recording.rows if "rebuilt" in str(row["reason"])) > (
+        order == 1 and "inv" not in name  # an inverse's gradient is made of products alone
+    )
     assert max(miss(x, y) for x, y in zip(found, exact, strict=True)) < limit
 
 

@@ -126,3 +126,15 @@ def test_an_exactly_singular_matrix_is_the_librarys(linalg, dtype):
     a[-1, :-1] = a[:-1, -1] = np.random.default_rng(0).integers(1, 200, N - 1)
     a[-1, -1] = np.square(a[-1, :-1]).sum()
     assert linalg.gave_theirs(linalg.cholesky(a))
+
+
+@pytest.mark.parametrize("dtype", "FD")
+def test_complex_matrices(linalg, dtype):
+    a, b = definite(N, 1e3, dtype).astype(dtype), normal(N, 256, dtype=dtype)
+    factor = linalg.cholesky(with_junk(a, True))
+    assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and not np.triu(factor, 1).any()
+    assert error(factor, exact := np.linalg.cholesky(wide(a))) < max(10 * error(linalg.theirs[0], exact), 1e-13)
+    x = linalg.cholesky_solve(factor, b, lower=True)
+    assert linalg.ran and error(x, np.linalg.solve(wide(a), wide(b))) < roundings(3000, dtype)
+    x = linalg.solve_triangular(factor.T, b, lower=False)
+    assert linalg.ran and backward_error(factor.T, x, b) < roundings(30, dtype)

@@ -13,7 +13,10 @@ from .matrices import kernel, orthogonal, roundings, units, wider, with_junk
 
 
 @on_devices
-@pytest.mark.parametrize(("source", "target", "is_lower"), [("f", "f", True), ("d", "f", False), ("d", "d", True)])
+@pytest.mark.parametrize(
+    ("source", "target", "is_lower"),
+    [("f", "f", True), ("d", "f", False), ("d", "d", True), ("D", "F", False), ("D", "D", True)],
+)
 def test_a_copy_between_any_layouts(place, source, target, is_lower):
     values = normal(*(131, 131) if is_lower else (131, 70), dtype=source)
     sources = layouts(with_junk(values, True) if is_lower else values)

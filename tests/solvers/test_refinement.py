@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from precision_select.solvers import base, inverses
+
 from ..support import normal
 from .matrices import conditioned, kernel, roundings, units
 
@@ -15,6 +17,11 @@ SYSTEMS = {
     "graded columns": lambda: conditioned(N, N, 10) * units(N, 10),
     "graded rows": lambda: conditioned(N, N, 10) * units(N, 100)[:, None],
 }
+
+
+@pytest.fixture(autouse=True)
+def without_the_other_way(monkeypatch):
+    monkeypatch.setattr(inverses.LuSolve, "times", lambda *_: base.Times(1, np.inf))
 
 
 @pytest.mark.parametrize("columns", [(), (200,)])

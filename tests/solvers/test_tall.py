@@ -71,7 +71,8 @@ def test_weighted_rows_keep_what_the_library_keeps(linalg, dtype, weight, column
     a[:2, columns:] = 0
     a[:2] *= weight
     x = linalg.lstsq(a.astype(dtype), (a @ exact).astype(dtype))[0]
-    assert not linalg.ran and "outweigh" in linalg.row["passed_on"]
+    # CuPy's is built on its SVD, which we can make in FP64 for a float32 matrix.
+    assert linalg.ran if linalg.is_cupy and dtype == "f" else "outweigh" in linalg.row["passed_on"]
     assert error(x, exact) <= 2 * error(linalg.theirs[0], exact)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import cupy
 
 from ...arrays.cupy_arrays import cupy_library
-from ...dtypes import DType
+from ...dtypes import DType, is_complex
 from ...solvers.routines import Order, Routines
 
 
@@ -19,7 +19,7 @@ def _scipy_linalg() -> Any:
 
 
 class CupyRoutines(Routines):
-    cholesky_column_us = 1.05
+    cholesky_column_us, first_pivot = 1.05, 0
 
     def __init__(self) -> None:
         self.arrays = cupy_library()
@@ -37,22 +37,22 @@ class CupyRoutines(Routines):
         a.diagonal()[...] = value
 
     def largest(self, a: Any, axis: int) -> Any:
-        return cupy.maximum(a.max(axis), -a.min(axis))
+        return abs(a).max(axis) if is_complex(a.dtype) else cupy.maximum(a.max(axis), -a.min(axis))
 
     def cholesky(self, a: Any) -> Any:
         """`cupy.linalg.cholesky` asks cuSOLVER for the upper factor, which takes it half as long again."""
         cusolver, handle, n = cupy.cuda.cusolver, cupy.cuda.device.get_cusolver_handle(), len(a)
-        name = "dpotrf" if a.dtype == cupy.float64 else "spotrf"
+        name = {"f": "spotrf", "d": "dpotrf", "F": "cpotrf", "D": "zpotrf"}[a.dtype.char]
         matrix = handle, cupy.cuda.cublas.CUBLAS_FILL_MODE_LOWER, n, a.data.ptr, n
         size = getattr(cusolver, f"{name}_bufferSize")(*matrix)
         workspace, info = cupy.empty(size, a.dtype), cupy.empty(1, cupy.int32)
         getattr(cusolver, name)(*matrix, workspace.data.ptr, size, info.data.ptr)
         return a
 
-    def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any:
-        return _scipy_linalg().solve_triangular(a, b, lower=is_lower)
+    def solve_triangular(self, a: Any, b: Any, is_lower: bool, has_unit_diagonal: bool = False) -> Any:
+        return _scipy_linalg().solve_triangular(a, b, lower=is_lower, unit_diagonal=has_unit_diagonal)
 
-    def lu_factor(self, a: Any) -> Any:
+    def lu_factor(self, a: Any) -> tuple[Any, Any]:
         with warnings.catch_warnings(action="ignore"):  # that it is singular, which it may be only in FP32
             return _scipy_linalg().lu_factor(a, overwrite_a=True, check_finite=False)
 
@@ -63,8 +63,8 @@ class CupyRoutines(Routines):
         values, vectors = cupy.linalg.eigh(a)
         return values[::-1], cupy.asfortranarray(vectors[:, ::-1])
 
-    def svd(self, a: Any) -> tuple[Any, Any, Any]:
-        return cupy.linalg.svd(a)
+    def qr(self, a: Any) -> tuple[Any, Any]:
+        return cupy.linalg.qr(a)
 
-    def singular_values(self, a: Any) -> Any:
-        return cupy.linalg.svd(a, compute_uv=False)
+    def svd(self, a: Any) -> tuple[Any, Any, Any]:
+        return cupy.linalg.svd(a, full_matrices=False)

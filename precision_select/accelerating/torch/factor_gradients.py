@@ -1,6 +1,6 @@
-"""The gradients of Cholesky's factorization and of triangular solves, which are such solves and products again.
+"""The gradients of factorizations, by PyTorch's own formulas. They are made of such factorizations and products again.
 
-They are written for the factorization's own operands. The transposes around those are PyTorch's to differentiate.
+A factorization that has none here is left to PyTorch while gradients are recorded.
 """
 
 import dataclasses
@@ -21,52 +21,82 @@ from ...runtime.settings.options import Keywords
 from ...runtime.settings.snapshots import restored, without_rules
 from ...solvers.base import Times
 from ...solvers.cholesky import Cholesky
+from ...solvers.exponential import Exponential
+from ...solvers.inverses import CholeskyInverse, LuSolve
 from ...solvers.triangular import TriangularSolve
 from ..factorizing import Attempts, Runner, Task
 
 
-def with_gradients(attempts: Attempts, task: Task) -> tuple[Runner, Times]:
+def with_gradients(attempts: Attempts, task: Task) -> tuple[Runner | None, Times]:
     """The times are of forward and backward together. Either may still be the library's."""
-    factorization = task.factorization
-    forward = factorization.times(attempts.arithmetic)
+    factorization, a = task.factorization, task.arrays[0]
+    backward = forward = factorization.times(attempts.arithmetic)
+    is_inverse = isinstance(factorization, LuSolve) and factorization.b is None
+    if a.is_complex() or not (is_inverse or isinstance(factorization, _DIFFERENTIATED)):
+        return None, forward
     if isinstance(factorization, Cholesky):
-        solve = TriangularSolve(factorization.a, factorization.a, True, "F", and_transposed=True)
-        backward = solve.times(attempts.arithmetic)
-    else:
-        backward = forward
+        backward = TriangularSolve(a, a, True, "F", and_transposed=True).times(attempts.arithmetic)
     ours = min(forward) + min(backward) if max(forward.gain, backward.gain) > ESTIMATED_GAIN else math.inf
-    run = _cholesky if isinstance(factorization, Cholesky) else _triangular_solve
+    run = _triangular_solve if isinstance(factorization, TriangularSolve) else _of_one_matrix
     return functools.partial(run, attempts), Times(forward.theirs + backward.theirs, ours)
 
 
-def _cholesky(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
+def _of_one_matrix(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
     with torch.no_grad():
         found = attempts.run_if_faster(task, theirs)
-    assert isinstance(task.factorization, Cholesky)
-    a = task.arrays[0]
-    is_upper = task.factorization.a is not a  # then its transpose is factored
-    if isinstance(found, tuple):
-        return type(found)((_Cholesky.apply(a, [found[0]], is_upper, attempts), found[1]))
-    return _Cholesky.apply(a, [found], is_upper, attempts)
+    factorization, a, result = task.factorization, task.arrays[0], found[0] if isinstance(found, tuple) else found
+    formula, needs_input, needs_result = _FORMULAS[type(factorization)]
+    is_upper = getattr(factorization, "a", a) is not a  # then its transpose was taken
+    result = _OfOneMatrix.apply(a, [result], functools.partial(formula, attempts, is_upper), needs_input, needs_result)
+    return type(found)((result, *found[1:])) if isinstance(found, tuple) else result
 
 
-class _Cholesky(torch.autograd.Function):  # type: ignore[misc]
+class _OfOneMatrix(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, a: Any, found: list[Any], is_upper: bool, attempts: Attempts) -> Any:
-        """The factor comes in a list, as autograd would take a tensor for an input."""
-        ctx.is_upper, ctx.attempts, factor = is_upper, attempts, found[0].detach()
-        ctx.save_for_backward(factor)
-        return factor
+    def forward(ctx: Any, a: Any, found: list[Any], formula: Any, needs_input: bool, needs_result: bool) -> Any:
+        """The result comes in a list, as autograd would take a tensor for an input."""
+        ctx.formula, result = formula, found[0].detach()
+        ctx.save_for_backward(*[a] * needs_input, *[result] * needs_result)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        (factor,), attempts = ctx.saved_tensors, ctx.attempts
-        lower, gradient = (factor.T, gradient.T) if ctx.is_upper else (factor, gradient)
-        middle = _product(attempts, lower.T, gradient).tril()
-        middle = (middle + middle.tril(-1).T) / 2
-        for _ in range(2):
-            middle = _solved(attempts, TriangularSolve(lower.T, middle, False, "F")).T
-        return middle, None, None, None
+        return ctx.formula(gradient, *ctx.saved_tensors), None, None, None, None
+
+
+def _of_cholesky(attempts: Attempts, is_upper: bool, gradient: Any, factor: Any) -> Any:
+    lower, gradient = (factor.T, gradient.T) if is_upper else (factor, gradient)
+    middle = _product(attempts, lower.T, gradient).tril()
+    middle = (middle + middle.tril(-1).T) / 2
+    for _ in range(2):
+        middle = _solved(attempts, TriangularSolve(lower.T, middle, False, "F")).T
+    return middle
+
+
+def _of_inverse(attempts: Attempts, is_upper: bool, gradient: Any, inverse: Any) -> Any:
+    return -_product(attempts, inverse.T, _product(attempts, gradient, inverse.T))
+
+
+def _of_cholesky_inverse(attempts: Attempts, is_upper: bool, gradient: Any, factor: Any, inverse: Any) -> Any:
+    middle = _of_inverse(attempts, is_upper, gradient + gradient.T, inverse)
+    return _product(attempts, factor, middle) if is_upper else _product(attempts, middle, factor)
+
+
+def _of_exponential(attempts: Attempts, is_upper: bool, gradient: Any, a: Any) -> Any:
+    """It is the upper right block of the exponential of [[aᵀ, gradient], [0, aᵀ]]."""
+    whole = torch.cat([torch.cat([a.T, gradient], 1), torch.cat([torch.zeros_like(a), a.T], 1)])
+    found = _by_the_faster(attempts, Task(Exponential(whole), [whole]), lambda: torch.linalg.matrix_exp(whole))
+    return found[: len(a), len(a) :]
+
+
+# Each with whether it needs the input, and the result. Those are what PyTorch saves too.
+_FORMULAS: dict[type, tuple[Callable[..., Any], bool, bool]] = {
+    Cholesky: (_of_cholesky, False, True),
+    LuSolve: (_of_inverse, False, True),
+    CholeskyInverse: (_of_cholesky_inverse, True, True),
+    Exponential: (_of_exponential, True, False),
+}
+_DIFFERENTIATED = Cholesky, TriangularSolve, CholeskyInverse, Exponential
 
 
 def _triangular_solve(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
@@ -99,17 +129,24 @@ class _TriangularSolve(torch.autograd.Function):  # type: ignore[misc]
 
 def _solved(attempts: Attempts, solve: TriangularSolve) -> Any:
     def theirs() -> Any:
+        if solve.and_transposed:
+            return torch.cholesky_solve(solve.b, solve.a)
+        return torch.linalg.solve_triangular(
+            solve.a, solve.b, upper=not solve.is_lower, unitriangular=solve.has_unit_diagonal
+        )
+
+    return _by_the_faster(attempts, Task(solve, [solve.a, solve.b]), theirs)
+
+
+def _by_the_faster(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:
+    def uncaught() -> Any:
         with outside_blocks():
-            if solve.and_transposed:
-                return torch.cholesky_solve(solve.b, solve.a)
-            return torch.linalg.solve_triangular(
-                solve.a, solve.b, upper=not solve.is_lower, unitriangular=solve.has_unit_diagonal
-            )
+            return theirs()
 
     # A second derivative, or a batch of gradients, needs PyTorch's own.
-    if torch.is_grad_enabled() or not attempts.arithmetic.routines.is_plain(solve.b):
-        return theirs()
-    return attempts.run_if_faster(Task(solve, [solve.a, solve.b]), theirs)
+    if torch.is_grad_enabled() or not attempts.arithmetic.routines.is_plain(task.arrays[-1]):
+        return uncaught()
+    return attempts.run_if_faster(task, uncaught)
 
 
 def _product(attempts: Attempts, a: Any, b: Any) -> Any:

@@ -12,7 +12,7 @@ from ...solvers.routines import Order, Routines
 
 
 class TorchRoutines(Routines):
-    arrays, cholesky_column_us = TORCH, 0.45
+    arrays, cholesky_column_us, first_pivot = TORCH, 0.45, 1
 
     def is_plain(self, array: Any) -> bool:
         is_dense = type(array) in PLAIN_TENSORS and array.layout is torch.strided and not array.is_nested
@@ -34,10 +34,10 @@ class TorchRoutines(Routines):
     def cholesky(self, a: Any) -> Any:
         return torch.linalg.cholesky_ex(a).L
 
-    def solve_triangular(self, a: Any, b: Any, is_lower: bool) -> Any:
-        return torch.linalg.solve_triangular(a, b, upper=not is_lower)
+    def solve_triangular(self, a: Any, b: Any, is_lower: bool, has_unit_diagonal: bool = False) -> Any:
+        return torch.linalg.solve_triangular(a, b, upper=not is_lower, unitriangular=has_unit_diagonal)
 
-    def lu_factor(self, a: Any) -> Any:
+    def lu_factor(self, a: Any) -> tuple[Any, Any]:
         return torch.linalg.lu_factor_ex(a)[:2]
 
     def lu_solve(self, factors: Any, b: Any) -> Any:
@@ -47,8 +47,8 @@ class TorchRoutines(Routines):
         values, vectors = torch.linalg.eigh(a)
         return values.flip(0), vectors.flip(1)
 
-    def svd(self, a: Any) -> tuple[Any, Any, Any]:
-        return torch.linalg.svd(a)
+    def qr(self, a: Any) -> tuple[Any, Any]:
+        return torch.linalg.qr(a)
 
-    def singular_values(self, a: Any) -> Any:
-        return torch.linalg.svdvals(a)
+    def svd(self, a: Any) -> tuple[Any, Any, Any]:
+        return torch.linalg.svd(a, full_matrices=False)

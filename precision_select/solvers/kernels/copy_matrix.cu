@@ -31,7 +31,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 3) copy_matrix(const Args 
     for (int turn = 0; turn < TURNS; ++turn) {
         const InTile<FROM_ALONG_ROWS> own(turn);
         const bool is_read = own.row < rows && own.column < columns && !(LOWER && (top == left ? own.row < own.column : top < left));
-        values[turn] = is_read ? *reinterpret_cast<const SOURCE*>(at(FROM, own.row, own.column)) : 0;
+        values[turn] = is_read ? *reinterpret_cast<const SOURCE*>(at(FROM, own.row, own.column)) : SOURCE{};
     }
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {

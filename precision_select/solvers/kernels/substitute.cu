@@ -3,7 +3,7 @@
 #include "arguments.cuh"
 
 enum { A, X };
-struct Settings { i64 n; };
+struct Settings { i64 n, has_unit_diagonal; };
 typedef Arguments<2, Settings> Args;
 
 constexpr int THREADS = 256, EACH = 4, BANDS = SIDE / 32;
@@ -33,7 +33,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, LEAST_BLOCKS) substitute(c
     };
 
     __shared__ TYPE panel[32][SIDE + 1], reciprocals[SIDE];
-    if (threadIdx.x < SIDE) reciprocals[threadIdx.x] = threadIdx.x < n ? 1 / at(A, threadIdx.x, threadIdx.x) : 0;
+    if (const int row = threadIdx.x; row < SIDE)
+        reciprocals[row] = row >= n ? 0 : args.settings.has_unit_diagonal ? 1 : 1 / at(A, row, row);
     for_panel<X_ALONG_ROWS>(0, [&](int row, int column) {
         panel[column][row] = row < n && column < columns ? at(X, row, first + column) : 0;
     });
