@@ -82,8 +82,17 @@ def backward_error(x: Any, a: Any, b: Any) -> float:
 
 
 def inverse_error(x: Any, a: Any) -> float:
-    """The leading columns', against the library's in FP64."""
-    return in_norm(x[:, :_PROBES], torch.linalg.solve(wide(a), torch.eye(len(a), _PROBES).to(wide(x[:1]))))
+    """The smaller of its two residuals, as a solver leaves only one of them small."""
+    identity = torch.eye(len(a), _PROBES, device="cuda")
+    return min(backward_error(x, a, identity), backward_error(x.T, a.T, identity))
+
+
+def exponential_error(x: Any, a: Any) -> float:
+    """Against Taylor's series in FP64, for a matrix whose 2-norm is small."""
+    a, expected = wide(a), (probes := normal(len(a), _PROBES, F64))
+    for k in range(40, 0, -1):
+        expected = probes + a @ expected / k
+    return in_norm(wide(x) @ probes, expected)
 
 
 def lu_residual(factors: Any, pivots: Any, a: Any) -> float:
@@ -127,7 +136,7 @@ INV = Routine(lambda a: [torch.linalg.inv(a)], lambda a: [cupy.linalg.inv(a)], i
 CHOLESKY_INVERSE = Routine(
     lambda a: [torch.cholesky_inverse(a)], None, lambda x, a: inverse_error(x, wide(a) @ wide(a).mH)
 )
-EXP = Routine(lambda a: [torch.linalg.matrix_exp(a)], None, lambda x, a: in_norm(x, torch.linalg.matrix_exp(wide(a))))
+EXP = Routine(lambda a: [torch.linalg.matrix_exp(a)], None, exponential_error)
 LU = Routine(lambda a: torch.linalg.lu_factor(a), None, lu_residual)
 SLOGDET = Routine(lambda a: torch.linalg.slogdet(a)[1:], None, lambda x, a: in_norm(x, torch.linalg.slogdet(a.T)[1]))
 CASES = [
@@ -145,13 +154,17 @@ CASES = [
     *((f"SVD, {n} x {n}", SVD, partial(square, n, F32)) for n in (1024, 4096)),
     ("SVD, 512 x 512, complex64, rows graded over 1e6", SVD, partial(graded, 512, C64, 6)),
     ("SVD, 512 x 512, complex128", SVD, partial(square, 512, C128)),
+    ("the same, condition 1e10", SVD, partial(tall, 512, 512, C128, 1e10)),
+    ("the same, rows graded over 1e6", SVD, partial(graded, 512, C128, 6)),
     ("SVD, 2048 x 2048, float64", SVD, partial(square, 2048, F64)),
+    ("the same, condition 1e12", SVD, partial(tall, 2048, 2048, F64, 1e12)),
     ("`pinv`, 1500 x 1024", PINV, partial(tall, 1500, 1024, F32)),
     ("`inv`, 16384", INV, partial(square, 16384, F32)),
     ("`solve`, 8192 x 8192", SOLVE, lambda: [normal(8192, 8192, F32), normal(8192, 8192, F32)]),
     ("`cholesky_inverse`, 8192", CHOLESKY_INVERSE, lambda: system(8192, 1, F32)[:1]),
     ("`matrix_exp`, 4096", EXP, partial(square, 4096, F32, 1 / 64)),
-    ("the same, with a 1-norm under 3", EXP, partial(square, 4096, F32, 1 / 1200)),
+    ("the same, with a 1-norm of 3", EXP, partial(square, 4096, F32, 1 / 1200)),
+    ("the same, with a 1-norm of 0.03", EXP, partial(square, 4096, F32, 1e-5)),
 ]
 IN_SLOW_FP64 = [
     ("Cholesky, 8192", CHOLESKY, partial(kernel, 8192, F64)),

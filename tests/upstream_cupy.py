@@ -13,6 +13,7 @@ import pytest
 
 import precision_select as ps
 from precision_select.accelerating import factorizing, gains
+from precision_select.accelerating.cupy import native, products
 from precision_select.policies.accurate import AccurateRule
 from precision_select.solvers import base, lu, svd
 
@@ -23,6 +24,8 @@ counts = collections.Counter()
 def within_a_block(monkeypatch, record_property):
     monkeypatch.setattr(AccurateRule, "_by_estimates", lambda rule, rows: (rule._others or [rule._native])[0])
     monkeypatch.setattr(gains, "_by_estimates", lambda *_: gains.Outlook.LIKELY)
+    monkeypatch.setattr(products, "threshold_for", lambda *_: native.Threshold(0, needs_gain=False))
+    monkeypatch.setattr(products, "is_small_on_any_card", lambda *_: False)
     monkeypatch.setattr(base.Times, "gain", property(lambda times: 2 if times.ours < math.inf else 0))
     monkeypatch.setattr(factorizing, "BackOff", lambda cause: None)
     monkeypatch.setattr(lu, "_PANEL", 2)

@@ -88,7 +88,7 @@ class Attempts:
                 result = task.as_theirs(task.factorization.run(self.arithmetic))
                 result = task.factorization.settled(self.arithmetic, result)
         # These take in the libraries' own errors for a bad matrix, and for a lack of memory.
-        except (RejectedError, MemoryError, RuntimeError, ValueError) as error:
+        except (RejectedError, ImportError, MemoryError, RuntimeError, ValueError) as error:
             if is_timing.get() and not isinstance(error, RejectedError):  # a passing lack must not be kept as a loss
                 raise
             cause = str(error) if isinstance(error, RejectedError) else f"ours met a {type(error).__name__}"

@@ -15,6 +15,7 @@ from ..algorithms.residues.method import Residues
 from ..algorithms.residues.moduli import count_for_fp64, piece_length
 from ..algorithms.split.method import ShortSums
 from ..caches import KIB, cached
+from ..device import cusolver
 from ..device.views import ceil_div, round_up, runs
 from ..dtypes import F64, DType, is_complex, is_double, parse_dtype, working_dtype
 from ..hardware.rates import Rates
@@ -66,6 +67,11 @@ class Arithmetic:
     @property
     def is_in_slow_fp64(self) -> bool:
         return is_double(self.dtype) and self.rates.has_slow_fp64
+
+    @property
+    def has_cusolver(self) -> bool:
+        """On the host, the library's routines stand in for it."""
+        return self.device is None or cusolver.has_cusolver()
 
     def product(self, a: Any, b: Any, order: Order = "C", sums: Sums = Sums.USUAL) -> Any:
         out = self.routines.empty(a, (a.shape[0], b.shape[1]), order, self.wide if sums is Sums.WIDE else None)
@@ -122,11 +128,14 @@ class Arithmetic:
         self._count(native_precision(parse_dtype(a.dtype, "the dtype")), len(a) ** 3 // 6)
         self.assign(out, self.routines.cholesky(self.copy(a, "F")), is_lower=True)
 
-    def lu_factor(self, a: Any) -> tuple[Any, Any]:
-        """The library's, of a copy."""
-        m, n = a.shape
+    def factor_panel(self, a: Any) -> tuple[Any, Any]:
+        """The LU factors of a copy of a tall matrix, and on the host their pivots, which count from 0."""
+        routines, (m, n), panel = self.routines, a.shape, self.copy(a, "F")
         self._count(native_precision(self.dtype), m * n * n // 2 - n**3 // 6)
-        return self.routines.lu_factor(self.copy(a, "F"))
+        if self.device is not None:
+            return panel, cusolver.factor_panel(routines.arrays, panel, self.dtype, self.device)
+        panel, pivots = routines.lu_factor(panel)
+        return panel, self.to_host(pivots) - routines.first_pivot
 
     def _count(self, precision: Precision, multiplications: int) -> None:
         self.means[precision] = self.means.get(precision, 0) + multiplications

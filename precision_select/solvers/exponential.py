@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..dtypes import is_double
+from ..dtypes import unit_roundoff
 from . import costs
 from .arithmetic import Arithmetic
 from .base import Factorization, RejectedError, Times, probes, require_close
 
-_DEGREE, _STEP = 16, 4  # the series is a polynomial in the fourth power, whose coefficients are cubics
-_MOST_SINGLE_NORM, _MOST_DOUBLE_NORM = 2.0, 0.75  # up to these, the rest of the series is less than a rounding
+# The forms of the series, each with one more product than the last: the power that it is a polynomial in, and its
+# whole degree (Paterson and Stockmeyer, 1973). The library has nothing to lose where less than the first will do.
+_FORMS = (2, 4), (3, 6), (3, 9), (4, 12), (4, 16)
+_TRIVIAL_DEGREE = 2
 _MOST_SPARED = 6  # squarings. With more, the powers that tell so could have underflowed.
 _USUAL_PRODUCTS, _PASSES, _LAUNCHES = 8, 90, 300
 _LEAST_TERMS = 1024
@@ -31,9 +33,9 @@ class Exponential(Factorization):
         return Times(costs.arithmetic_us(arithmetic, _USUAL_PRODUCTS * n**3) + passes / 2, ours)
 
     def run(self, arithmetic: Arithmetic) -> Any:
-        result, squarings, scaled = _series(arithmetic, arithmetic.routines.arrays.plain(self.a))
+        result, degree, squarings, scaled = _series(arithmetic, arithmetic.routines.arrays.plain(self.a))
         expected = x = probes(arithmetic, len(result))
-        for k in range(_DEGREE, 0, -1):
+        for k in range(degree, 0, -1):
             expected = x + arithmetic.probed(scaled, expected) / k
         checks = [(found := arithmetic.probed(result, x), expected)]
         for _ in range(squarings):
@@ -52,26 +54,31 @@ class Exponential(Factorization):
         return result
 
 
-def _series(arithmetic: Arithmetic, a: Any) -> tuple[Any, int, Any]:
-    """The exponential of a / 2^s, the number s, and a / 2^s."""
-    most_norm = _MOST_DOUBLE_NORM if is_double(arithmetic.dtype) else _MOST_SINGLE_NORM
-    if not 0 < (size := _one_norm(a)) < 2.0**60:
-        raise RejectedError("ours met zeros, or values that are not finite or too large")
-    squarings = max(math.ceil(math.log2(size / most_norm)), 0)
+def _series(arithmetic: Arithmetic, a: Any) -> tuple[Any, int, int, Any]:
+    """The exponential of a / 2^s, the series' degree, the number s, and a / 2^s."""
+
+    def reach(degree: int) -> float:
+        """Up to this norm, the first term that is left out is at most a rounding of `a` itself."""
+        return (unit_roundoff(arithmetic.dtype) * math.factorial(degree + 1)) ** (1 / degree)
+
+    if not reach(_TRIVIAL_DEGREE) < (size := _one_norm(a)) < 2.0**60:
+        raise RejectedError("its norm is tiny, huge or not finite")
+    step, degree = next((form for form in _FORMS if size <= reach(form[1])), _FORMS[-1])
+    squarings, spared = max(math.ceil(math.log2(size / reach(degree))), 0), 0
     powers = [a * 2.0**-squarings]
-    for _ in range(_STEP - 1):
+    for _ in range(step - 1):
         powers.append(arithmetic.product(powers[-1], powers[0]))
-    # The norms of powers bound the series' rest too (Al-Mohy and Higham, 2009), and are often far smaller.
-    size = max(_one_norm(powers[2]) ** (1 / 3), _one_norm(powers[3]) ** (1 / 4), 2.0**-_MOST_SPARED * most_norm)
-    spared = min(max(math.floor(math.log2(most_norm / size)), 0), squarings)
-    factors = [2.0 ** (spared * k) / math.factorial(k) for k in range(_DEGREE + 1)]
+    if squarings:  # the norms of powers bound the series' rest too (Al-Mohy and Higham, 2009), and are often smaller
+        share = max(_one_norm(powers[2]) ** (1 / 3), _one_norm(powers[3]) ** (1 / 4)) / reach(degree)
+        spared = min(max(math.floor(-math.log2(max(share, 2.0**-_MOST_SPARED))), 0), squarings)
+    factors = [2.0 ** (spared * k) / math.factorial(k) for k in range(degree + 1)]
     result = powers[-1] * factors[-1]
-    for first in range(_DEGREE - _STEP, -1, -_STEP):
-        for k in range(_STEP - 1, 0, -1):
+    for first in range(degree - step, -1, -step):
+        for k in range(step - 1, 0, -1):
             result += factors[first + k] * powers[k - 1]
         result.diagonal()[...] += factors[first]
         result = arithmetic.product(result, powers[-1]) if first else result
-    return result, squarings - spared, powers[0] * 2.0**spared
+    return result, degree, squarings - spared, powers[0] * 2.0**spared
 
 
 def _one_norm(a: Any) -> float:

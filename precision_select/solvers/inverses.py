@@ -39,7 +39,7 @@ class LuSolve(Factorization):
     def run(self, arithmetic: Arithmetic) -> Any:
         is_factored, is_turned, inverts = self.pivots is not None, self.is_transposed, self.b is None
         factors, pivots = (self.a, self.pivots) if is_factored else Lu(self.a).by_the_faster(arithmetic)
-        order = row_order(arithmetic, arithmetic.to_host(pivots), len(factors))
+        order = row_order(arithmetic.to_host(pivots) - arithmetic.routines.first_pivot, len(factors))
         if inverts:
             x = arithmetic.routines.eye(factors)
         else:

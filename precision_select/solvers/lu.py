@@ -28,16 +28,16 @@ class Lu(Factorization):
     a: Any
 
     def times(self, arithmetic: Arithmetic) -> Times:
-        n = len(self.a)
+        n, applies = len(self.a), arithmetic.is_in_slow_fp64 and arithmetic.has_cusolver
         ours = costs.reading_us(arithmetic, _CHECK_PASSES * n * n) + costs.launches_us(arithmetic, _CHECK_LAUNCHES)
-        for done, rest in halving(0, n, _PANEL) if arithmetic.is_in_slow_fp64 else ():
+        for done, rest in halving(0, n, _PANEL) if applies else ():
             if rest is None:
                 ours += costs.lu_us(arithmetic, n - done.start, length(done))
                 ours += costs.launches_us(arithmetic, _PANEL_LAUNCHES)
             else:
                 ours += triangular.solving_us(arithmetic, length(done), length(rest))
                 ours += arithmetic.time_us(n - done.stop, length(rest), length(done))
-        return Times(costs.lu_us(arithmetic, n, n), ours if arithmetic.is_in_slow_fp64 else math.inf)
+        return Times(costs.lu_us(arithmetic, n, n), ours if applies else math.inf)
 
     def run(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         routines, n, a = arithmetic.routines, len(self.a), arithmetic.routines.arrays.plain(self.a)
@@ -52,33 +52,33 @@ class Lu(Factorization):
         if not float((abs(factors.diagonal()) / sizes).min()) > _LEAST_PIVOT:
             raise RejectedError("it may be singular")
         x = probes(arithmetic, n) / sizes[:, None]  # so that the check sees columns in any units
-        expected = arithmetic.probed(a, x)[arithmetic.from_host(row_order(arithmetic, pivots, n))]
+        expected = arithmetic.probed(a, x)[arithmetic.from_host(row_order(pivots, n))]
         x = arithmetic.probed(triangular.triangle(arithmetic, factors, is_lower=False), x)
         triangular.require_product(arithmetic, triangular.triangle(arithmetic, factors, True, True), x, expected, n)
-        return factors, arithmetic.from_host(pivots)
+        return factors, arithmetic.from_host(pivots + routines.first_pivot)
 
     def by_the_faster(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         """The same result, from us or from the library."""
         is_ours = self.times(arithmetic).gain > ESTIMATED_GAIN
-        return self.run(arithmetic) if is_ours else arithmetic.lu_factor(self.a)
+        return self.run(arithmetic) if is_ours else arithmetic.routines.lu_factor(arithmetic.copy(self.a, "F"))
 
 
 def _factor_panel(arithmetic: Arithmetic, rows: Any, columns: slice) -> Any:
     """It swaps whole rows as the panel's pivots say, and returns those."""
-    panel, pivots = arithmetic.lu_factor(rows[:, columns])
-    order = row_order(arithmetic, pivots := arithmetic.to_host(pivots), len(rows))
+    panel, pivots = arithmetic.factor_panel(rows[:, columns])
+    order = row_order(pivots, len(rows))
     (moved,) = np.nonzero(order != np.arange(len(rows)))
     rows[arithmetic.from_host(moved)] = rows[arithmetic.from_host(order[moved])]
     arithmetic.assign(rows[:, columns], panel)
     return pivots
 
 
-def row_order(arithmetic: Arithmetic, pivots: Any, count: int) -> Any:
-    """The order that so many rows have after the swaps. All of this is on the host."""
-    order, swaps = list(range(count)), pivots - arithmetic.routines.first_pivot
-    if swaps.min() < 0 or swaps.max() >= count:
+def row_order(pivots: Any, count: int) -> Any:
+    """The order that so many rows have after the swaps. The pivots are on the host, and count from 0."""
+    if pivots.min() < 0 or pivots.max() >= count:
         raise RejectedError("a pivot names no row")
-    for row, other in enumerate(swaps.tolist()):
+    order = list(range(count))
+    for row, other in enumerate(pivots.tolist()):
         order[row], order[other] = order[other], order[row]
     return np.array(order)
 

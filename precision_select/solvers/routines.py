@@ -16,6 +16,7 @@ class Routines(ABC):
     arrays: Library
     cholesky_column_us: float  # what each column of its own Cholesky factorization waits for the one before
     first_pivot: int  # the number that its pivots give the first row
+    svd_is_jacobi: bool  # on a GPU
 
     @abstractmethod
     def is_plain(self, array: Any) -> bool:

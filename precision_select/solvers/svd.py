@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..device.cusolver import has_polar_svd, polar_svd
+from ..device.cusolver import polar_svd
 from ..dtypes import is_double, real_of, unit_roundoff
 from . import cholesky_qr, costs
 from .arithmetic import Arithmetic, Sums
@@ -23,8 +23,8 @@ LEAST_SVD_VALUES = 2**14  # on fewer, no card gains
 # Up to this condition number, the Gram matrix in FP64 gives every singular value and vector to FP32's last bit.
 _GRAM_CONDITION = 1e4
 # A matrix is graded if the spread of its rows' sizes, times that of its columns', is over the first. The library may
-# then get small singular values to their own last digits. In FP32 we do too, up to the second.
-_LEAST_GRADING, _MOST_GRADING = 30, 1e16
+# then get small singular values to their own last digits. Up to the second, we can too.
+_LEAST_GRADING, _MOST_GRADING = 100, 1e16
 _LEAST_POLAR_SIDE = 128
 _POLAR_COLUMN_US, _POLAR_PRODUCTS, _LAUNCHES = 20, 20, 200
 _LEAST_TERMS = 1024
@@ -48,7 +48,7 @@ class _Directly(Factorization):
         ours = costs.eigh_us(arithmetic, n) + costs.launches_us(arithmetic, _LAUNCHES)
         if not is_double(arithmetic.dtype):
             ours += 2 * arithmetic.time_us(m, n, n, Sums.WIDE) + costs.qr_us(arithmetic, m, n, forms_q=True)
-        elif n >= _LEAST_POLAR_SIDE and (has_polar_svd() or arithmetic.device is None):
+        elif n >= _LEAST_POLAR_SIDE and arithmetic.has_cusolver:
             ours += _POLAR_COLUMN_US * n + costs.arithmetic_us(arithmetic, _POLAR_PRODUCTS * n**3)
             ours += (m > n) * costs.qr_us(arithmetic, m, n, forms_q=True)
         else:
@@ -95,7 +95,8 @@ def _spread(sizes: Any) -> float:
 
 
 def _is_too_graded(arithmetic: Arithmetic, grading: float) -> bool:
-    return grading > (_LEAST_GRADING if is_double(arithmetic.dtype) else _MOST_GRADING)
+    can_keep = not is_double(arithmetic.dtype) or arithmetic.routines.svd_is_jacobi
+    return grading > (_MOST_GRADING if can_keep else _LEAST_GRADING)
 
 
 def _decomposed(arithmetic: Arithmetic, a: Any, grading: float) -> Decomposed:
@@ -103,7 +104,7 @@ def _decomposed(arithmetic: Arithmetic, a: Any, grading: float) -> Decomposed:
     if _is_too_graded(arithmetic, grading):  # it is the small factor of a tall matrix
         found = _by_the_library(arithmetic, a)
     else:
-        found = _by_polar(arithmetic, a) if is_double(arithmetic.dtype) else _by_gram(arithmetic, a, grading)
+        found = (_by_polar if is_double(arithmetic.dtype) else _by_gram)(arithmetic, a, grading)
     values, x = found.values.astype(real_of(arithmetic.dtype)), probes(arithmetic, a.shape[1])
     a, u, v, terms = arithmetic.cast(a), arithmetic.cast(found.u), arithmetic.cast(found.v), max(len(a), _LEAST_TERMS)
     scaled = arithmetic.from_host(values)[:, None] * arithmetic.probed_adjoint(v, x)
@@ -118,12 +119,21 @@ def _by_the_library(arithmetic: Arithmetic, a: Any) -> Decomposed:
     return Decomposed(u, arithmetic.to_host(values), arithmetic.routines.adjoint(vt))
 
 
-def _by_polar(arithmetic: Arithmetic, a: Any) -> Decomposed:
+def _by_polar(arithmetic: Arithmetic, a: Any, grading: float) -> Decomposed:
+    """The polar method is accurate only beside the largest singular value.
+
+    For a graded matrix it only supplies a start. R of A V is then nearly diagonal, so the library's Jacobi method
+    finishes in a sweep or two, and keeps what it would have kept.
+    """
     routines, device = arithmetic.routines, arithmetic.device
-    if device is None or a.shape[1] < _LEAST_POLAR_SIDE or not has_polar_svd():
+    if device is None or a.shape[1] < _LEAST_POLAR_SIDE or not arithmetic.has_cusolver:
         return _by_the_library(arithmetic, a)
     u, values, v = polar_svd(routines.arrays, arithmetic.copy(a, "F"), arithmetic.dtype, device)
-    return Decomposed(u, arithmetic.to_host(values), v)
+    if grading <= _LEAST_GRADING:
+        return Decomposed(u, arithmetic.to_host(values), v)
+    q, r = routines.qr(arithmetic.product(a, v, "F"))
+    of_r = _by_the_library(arithmetic, r)
+    return Decomposed(arithmetic.product(q, of_r.u, "F"), of_r.values, arithmetic.product(v, of_r.v, "F"))
 
 
 def _by_gram(arithmetic: Arithmetic, a: Any, grading: float) -> Decomposed:

@@ -16,7 +16,7 @@ def generator(rate):
 
 
 MATRICES = {
-    "tiny": lambda dtype: normal(N, N, dtype=dtype) * 1e-6,
+    **{f"norm {x}": lambda dtype, x=x: abs(normal(N, N)) * x / N for x in (1e-3, 0.03, 0.2, 0.6, 1.3)},
     "normal": lambda dtype: normal(N, N, dtype=dtype) / N**0.5,
     "large": lambda dtype: normal(N, N, dtype=dtype) * 2,
     "positive": lambda dtype: abs(normal(N, N)) / 8,

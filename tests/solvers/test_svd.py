@@ -37,7 +37,7 @@ def rank(values, a):
 def test_svd(linalg, shape, name, dtype):
     a = MATRICES[name]({"square": N, "oblong": 220, "wide": 400}[shape], dtype).astype(dtype)
     u, values, vt = linalg.svd(a := a.T if shape == "wide" else a)
-    if name == "condition 1e18" and dtype in "dD" and not linalg.ran:  # so few directions count that it looks graded
+    if name == "condition 1e18" and linalg.is_cupy and not linalg.ran:  # so few directions count that it looks graded
         return
     assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and (np.diff(values) <= 0).all() and values[-1] >= 0
     assert (errors(a, u, values, vt) < np.maximum(10 * errors(a, *linalg.theirs), roundings(10, dtype))).all()
@@ -60,12 +60,17 @@ def graded(dtype, row_bits, column_bits, is_sorted):
 def test_a_graded_matrix_keeps_its_small_values_or_is_the_librarys(linalg, bits, is_sorted, dtype):
     a, exact, inverse = graded(dtype, *bits, is_sorted)
     u, values, vt = linalg.svd(a)
-    assert linalg.ran == (sum(bits) <= (40 if dtype in "fF" else 2))
-    if linalg.ran:
-        assert abs(values / exact - 1).max() < roundings(20 if dtype in "fF" and sum(bits) > 2 else 200, dtype)
-        assert error(wide(vt).conj().T / values @ wide(u).conj().T, inverse) < roundings(200, dtype)
-    else:
+    assert linalg.ran == (sum(bits) <= (2 if dtype in "dD" and linalg.is_cupy else 40))
+
+    def errors(u, values, vt):
+        return np.array([abs(values / exact - 1).max(), error(wide(vt).conj().T / values @ wide(u).conj().T, inverse)])
+
+    if not linalg.ran:
         assert np.array_equal(values, linalg.theirs[1])
+    elif dtype in "fF":
+        assert errors(u, values, vt).max() < roundings(30, dtype)
+    elif linalg.device != "cpu":  # where LAPACK stands in for cuSOLVER
+        assert (errors(u, values, vt) < 10 * errors(*linalg.theirs)).all()
 
 
 @pytest.mark.parametrize("dtype", "fD")

@@ -19,7 +19,7 @@ def _scipy_linalg() -> Any:
 
 
 class CupyRoutines(Routines):
-    cholesky_column_us, first_pivot = 1.05, 0
+    cholesky_column_us, first_pivot, svd_is_jacobi = 1.05, 0, False
 
     def __init__(self) -> None:
         self.arrays = cupy_library()

@@ -12,7 +12,7 @@ from ...solvers.routines import Order, Routines
 
 
 class TorchRoutines(Routines):
-    arrays, cholesky_column_us, first_pivot = TORCH, 0.45, 1
+    arrays, cholesky_column_us, first_pivot, svd_is_jacobi = TORCH, 0.45, 1, True
 
     def is_plain(self, array: Any) -> bool:
         is_dense = type(array) in PLAIN_TENSORS and array.layout is torch.strided and not array.is_nested
