@@ -63,6 +63,11 @@ def square(n: int, dtype: Any, scale: float = 1) -> list[Any]:
     return [normal(n, n, dtype) * scale]
 
 
+def conditioned(n: int, dtype: Any, condition: float) -> list[Any]:
+    left, right = (torch.linalg.qr(normal(n, n, dtype)).Q for _ in range(2))
+    return [left * condition ** -torch.linspace(0, 1, n).cuda() @ right]
+
+
 def graded(n: int, dtype: Any, decades: float) -> list[Any]:
     return [normal(n, n, dtype) * torch.logspace(0, -decades, n, device="cuda")[:, None]]
 
@@ -154,10 +159,11 @@ CASES = [
     *((f"SVD, {n} x {n}", SVD, partial(square, n, F32)) for n in (1024, 4096)),
     ("SVD, 512 x 512, complex64, rows graded over 1e6", SVD, partial(graded, 512, C64, 6)),
     ("SVD, 512 x 512, complex128", SVD, partial(square, 512, C128)),
-    ("the same, condition 1e10", SVD, partial(tall, 512, 512, C128, 1e10)),
+    ("the same, condition 1e10", SVD, partial(conditioned, 512, C128, 1e10)),
+    ("the same, singular", SVD, partial(conditioned, 512, C128, 1e20)),
     ("the same, rows graded over 1e6", SVD, partial(graded, 512, C128, 6)),
     ("SVD, 2048 x 2048, float64", SVD, partial(square, 2048, F64)),
-    ("the same, condition 1e12", SVD, partial(tall, 2048, 2048, F64, 1e12)),
+    ("the same, condition 1e12", SVD, partial(conditioned, 2048, F64, 1e12)),
     ("`pinv`, 1500 x 1024", PINV, partial(tall, 1500, 1024, F32)),
     ("`inv`, 16384", INV, partial(square, 16384, F32)),
     ("`solve`, 8192 x 8192", SOLVE, lambda: [normal(8192, 8192, F32), normal(8192, 8192, F32)]),

@@ -15,7 +15,7 @@ import precision_select as ps
 from precision_select.accelerating import factorizing, gains
 from precision_select.accelerating.cupy import native, products
 from precision_select.policies.accurate import AccurateRule
-from precision_select.solvers import base, lu, svd
+from precision_select.solvers import base, lu, svd, svd_methods
 
 counts = collections.Counter()
 
@@ -30,7 +30,8 @@ def within_a_block(monkeypatch, record_property):
     monkeypatch.setattr(factorizing, "BackOff", lambda cause: None)
     monkeypatch.setattr(lu, "_PANEL", 2)
     monkeypatch.setattr(svd, "LEAST_SVD_VALUES", 0)
-    monkeypatch.setattr(svd, "_LEAST_POLAR_SIDE", 2)
+    for module in (svd, svd_methods):
+        monkeypatch.setattr(module, "LEAST_POLAR_SIDE", 2)
     # A recording keeps small calls from being passed on unseen, and this card has a means of ours for every type.
     with ps.accelerate(), ps.override(gpu="RTX 4090"), ps.record() as recording:
         yield

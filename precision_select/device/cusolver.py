@@ -48,8 +48,8 @@ def _session(arrays: Library, device: int) -> Iterator[tuple[Any, int, int]]:
             raise UnavailableError(f"cuSOLVER failed: {error}") from error
 
 
-def polar_svd(arrays: Library, a: Any, dtype: DType, device: int) -> tuple[Any, Any, Any]:
-    """U, the singular values and V, not Vᴴ, of a matrix that is not wide."""
+def polar_svd(arrays: Library, a: Any, dtype: DType, device: int) -> tuple[Any, Any, Any, float]:
+    """U, the singular values and V, not Vᴴ, of a matrix that is not wide. Then by how much it has perturbed that."""
     (m, n), kind, address = a.shape, CUDA_TYPES[dtype], arrays.address
     u, v = (arrays.empty((n, rows), dtype, device).T for rows in (m, n))
     values, info = arrays.empty((n,), F64, device), arrays.empty((1,), I32, device)
@@ -58,10 +58,11 @@ def polar_svd(arrays: Library, a: Any, dtype: DType, device: int) -> tuple[Any, 
         problem = handle, parameters, _WITH_VECTORS, _THIN, m, n, *matrices, kind
         device_bytes, host_bytes = binding.xgesvdp_buffer_size(*problem)
         on_device, on_host = arrays.empty((device_bytes // 8 + 1,), F64, device), np.empty(host_bytes + 1, np.uint8)
-        binding.xgesvdp(*problem, address(on_device), device_bytes, on_host.ctypes.data, host_bytes, address(info))
+        workspaces = address(on_device), device_bytes, on_host.ctypes.data, host_bytes
+        perturbation = binding.xgesvdp(*problem, *workspaces, address(info))
         if arrays.download(info)[0]:
             raise UnavailableError("cuSOLVER's polar SVD did not converge")
-    return u, values, v
+    return u, values, v, perturbation
 
 
 def factor_panel(arrays: Library, a: Any, dtype: DType, device: int) -> Any:

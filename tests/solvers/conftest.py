@@ -40,6 +40,7 @@ class Linalg:
             row for row in recording.rows if "rebuilt" in str(row["reason"]) or "own" in str(row["passed_on"])
         )
         self.ran = not self.row["passed_on"]
+        print(self.row["passed_on"])  # a failing test then shows why
         assert all(np.array_equal(self.get(x), a, equal_nan=True) for x, a in zip(given, arrays, strict=True))
         theirs = function(*given)
         assert type(found) is type(theirs)

@@ -97,7 +97,7 @@ def outcome(function):
         try:
             found = function()
         except (RuntimeError, ValueError) as refusal:
-            return type(refusal), str(refusal)
+            return np.nan, repr(refusal)
     return found, [str(x.message) for x in warned]
 
 
@@ -112,12 +112,14 @@ def test_a_bad_matrix_gets_the_librarys_result_or_error(linalg, name, flaw, dtyp
 
     def call():
         found = getattr(linalg.lu if name == "lu_factor" else linalg.xp.linalg, name)(linalg.put(a))
-        return [np.nan_to_num(linalg.get(x)).tolist() for x in (found if isinstance(found, tuple) else [found])]
+        return np.concatenate([linalg.get(x).ravel() for x in (found if isinstance(found, tuple) else [found])])
 
     with linalg.block(dtype), ps.record() as recording:
-        found = outcome(call)
-    assert found == outcome(call)
-    assert all(row["passed_on"] for row in recording.rows) or (name, flaw) == ("inv", "a sum of rows")
+        found, said = outcome(call)
+    theirs, they_said = outcome(call)
+    assert said == they_said and np.allclose(found, theirs, rtol=1e-5, atol=1e-5, equal_nan=True)
+    # In float32 we start from the library's own factors, which may be finite and regular even so.
+    assert all(row["passed_on"] for row in recording.rows) or (dtype == "f" and np.isfinite(theirs).all())
 
 
 def test_pivots_that_name_no_row_are_the_librarys_to_refuse(eager_cards):

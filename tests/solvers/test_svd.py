@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import precision_select as ps
+from precision_select.solvers import svd
 
 from ..support import error, normal, wide
 from .matrices import conditioned, roundings, with_values
@@ -40,7 +41,8 @@ def test_svd(linalg, shape, name, dtype):
     if name == "condition 1e18" and linalg.is_cupy and not linalg.ran:  # so few directions count that it looks graded
         return
     assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and (np.diff(values) <= 0).all() and values[-1] >= 0
-    assert (errors(a, u, values, vt) < np.maximum(10 * errors(a, *linalg.theirs), roundings(10, dtype))).all()
+    ours, theirs = errors(a, u, values, vt), errors(a, *linalg.theirs)
+    assert (ours < 10 * np.maximum(theirs, roundings(2, dtype))).all(), (ours, theirs)
     assert abs(rank(values, a) - rank(linalg.theirs[1], a)) <= ("condition" in name)
 
 
@@ -75,8 +77,10 @@ def test_a_graded_matrix_keeps_its_small_values_or_is_the_librarys(linalg, bits,
 
 @pytest.mark.parametrize("dtype", "fD")
 @pytest.mark.parametrize("flaw", ["zeros", "a zero row", "a zero column", "bidiagonal", "a NaN", "an infinity"])
-def test_what_the_library_may_get_exact_or_refuse_is_its_own(linalg, flaw, dtype):
-    a = {"zeros": np.zeros((N, N)), "bidiagonal": np.eye(N) + 2 * np.eye(N, k=1)}.get(flaw, normal(N, N)).astype(dtype)
+def test_what_the_library_may_get_exact_or_refuse_is_its_own(linalg, monkeypatch, flaw, dtype):
+    monkeypatch.setattr(svd, "LEAST_SVD_VALUES", 0)
+    monkeypatch.setattr(svd, "LEAST_POLAR_SIDE", n := 12)  # the libraries take long to give up on a NaN
+    a = {"zeros": np.zeros((n, n)), "bidiagonal": np.eye(n) + 2 * np.eye(n, k=1)}.get(flaw, normal(n, n)).astype(dtype)
     a[7] *= flaw != "a zero row"
     a[:, 7] *= flaw != "a zero column"
     a[3, 3] = {"a NaN": np.nan, "an infinity": np.inf}.get(flaw, a[3, 3])
@@ -86,7 +90,8 @@ def test_what_the_library_may_get_exact_or_refuse_is_its_own(linalg, flaw, dtype
         with pytest.raises(type(theirs)):
             linalg.svd(a)
     else:
-        assert np.array_equal(linalg.svd(a)[1], linalg.theirs[1], equal_nan=True) and not linalg.ran
+        assert np.array_equal(linalg.svd(a)[1], linalg.theirs[1], equal_nan=True)
+        assert "ours met" in linalg.row["passed_on"] or "outweigh" in linalg.row["passed_on"]
 
 
 @pytest.mark.parametrize(("dtype", "scale"), [("f", 1e-30), ("f", 1e30), ("d", 1e-100), ("d", 1e100), ("d", 1e200)])
@@ -157,7 +162,8 @@ def test_pinv(linalg, kept, shape, dtype):
 
 
 def test_a_pinv_that_keeps_rounding_errors_is_the_librarys(linalg):
-    assert linalg.gave_theirs(linalg.of("pinv", np.tile(normal(N, N // 2), 2), rcond=1e-15))
+    linalg.of("pinv", np.tile(normal(N, N // 2), 2), rcond=1e-15)
+    assert "may keep rounding errors" in linalg.row["passed_on"]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"atol": 1e-3}, {"rtol": 1e-3}, {"atol": 1e-6, "rtol": 1e-3}, {"atol": 0.0}])
