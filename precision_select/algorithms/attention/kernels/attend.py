@@ -35,17 +35,10 @@ REFERENCE, SHARE, DELTA = (tl.constexpr(row) for row in range(3))  # the rows of
 
 @triton.jit
 def _rows(
-    array: tl.tensor,
-    offset: tl.tensor,
-    row_step: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
+    array: tl.tensor, offset: tl.tensor, row_step: tl.tensor, first: tl.tensor, count: tl.tensor, width: tl.tensor,
     factor: tl.tensor,
-    LINES: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WHOLE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+    LINES: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Some rows' high and low parts, which are padded and have the `factor` already; or their values twice."""
     if WHOLE:
         values = float32_rows(array, offset, row_step, first + tl.arange(0, LINES), count, width, WIDTH, 1) * factor
@@ -58,13 +51,9 @@ def _rows(
 
 @triton.jit
 def _product(
-    high_a: tl.tensor,
-    low_a: tl.tensor,
-    high_b: tl.tensor,
-    low_b: tl.tensor,
-    WHOLE: tl.constexpr,
-    SWAPPED: tl.constexpr,
-) -> tl.tensor:
+    high_a: tl.tensor, low_a: tl.tensor, high_b: tl.tensor, low_b: tl.tensor,
+    WHOLE: tl.constexpr, SWAPPED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The small terms come first. With the operands `SWAPPED` they keep their order, so each score keeps its bits."""
     if WHOLE:
         return tl.dot(high_a, high_b, input_precision="ieee")
@@ -86,21 +75,10 @@ def _weighted(weights: tl.tensor, scale: tl.tensor, high: tl.tensor, low: tl.ten
 
 @triton.jit
 def _masked(
-    scores: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    is_edge: tl.tensor,
-    mask: tl.tensor,
-    offset: tl.tensor,
-    row_step: tl.tensor,
-    column_step: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    MASK: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
-    MASK_HAS_ROWS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-) -> tl.tensor:
+    scores: tl.tensor, rows: tl.tensor, columns: tl.tensor, is_edge: tl.tensor, mask: tl.tensor, offset: tl.tensor,
+    row_step: tl.tensor, column_step: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    MASK: tl.constexpr, MASK_UNIT: tl.constexpr, MASK_HAS_ROWS: tl.constexpr, CAUSAL: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`rows` count queries and `columns` keys, each along one axis. A tile at an edge may hold keys that none sees.
 
     A `MASK_UNIT` says that the mask's rows are dense, and consist of aligned groups of so many values.
@@ -129,15 +107,10 @@ def _masked(
 
 @triton.jit
 def _store(
-    array: tl.tensor,
-    offset: tl.tensor,
-    row_step: tl.tensor,
-    values: tl.tensor,
-    lines: tl.tensor,
-    count: tl.tensor,
+    array: tl.tensor, offset: tl.tensor, row_step: tl.tensor, values: tl.tensor, lines: tl.tensor, count: tl.tensor,
     width: tl.tensor,
     UNIT: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     channels = tl.arange(0, values.shape[1])
     exists = (lines < count)[:, None] & (channels < width // UNIT * UNIT)[None, :]
     tl.store(elements(array, offset, row_step, lines, channels, UNIT), values, exists)
@@ -145,56 +118,21 @@ def _store(
 
 @triton.jit
 def attend(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    mask: tl.tensor,
-    out: tl.tensor,
-    statistics: tl.tensor,
-    tables: tl.tensor,
-    doubts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    width: tl.tensor,
-    value_width: tl.tensor,
-    tiles: tl.tensor,
-    statistics_row: tl.tensor,
-    stores_out: tl.tensor,
-    query_outer: tl.tensor,
-    query_inner: tl.tensor,
-    query_row: tl.tensor,
-    key_outer: tl.tensor,
-    key_inner: tl.tensor,
-    key_row: tl.tensor,
-    value_outer: tl.tensor,
-    value_inner: tl.tensor,
-    value_row: tl.tensor,
-    mask_outer: tl.tensor,
-    mask_inner: tl.tensor,
-    mask_row: tl.tensor,
-    out_outer: tl.tensor,
-    out_inner: tl.tensor,
-    out_row: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, mask: tl.tensor, out: tl.tensor, statistics: tl.tensor,
+    tables: tl.tensor, doubts: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    width: tl.tensor, value_width: tl.tensor, tiles: tl.tensor, statistics_row: tl.tensor, stores_out: tl.tensor,
+    query_outer: tl.tensor, query_inner: tl.tensor, query_row: tl.tensor,
+    key_outer: tl.tensor, key_inner: tl.tensor, key_row: tl.tensor,
+    value_outer: tl.tensor, value_inner: tl.tensor, value_row: tl.tensor,
+    mask_outer: tl.tensor, mask_inner: tl.tensor, mask_row: tl.tensor,
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
     mask_column: tl.tensor,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WHOLE: tl.constexpr,
-    MASK: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
-    MASK_HAS_ROWS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
+    ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr, MASK: tl.constexpr,
+    MASK_UNIT: tl.constexpr, MASK_HAS_ROWS: tl.constexpr, CAUSAL: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
     """The results of ROWS queries, and their statistics: a key's weight is 2^(score - reference) times the share."""
-    head, top = (
-        tl.program_id(0) // tiles,
-        (tiles - 1 - tl.program_id(0) % tiles) * ROWS,
-    )  # long causal tiles start first
+    head, top = tl.program_id(0) // tiles, (tiles - 1 - tl.program_id(0) % tiles) * ROWS  # long causal ones first
     if WHOLE:  # noqa: SIM102  (the first condition is the compiler's, and the second the GPU's)
         if tl.load(doubts + head // group) == 0:
             return
@@ -203,17 +141,9 @@ def attend(
     table = tables + (head // group).to(tl.int64) * (TABLE_ROWS * WIDTH)
     unit = 1.0 if WHOLE else tl.load(table + SCORE_UNIT * WIDTH)
     high_q, low_q = _rows(
-        query,
-        batch * query_outer + own * query_inner,
-        query_row,
-        top,
-        queries,
-        width,
-        alpha.to(tl.float32),
-        ROWS,
-        WIDTH,
-        WHOLE,
-    )
+        query, batch * query_outer + own * query_inner, query_row, top, queries, width, alpha.to(tl.float32), ROWS,
+        WIDTH, WHOLE,
+    )  # fmt: skip
     in_key, in_value = batch * key_outer + shared * key_inner, batch * value_outer + shared * value_inner
     in_mask = batch * mask_outer + own * mask_inner
 
@@ -225,21 +155,9 @@ def attend(
         scores = _product(high_q, low_q, high_k.T, low_k.T, WHOLE, False) * unit
         columns, is_edge = first + tl.arange(0, STEP), first + STEP > seen_by_all
         scores = _masked(
-            scores,
-            rows[:, None],
-            columns[None, :],
-            is_edge,
-            mask,
-            in_mask,
-            mask_row,
-            mask_column,
-            queries,
-            keys,
-            MASK,
-            MASK_UNIT,
-            MASK_HAS_ROWS,
-            CAUSAL,
-        )
+            scores, rows[:, None], columns[None, :], is_edge, mask, in_mask, mask_row, mask_column, queries, keys, MASK,
+            MASK_UNIT, MASK_HAS_ROWS, CAUSAL,
+        )  # fmt: skip
         # Each step's weights fill FP16's range. References are whole numbers, so changing one is exact.
         largest = tl.ceil(tl.max(scores, 1))
         most = tl.maximum(most, largest)
@@ -272,24 +190,12 @@ def attend(
 
 @triton.jit
 def sum_deltas(
-    out: tl.tensor,
-    gradient: tl.tensor,
-    saved: tl.tensor,
-    statistics: tl.tensor,
-    heads: tl.tensor,
-    queries: tl.tensor,
-    value_width: tl.tensor,
-    tiles: tl.tensor,
-    out_outer: tl.tensor,
-    out_inner: tl.tensor,
-    out_row: tl.tensor,
-    gradient_outer: tl.tensor,
-    gradient_inner: tl.tensor,
-    gradient_row: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
+    out: tl.tensor, gradient: tl.tensor, saved: tl.tensor, statistics: tl.tensor, heads: tl.tensor, queries: tl.tensor,
+    value_width: tl.tensor, tiles: tl.tensor,
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
+    gradient_outer: tl.tensor, gradient_inner: tl.tensor, gradient_row: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
     """Copy the statistics, padded with weights of 0, and add each query's delta: its result times its gradient."""
     head, rows = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     batch, own = head // heads, head % heads
@@ -326,55 +232,21 @@ def _add_weighted(
 
 @triton.jit
 def differentiate_queries(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    gradient: tl.tensor,
-    mask: tl.tensor,
-    of_query: tl.tensor,
-    statistics: tl.tensor,
-    tables: tl.tensor,
-    doubts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    width: tl.tensor,
-    value_width: tl.tensor,
-    tiles: tl.tensor,
-    statistics_row: tl.tensor,
-    query_outer: tl.tensor,
-    query_inner: tl.tensor,
-    query_row: tl.tensor,
-    key_outer: tl.tensor,
-    key_inner: tl.tensor,
-    key_row: tl.tensor,
-    value_outer: tl.tensor,
-    value_inner: tl.tensor,
-    value_row: tl.tensor,
-    gradient_outer: tl.tensor,
-    gradient_inner: tl.tensor,
-    gradient_row: tl.tensor,
-    mask_outer: tl.tensor,
-    mask_inner: tl.tensor,
-    mask_row: tl.tensor,
-    of_query_outer: tl.tensor,
-    of_query_inner: tl.tensor,
-    of_query_row: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, gradient: tl.tensor, mask: tl.tensor, of_query: tl.tensor,
+    statistics: tl.tensor, tables: tl.tensor, doubts: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    width: tl.tensor, value_width: tl.tensor, tiles: tl.tensor, statistics_row: tl.tensor,
+    query_outer: tl.tensor, query_inner: tl.tensor, query_row: tl.tensor,
+    key_outer: tl.tensor, key_inner: tl.tensor, key_row: tl.tensor,
+    value_outer: tl.tensor, value_inner: tl.tensor, value_row: tl.tensor,
+    gradient_outer: tl.tensor, gradient_inner: tl.tensor, gradient_row: tl.tensor,
+    mask_outer: tl.tensor, mask_inner: tl.tensor, mask_row: tl.tensor,
+    of_query_outer: tl.tensor, of_query_inner: tl.tensor, of_query_row: tl.tensor,
     mask_column: tl.tensor,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WHOLE: tl.constexpr,
-    MASK: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
-    MASK_HAS_ROWS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    UNIT: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr, MASK: tl.constexpr,
+    MASK_UNIT: tl.constexpr, MASK_HAS_ROWS: tl.constexpr, CAUSAL: tl.constexpr, UNIT: tl.constexpr,
     FOR_QUERIES: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     """The gradients of ROWS queries. A query's scores' gradients should add up to 0; the rest corrects its delta."""
     head, top = tl.program_id(0) // tiles, (tiles - 1 - tl.program_id(0) % tiles) * ROWS
     if (tl.load(doubts + head // group) != 0) != WHOLE:
@@ -384,29 +256,13 @@ def differentiate_queries(
     unit = 1.0 if WHOLE else tl.load(table + SCORE_UNIT * WIDTH)
     gradient_unit = 1.0 if WHOLE else tl.load(table + GRADIENT_UNIT * WIDTH)
     high_q, low_q = _rows(
-        query,
-        batch * query_outer + own * query_inner,
-        query_row,
-        top,
-        queries,
-        width,
-        alpha.to(tl.float32),
-        ROWS,
-        WIDTH,
-        WHOLE,
-    )
+        query, batch * query_outer + own * query_inner, query_row, top, queries, width, alpha.to(tl.float32), ROWS,
+        WIDTH, WHOLE,
+    )  # fmt: skip
     high_g, low_g = _rows(
-        gradient,
-        batch * gradient_outer + own * gradient_inner,
-        gradient_row,
-        top,
-        queries,
-        value_width,
-        1.0,
-        ROWS,
-        WIDTH,
-        WHOLE,
-    )
+        gradient, batch * gradient_outer + own * gradient_inner, gradient_row, top, queries, value_width, 1.0, ROWS,
+        WIDTH, WHOLE,
+    )  # fmt: skip
     places = statistics + head.to(tl.int64) * 3 * statistics_row + rows[:, None]
     reference, share = tl.load(places + REFERENCE * statistics_row), tl.load(places + SHARE * statistics_row)
     deltas = tl.load(places + DELTA * statistics_row)
@@ -422,21 +278,9 @@ def differentiate_queries(
         of_weights = _product(high_g, low_g, high_v.T, low_v.T, WHOLE, False) * gradient_unit
         columns, is_edge = first + tl.arange(0, STEP), first + STEP > seen_by_all
         scores = _masked(
-            scores,
-            rows[:, None],
-            columns[None, :],
-            is_edge,
-            mask,
-            in_mask,
-            mask_row,
-            mask_column,
-            queries,
-            keys,
-            MASK,
-            MASK_UNIT,
-            MASK_HAS_ROWS,
-            CAUSAL,
-        )
+            scores, rows[:, None], columns[None, :], is_edge, mask, in_mask, mask_row, mask_column, queries, keys, MASK,
+            MASK_UNIT, MASK_HAS_ROWS, CAUSAL,
+        )  # fmt: skip
         of_scores = _score_gradients(tl.exp2(scores - reference) * share, of_weights, deltas, WHOLE)
         residues += tl.sum(of_scores, 1)
         if FOR_QUERIES:
@@ -453,60 +297,22 @@ def differentiate_queries(
 
 @triton.jit
 def differentiate_keys(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    gradient: tl.tensor,
-    mask: tl.tensor,
-    of_key: tl.tensor,
-    of_value: tl.tensor,
-    statistics: tl.tensor,
-    tables: tl.tensor,
-    doubts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    width: tl.tensor,
-    value_width: tl.tensor,
-    tiles: tl.tensor,
-    statistics_row: tl.tensor,
-    query_outer: tl.tensor,
-    query_inner: tl.tensor,
-    query_row: tl.tensor,
-    key_outer: tl.tensor,
-    key_inner: tl.tensor,
-    key_row: tl.tensor,
-    value_outer: tl.tensor,
-    value_inner: tl.tensor,
-    value_row: tl.tensor,
-    gradient_outer: tl.tensor,
-    gradient_inner: tl.tensor,
-    gradient_row: tl.tensor,
-    mask_outer: tl.tensor,
-    mask_inner: tl.tensor,
-    mask_row: tl.tensor,
-    of_key_outer: tl.tensor,
-    of_key_inner: tl.tensor,
-    of_key_row: tl.tensor,
-    of_value_outer: tl.tensor,
-    of_value_inner: tl.tensor,
-    of_value_row: tl.tensor,
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, gradient: tl.tensor, mask: tl.tensor, of_key: tl.tensor,
+    of_value: tl.tensor, statistics: tl.tensor, tables: tl.tensor, doubts: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, heads: tl.tensor, group: tl.tensor, queries: tl.tensor, keys: tl.tensor,
+    width: tl.tensor, value_width: tl.tensor, tiles: tl.tensor, statistics_row: tl.tensor,
+    query_outer: tl.tensor, query_inner: tl.tensor, query_row: tl.tensor,
+    key_outer: tl.tensor, key_inner: tl.tensor, key_row: tl.tensor,
+    value_outer: tl.tensor, value_inner: tl.tensor, value_row: tl.tensor,
+    gradient_outer: tl.tensor, gradient_inner: tl.tensor, gradient_row: tl.tensor,
+    mask_outer: tl.tensor, mask_inner: tl.tensor, mask_row: tl.tensor,
+    of_key_outer: tl.tensor, of_key_inner: tl.tensor, of_key_row: tl.tensor,
+    of_value_outer: tl.tensor, of_value_inner: tl.tensor, of_value_row: tl.tensor,
     mask_column: tl.tensor,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    WHOLE: tl.constexpr,
-    MASK: tl.constexpr,
-    MASK_UNIT: tl.constexpr,
-    MASK_HAS_ROWS: tl.constexpr,
-    CAUSAL: tl.constexpr,
-    UNIT: tl.constexpr,
-    FOR_KEYS: tl.constexpr,
-    FOR_VALUES: tl.constexpr,
-) -> None:
+    ROWS: tl.constexpr, STEP: tl.constexpr, WIDTH: tl.constexpr, WHOLE: tl.constexpr, MASK: tl.constexpr,
+    MASK_UNIT: tl.constexpr, MASK_HAS_ROWS: tl.constexpr, CAUSAL: tl.constexpr, UNIT: tl.constexpr,
+    FOR_KEYS: tl.constexpr, FOR_VALUES: tl.constexpr,
+) -> None:  # fmt: skip
     """The gradients of ROWS keys, of their values, or of both. Here the scores have the keys along their first axis."""
     key_head, left = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS
     if (tl.load(doubts + key_head) != 0) != WHOLE:
@@ -528,49 +334,21 @@ def differentiate_keys(
     for step in range(group * steps):
         own, first = shared * group + step // steps, start + step % steps * STEP
         high_q, low_q = _rows(
-            query,
-            batch * query_outer + own * query_inner,
-            query_row,
-            first,
-            queries,
-            width,
-            alpha.to(tl.float32),
-            STEP,
-            WIDTH,
-            WHOLE,
-        )
+            query, batch * query_outer + own * query_inner, query_row, first, queries, width, alpha.to(tl.float32),
+            STEP, WIDTH, WHOLE,
+        )  # fmt: skip
         high_g, low_g = _rows(
-            gradient,
-            batch * gradient_outer + own * gradient_inner,
-            gradient_row,
-            first,
-            queries,
-            value_width,
-            1.0,
-            STEP,
-            WIDTH,
-            WHOLE,
-        )
+            gradient, batch * gradient_outer + own * gradient_inner, gradient_row, first, queries, value_width, 1.0,
+            STEP, WIDTH, WHOLE,
+        )  # fmt: skip
         rows = tl.multiple_of(first, STEP) + tl.arange(0, STEP)
         places = statistics + (batch * heads + own).to(tl.int64) * 3 * statistics_row + rows
         scores = _product(high_k, low_k, high_q.T, low_q.T, WHOLE, True) * unit
         is_edge = first < left + ROWS if CAUSAL else False
         scores = _masked(
-            scores,
-            rows[None, :],
-            columns[:, None],
-            is_edge,
-            mask,
-            batch * mask_outer + own * mask_inner,
-            mask_row,
-            mask_column,
-            queries,
-            keys,
-            MASK,
-            MASK_UNIT,
-            MASK_HAS_ROWS,
-            CAUSAL,
-        )
+            scores, rows[None, :], columns[:, None], is_edge, mask, batch * mask_outer + own * mask_inner, mask_row,
+            mask_column, queries, keys, MASK, MASK_UNIT, MASK_HAS_ROWS, CAUSAL,
+        )  # fmt: skip
         reference, share = tl.load(places + REFERENCE * statistics_row), tl.load(places + SHARE * statistics_row)
         weights = tl.exp2(scores - reference[None, :]) * share[None, :]
         if FOR_VALUES:
@@ -588,23 +366,11 @@ def differentiate_keys(
         value_sums *= (1 / tl.load(table + GRADIENTS * WIDTH + tl.arange(0, WIDTH)))[None, :]
     if FOR_KEYS:
         _store(
-            of_key,
-            batch * of_key_outer + shared * of_key_inner,
-            of_key_row,
-            key_sums * LN_2,
-            columns,
-            keys,
-            width,
+            of_key, batch * of_key_outer + shared * of_key_inner, of_key_row, key_sums * LN_2, columns, keys, width,
             UNIT,
-        )
+        )  # fmt: skip
     if FOR_VALUES:
         _store(
-            of_value,
-            batch * of_value_outer + shared * of_value_inner,
-            of_value_row,
-            value_sums,
-            columns,
-            keys,
-            value_width,
-            UNIT,
-        )
+            of_value, batch * of_value_outer + shared * of_value_inner, of_value_row, value_sums, columns, keys,
+            value_width, UNIT,
+        )  # fmt: skip

@@ -24,15 +24,9 @@ TABLE_ROWS = tl.constexpr(8)
 
 @triton.jit
 def float32_rows(
-    array: tl.tensor,
-    offset: tl.tensor,
-    row_step: tl.tensor,
-    lines: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> tl.tensor:
+    array: tl.tensor, offset: tl.tensor, row_step: tl.tensor, lines: tl.tensor, count: tl.tensor, width: tl.tensor,
+    WIDTH: tl.constexpr, UNIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """With zeros past the last row and the last channel."""
     channels = tl.arange(0, WIDTH)
     exists = (lines < count)[:, None] & (channels < width // UNIT * UNIT)[None, :]
@@ -47,18 +41,10 @@ def fp16_parts(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def measure_channels(
-    x: tl.tensor,
-    largest: tl.tensor,
-    heads: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
-    x_outer: tl.tensor,
-    x_inner: tl.tensor,
-    x_row: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
+    x: tl.tensor, largest: tl.tensor, heads: tl.tensor, count: tl.tensor, width: tl.tensor,
+    x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
     """Each channel's largest size, in one band of one head's rows."""
     head, band = tl.program_id(0) // BANDS, tl.program_id(0) % BANDS
     offset, sizes = head // heads * x_outer + head % heads * x_inner, tl.zeros((ROWS, WIDTH), tl.float32)
@@ -90,14 +76,9 @@ def _exponent(size: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale_pair(
-    table: tl.tensor,
-    x: tl.tensor,
-    y: tl.tensor,
-    X: tl.constexpr,
-    Y: tl.constexpr,
-    PRODUCT: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
+    table: tl.tensor, x: tl.tensor, y: tl.tensor,
+    X: tl.constexpr, Y: tl.constexpr, PRODUCT: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Fill three rows of the table from two operands' largest sizes. It says which channels' gradients lose bits."""
     of_x, of_y, channels = _exponent(x), _exponent(y), tl.arange(0, WIDTH)
     top = tl.max(of_x + of_y)
@@ -112,19 +93,11 @@ def _scale_pair(
 
 @triton.jit
 def choose_scales(
-    query: tl.tensor,
-    key: tl.tensor,
-    value: tl.tensor,
-    gradient: tl.tensor,
-    tables: tl.tensor,
-    earlier_doubts: tl.tensor,
-    doubts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    group: tl.tensor,
-    WIDTH: tl.constexpr,
-    BACKWARD: tl.constexpr,
-) -> None:
+    query: tl.tensor, key: tl.tensor, value: tl.tensor, gradient: tl.tensor, tables: tl.tensor,
+    earlier_doubts: tl.tensor, doubts: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, group: tl.tensor,
+    WIDTH: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
     """The table of one key head, from what `measure_channels` found. The queries will be multiplied by alpha too."""
     table = tables + tl.program_id(0).to(tl.int64) * (TABLE_ROWS * WIDTH)
     queries = _largest(query, group, WIDTH) * tl.abs(alpha.to(tl.float32))
@@ -141,25 +114,12 @@ def choose_scales(
 
 @triton.jit
 def split_rows(
-    x: tl.tensor,
-    parts: tl.tensor,
-    scales: tl.tensor,
-    doubts: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    heads: tl.tensor,
-    group: tl.tensor,
-    count: tl.tensor,
-    tiles: tl.tensor,
-    width: tl.tensor,
-    checks_rows: tl.tensor,
-    x_outer: tl.tensor,
-    x_inner: tl.tensor,
-    x_row: tl.tensor,
-    ROWS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
+    x: tl.tensor, parts: tl.tensor, scales: tl.tensor, doubts: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, heads: tl.tensor, group: tl.tensor, count: tl.tensor, tiles: tl.tensor,
+    width: tl.tensor, checks_rows: tl.tensor,
+    x_outer: tl.tensor, x_inner: tl.tensor, x_row: tl.tensor,
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
     """A row of `parts` has the high parts and then the low ones. `scales` points at this operand's row of the tables.
 
     If it `checks_rows`, it doubts a head with a row that is too small for all its bits.

@@ -8,14 +8,9 @@ GROUP_ROWS = tl.constexpr(1024)  # tiles go down this many rows before they go a
 
 @triton.jit
 def place(
-    tile: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    slices: tl.tensor,
-    inner_size: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
+    tile: tl.tensor, m: tl.tensor, n: tl.tensor, slices: tl.tensor, inner_size: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The tile's indices on the outer and inner batch axes, its slice of K, and its first row and column."""
     down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
     matrix, within = tile // (down * across), tile % (down * across)
@@ -39,16 +34,10 @@ def elements(
 
 @triton.jit
 def addend(
-    array: tl.tensor,
-    offset: tl.tensor,
-    row_step: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    m: tl.tensor,
+    array: tl.tensor, offset: tl.tensor, row_step: tl.tensor, rows: tl.tensor, columns: tl.tensor, m: tl.tensor,
     n: tl.tensor,
-    SHAPE: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> tl.tensor:
+    SHAPE: tl.constexpr, UNIT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """`SHAPE` is "row", "column" or "matrix"."""
     if SHAPE == "row":
         values = tl.load(array + offset + columns, columns < n)[None, :]

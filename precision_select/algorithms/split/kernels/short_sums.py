@@ -26,15 +26,9 @@ FP32_RUN = tl.constexpr(128)  # the terms in one sum, in the form WHOLE
 
 @triton.jit
 def _verdict(
-    verdicts: tl.tensor,
-    matrix: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
+    verdicts: tl.tensor, matrix: tl.tensor, row: tl.tensor, column: tl.tensor, m: tl.tensor, n: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """A pointer to the verdict on the tile that holds an element. `matrix` counts the slices too."""
     return verdicts + (
         (matrix * tl.cdiv(m, ROWS) + tl.minimum(row, m - 1) // ROWS) * tl.cdiv(n, COLUMNS) + column // COLUMNS
@@ -85,29 +79,13 @@ def _needed(of_a: tl.tensor, of_b: tl.tensor, terms: tl.tensor, CROSS_IN_FP16: t
 
 @triton.jit
 def certify(
-    a: tl.tensor,
-    b: tl.tensor,
-    a_lines: tl.tensor,
-    b_lines: tl.tensor,
-    verdicts: tl.tensor,
-    any_doubted: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    steps: tl.tensor,
-    slices: tl.tensor,
-    inner_size: tl.tensor,
-    slope: tl.tensor,
-    stride: tl.tensor,
-    patience: tl.tensor,
-    a_outer: tl.tensor,
-    a_inner: tl.tensor,
-    b_outer: tl.tensor,
-    b_inner: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    CROSS_IN_FP16: tl.constexpr,
-) -> None:
+    a: tl.tensor, b: tl.tensor, a_lines: tl.tensor, b_lines: tl.tensor, verdicts: tl.tensor, any_doubted: tl.tensor,
+    m: tl.tensor, n: tl.tensor, steps: tl.tensor, slices: tl.tensor, inner_size: tl.tensor, slope: tl.tensor,
+    stride: tl.tensor, patience: tl.tensor,
+    a_outer: tl.tensor, a_inner: tl.tensor,
+    b_outer: tl.tensor, b_inner: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, CROSS_IN_FP16: tl.constexpr,
+) -> None:  # fmt: skip
     """Add up `abs(a) @ abs(b)` until it is as large as needed, which for most tiles takes no step or one.
 
     The steps are taken `stride` apart, so that the first few are spread over K. After `patience` steps a tile is
@@ -186,14 +164,9 @@ def _sum_thirds(a: tl.tensor, b: tl.tensor, zeros: tl.tensor, steps: tl.tensor, 
 
 @triton.jit
 def _sum_whole(
-    a: tl.tensor,
-    b: tl.tensor,
-    zeros: tl.tensor,
-    steps: tl.tensor,
-    a_pitch: tl.tensor,
-    b_pitch: tl.tensor,
+    a: tl.tensor, b: tl.tensor, zeros: tl.tensor, steps: tl.tensor, a_pitch: tl.tensor, b_pitch: tl.tensor,
     STEP: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     sums, short = zeros, zeros
     for step in range(steps):
         short = tl.dot(tl.load(a), tl.load(b), short, input_precision="ieee")
@@ -206,48 +179,19 @@ def _sum_whole(
 
 @triton.jit
 def multiply(
-    a: tl.tensor,
-    b: tl.tensor,
-    a_lines: tl.tensor,
-    b_lines: tl.tensor,
-    verdicts: tl.tensor,
-    any_doubted: tl.tensor,
-    out: tl.tensor,
-    c: tl.tensor,
-    bias: tl.tensor,
-    alpha: tl.tensor,
-    beta: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    steps: tl.tensor,
-    slices: tl.tensor,
-    inner_size: tl.tensor,
-    tiles: tl.tensor,
-    b_padded: tl.tensor,
-    a_outer: tl.tensor,
-    a_inner: tl.tensor,
-    b_outer: tl.tensor,
-    b_inner: tl.tensor,
+    a: tl.tensor, b: tl.tensor, a_lines: tl.tensor, b_lines: tl.tensor, verdicts: tl.tensor, any_doubted: tl.tensor,
+    out: tl.tensor, c: tl.tensor, bias: tl.tensor,
+    alpha: tl.tensor, beta: tl.tensor, m: tl.tensor, n: tl.tensor, steps: tl.tensor, slices: tl.tensor,
+    inner_size: tl.tensor, tiles: tl.tensor, b_padded: tl.tensor,
+    a_outer: tl.tensor, a_inner: tl.tensor,
+    b_outer: tl.tensor, b_inner: tl.tensor,
     slice_step: tl.tensor,
-    out_outer: tl.tensor,
-    out_inner: tl.tensor,
-    out_row: tl.tensor,
-    c_outer: tl.tensor,
-    c_inner: tl.tensor,
-    c_row: tl.tensor,
-    bias_outer: tl.tensor,
-    bias_inner: tl.tensor,
-    bias_row: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    VERDICT_ROWS: tl.constexpr,
-    FORM: tl.constexpr,
-    CROSS: tl.constexpr,
-    C: tl.constexpr,
-    BIAS: tl.constexpr,
-    UNIT: tl.constexpr,
-) -> None:
+    out_outer: tl.tensor, out_inner: tl.tensor, out_row: tl.tensor,
+    c_outer: tl.tensor, c_inner: tl.tensor, c_row: tl.tensor,
+    bias_outer: tl.tensor, bias_inner: tl.tensor, bias_row: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, VERDICT_ROWS: tl.constexpr, FORM: tl.constexpr,
+    CROSS: tl.constexpr, C: tl.constexpr, BIAS: tl.constexpr, UNIT: tl.constexpr,
+) -> None:  # fmt: skip
     """out = alpha * a @ b + beta * c + bias. `C` and `BIAS` are "matrix", "row", "column" or empty.
 
     The rows of `out`, and of an addend that is a matrix, consist of aligned groups of `UNIT` values.
