@@ -96,16 +96,19 @@ def race(contestants: Mapping[str, Callable[[], object]], rounds: int = 15) -> d
     return interleaved_us(contestants, rounds)
 
 
-def race_in(blocks: Mapping[str, Callable[[], Any]], work: Callable[[], object], rounds: int = 15) -> dict[str, float]:
-    """As `race`, for one work within several kinds of block. Entering and leaving those is not counted."""
+def race_in(
+    blocks: Mapping[str, Callable[[], Any]], work: Callable[[], object], rounds: int = 15, timer: Any = burst_us
+) -> dict[str, float]:
+    """As `race`, for one work within several kinds of block. Entering one and its first call are not counted."""
     contestants = {name: functools.partial(work) for name in blocks}
     block_of = {contestants[name]: block for name, block in blocks.items()}
 
-    def timer(contestant: Callable[[], object], calls: int) -> float:
+    def within(contestant: Callable[[], object], calls: int) -> float:
         with block_of[contestant]():
-            return burst_us(contestant, calls)
+            work()
+            return timer(work, calls)
 
-    return interleaved_us(contestants, rounds, timer=timer)
+    return interleaved_us(contestants, rounds, timer=within)
 
 
 @contextlib.contextmanager

@@ -3,16 +3,27 @@
 import itertools
 import statistics
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import cupy
 
 import precision_select as ps
-from precision_select.diagnostics.timing import burst_us, interleaved_us
+from precision_select.diagnostics.timing import burst_us
 
-from .harness import SWEEP, held_out_shapes, host_us, label, normal, print_table, sweep_operands, timed_with_errors
+from .harness import (
+    SWEEP,
+    accelerated,
+    held_out_shapes,
+    host_us,
+    label,
+    normal,
+    print_table,
+    race_in,
+    sweep_operands,
+    timed_with_errors,
+)
 
 CALLS: dict[str, Callable[[Any, Any], Any]] = {
     "`a @ b`": lambda a, b: a @ b,
@@ -25,24 +36,9 @@ CALLS: dict[str, Callable[[Any, Any], Any]] = {
 TYPES = ("int32", "float16", "float32", "float64", "complex64")
 
 
-def in_turns(work: Callable[[], Any], blocks: dict[str, list[Any]], timer: Any, rounds: int) -> dict[str, float]:
-    """Each name's time for a call within its blocks, which are entered outside the clock."""
-    named = {name: partial(work) for name in blocks}
-    blocks_of = {contestant: blocks[name] for name, contestant in named.items()}
-
-    def within(contestant: Callable[[], Any], calls: int) -> float:
-        with ExitStack() as stack:
-            for block in blocks_of[contestant]:
-                stack.enter_context(block)
-            work()
-            return timer(work, calls)
-
-    return interleaved_us(named, rounds, timer=within)
-
-
 def speed(work: Callable[[], Any], timer: Any, rounds: int, rules: str | None = None, fast: bool = False) -> float:
-    blocks = [ps.accelerate(fast=fast), *([ps.override(rules)] if rules else [])]
-    times = in_turns(work, {"theirs": [], "ours": blocks}, timer, rounds)
+    ours = partial(accelerated, rules, fast=fast) if rules else partial(ps.accelerate, fast=fast)
+    times = race_in({"theirs": nullcontext, "ours": ours}, work, rounds, timer)
     return times["theirs"] / times["ours"]
 
 
@@ -67,11 +63,16 @@ def swept(dtype: str, fast: bool = False) -> dict[str, float]:
     return found
 
 
+@contextmanager
+def recording() -> Iterator[None]:
+    with ps.accelerate(), ps.record():
+        yield
+
+
 def recorded() -> Iterator[list[Any]]:
     a = normal(64, 64)
     for name, work in (("`ps.matmul`", partial(ps.matmul, a, a)), ("`a @ b`, passed on", lambda: a @ a)):
-        blocks = {"without": [ps.accelerate()], "with": [ps.accelerate(), ps.record()]}
-        without, with_it = in_turns(work, blocks, host_us, 31).values()
+        without, with_it = race_in({"without": ps.accelerate, "with": recording}, work, 31, host_us).values()
         yield [name, f"{without:.1f}", f"{with_it:.1f}", f"{with_it - without:.1f}"]
 
 

@@ -47,8 +47,8 @@ def attention_op(op: Op) -> str:
 def _key_of(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Hashable:
     """Each step of decoding has more keys than the last, so a verdict on one must rest on its queries alone."""
     if len(arguments) > 2 and type(query := arguments[0]) is type(key := arguments[1]) is torch.Tensor:
-        is_dense = not (query.is_nested or key.is_nested)
-        if is_dense and query.ndim == key.ndim > 2 and _is_decoding(query.shape[-2], key.shape[-2]):
+        has_sizes = not (query.is_nested or key.is_nested or internals.is_jit_traced())
+        if has_sizes and query.ndim == key.ndim > 2 and _is_decoding(query.shape[-2], key.shape[-2]):
             mask = arguments[3] if len(arguments) > 3 else keywords.get("attn_mask")
             return (of_query := key_of((query,), {})) and (of_query, getattr(mask, "dtype", None))
     return key_of(arguments, keywords)

@@ -40,10 +40,14 @@ def attention_plan(arrays: Arrays, behaviour: Behaviour, capability: tuple[int, 
     return plan.build()
 
 
+def _width(arrays: Arrays) -> int:
+    return padded_width(max(arrays["query"].columns, arrays["value"].columns))
+
+
 def _runs_of_heads(arrays: Arrays) -> Iterator[Arrays]:
     """As many at a time as have room for their parts, and one key head at least."""
     (batch, heads, *_), key_heads = arrays["query"].shape, arrays["key"].shape[1]
-    width = padded_width(max(arrays["query"].columns, arrays["value"].columns))
+    width = _width(arrays)
     rows = sum(x.shape[1] * (round_up(x.rows, PADDED_ROWS) + 2 * _BANDS) for x in map(arrays.get, _OPERANDS) if x)
     count = ceil_div(rows * (width + STATISTICS) * F32.itemsize * batch, MOST_SCRATCH_BYTES)
     fitting = max(batch * key_heads // count, 1)
@@ -60,7 +64,7 @@ class _HeadsPlanner:
         self.plan, self.arrays, self.behaviour, self.capability = plan, dict(arrays), behaviour, capability
         self.batch, self.heads, self.queries, _ = arrays["query"].shape
         self.key_heads, self.is_backward = arrays["key"].shape[1], "gradient" in arrays
-        self.width = padded_width(max(arrays["query"].columns, arrays["value"].columns))
+        self.width = _width(arrays)
         self.has_mask_tiles = "mask" in arrays and arrays["mask"].strides[-2] != 0
         self.operands = {name: arrays[name] for name in _OPERANDS if name in arrays}
         self.arrays["tables"] = plan.reserve(F32, (self.batch * self.key_heads, _TABLE_ROWS, self.width))

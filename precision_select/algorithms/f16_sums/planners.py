@@ -38,9 +38,6 @@ class ShortSumsPlanner(GemmPlanner):
     def _is_ragged(self, product: Product) -> bool:
         return False
 
-    def _sums_fit_in_out(self, product: Product, k: int, a_is_padded: bool, b_is_padded: bool) -> bool:
-        return False
-
     def _add_sums(self, product: Product, a: StagedOperand, b: StagedOperand, in_out: bool) -> None:
         slope = self.reals * product.is_mirrored
         if not self.is_embedded and can_finish(product):
@@ -54,9 +51,6 @@ class ShortSumsPlanner(GemmPlanner):
 
 
 class LongSumsPlanner(GemmPlanner):
-    def _sums_fit_in_out(self, product: Product, k: int, a_is_padded: bool, b_is_padded: bool) -> bool:
-        return False
-
     def _add_sums(self, product: Product, a: StagedOperand, b: StagedOperand, in_out: bool) -> None:
         """Each piece of K gets a buffer of its own, and the buffers are added in FP32."""
         pieces, out = self._pieces(a.values.columns), product.out

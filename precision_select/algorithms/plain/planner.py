@@ -181,7 +181,7 @@ class GemmPlanner:
 
     def _sums_fit_in_out(self, product: Product, k: int, a_is_padded: bool, b_is_padded: bool) -> bool:
         out = product.out
-        if not out.is_addressable:
+        if not out.is_addressable or self.traits.has_narrow_sums:
             return False
         if self.is_embedded and out.row_pitch is None:
             return False

@@ -245,3 +245,11 @@ def test_what_no_fused_kernel_would_take_is_left_alone(device, kind):
             result = attend(*tensors)
         assert torch.equal(result, attend(*tensors))
     assert [(row["precision"], row["passed_on"][:15]) for row in recording.rows] == [("f32_f32", "no fused kernel")]
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+def test_a_jit_trace_is_not_tied_to_the_sizes():
+    query, key, attention = torch.randn(1, 2, 4, 8), torch.randn(1, 2, 16, 8), torch.nn.functional
+    with ps.accelerate():
+        traced = torch.jit.trace(lambda q, k: attention.scaled_dot_product_attention(q, k, k), (query, key))
+    assert torch.equal(traced(key, query), attention.scaled_dot_product_attention(key, query, query))
