@@ -1,6 +1,6 @@
 """Faster matrix products on an NVIDIA GPU, at the accuracy that you choose.
 
-Start with `api.py`. docs/architecture.md has the layers, a glossary, and one call followed from file to file.
+Start with `api.py`. docs/architecture.md has the layers, our words, and one call followed from file to file.
 """
 
 import sys as _sys

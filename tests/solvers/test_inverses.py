@@ -8,6 +8,7 @@ import pytest
 import precision_select as ps
 
 from ..support import error, normal, wide
+from .conftest import Linalg
 from .matrices import conditioned, definite, kernel, roundings, units, wider, with_junk
 
 N = 200
@@ -169,3 +170,12 @@ def test_cupy_overwrites_what_it_is_allowed_to(eager_cards):
         x = linalg.lu_solve(factors, given[1], overwrite_b=True)
     assert factors[0] is given[0] and x is given[1] and error(x, solution(a, b)) < 1e-10
     assert [row["passed_on"] for row in recording.rows] == [None, None]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["cuda", "cupy"])
+def test_a_call_with_pivots_can_be_timed(measuring, kind):
+    linalg = Linalg(kind, cards={"f": None})
+    a, b = normal(4096, 4096), normal(4096, 8192)
+    x = linalg.lu_solve(a, b, is_transposed=False)
+    assert linalg.row["measured_gain"] and error(a @ x[:, :8], wide(b[:, :8])) < 0.1
