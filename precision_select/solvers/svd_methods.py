@@ -22,7 +22,8 @@ LEAST_GRADING, _MOST_GRADING = 100, 1e16
 LEAST_POLAR_SIDE = 128
 _LEAST_TERMS = 4096
 _JACOBI_ROUNDINGS = 30  # for each row, which the library's error stays under
-_FLOOR = 1e-12  # of the largest singular value: the polar method takes that for regular
+# Beside the largest singular value: one that the polar method takes for regular, and one that this does not disturb.
+_FLOOR, _CLEAR_OF_FLOOR = 1e-11, 1e-10
 NOISE = 8  # roundings of the largest singular value
 
 
@@ -84,7 +85,13 @@ def _by_polar(arithmetic: Arithmetic, a: Any, grading: float) -> Decomposed:
     arithmetic.assign(stacked[:m], a)
     stacked[m:] = 0
     routines.fill_diagonal(stacked[m:], _FLOOR * float(values[0]))
-    v = polar_svd(routines.arrays, stacked, arithmetic.dtype, device)[2]
+    _, values, v, _ = polar_svd(routines.arrays, stacked, arithmetic.dtype, device)
+    # The identity blurs the vectors of the values near it. Those are so small that their Gram matrix can sort them out.
+    values = arithmetic.to_host(values)
+    if (clear := int((values > _CLEAR_OF_FLOOR * values[0]).sum())) < len(values):
+        rest = arithmetic.product(a, v[:, clear:])
+        turn = routines.eigh(arithmetic.product(routines.adjoint(rest), rest))[1]
+        v[:, clear:] = arithmetic.product(v[:, clear:], turn)
     u, r = routines.qr(arithmetic.product(a, v, "F"))
     return _sorted(arithmetic, u, arithmetic.to_host(r.diagonal().real), v)
 

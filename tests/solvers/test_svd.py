@@ -38,7 +38,8 @@ def rank(values, a):
 def test_svd(linalg, shape, name, dtype):
     a = MATRICES[name]({"square": N, "oblong": 220, "wide": 400}[shape], dtype).astype(dtype)
     u, values, vt = linalg.svd(a := a.T if shape == "wide" else a)
-    if name == "condition 1e18" and linalg.is_cupy and not linalg.ran:  # so few directions count that it looks graded
+    # In this one so few directions count that it may look graded.
+    if name == "condition 1e18" and linalg.is_cupy and "outweigh" in str(linalg.row["passed_on"]):
         return
     assert linalg.ran and linalg.layouts[0] == linalg.layouts[1] and (np.diff(values) <= 0).all() and values[-1] >= 0
     ours, theirs = errors(a, u, values, vt), errors(a, *linalg.theirs)
