@@ -130,7 +130,7 @@ def double_precision() -> Iterator[list[object]]:
             "CuPy": partial(cupy.matmul, a, b),
         }
         exact, terms, times = a @ b, abs(a) @ abs(b), race(work, rounds=3)
-        errors = {key: float((abs(run() - exact) / terms).max()) for key, run in work.items()}
+        errors = {key: float((abs(run() - exact) / cupy.where(terms, terms, 1)).max()) for key, run in work.items()}
         yield [
             name,
             *(f"{times[key] / 1000:.1f} ({errors[key]:.0e})" for key in ("accurate", "split")),

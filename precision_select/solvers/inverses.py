@@ -8,7 +8,7 @@ from .arithmetic import Arithmetic
 from .base import Factorization, Times, probes
 from .blocking import length, strips
 from .lu import Lu, row_order
-from .triangular import TriangularSolve, require_product, solve_checked, triangle
+from .triangular import TriangularSolve, require_product, solve_checked
 
 _PERMUTING_PASSES = 6
 _INVERTING_SHARE = 0.6  # of the time of a solve, where the right-hand sides are the identity
@@ -47,8 +47,8 @@ class LuSolve(Factorization):
             x = arithmetic.copy(b, "C") if is_turned else b[arithmetic.from_host(order)]
         # The unit diagonal belongs to the lower factor, which a transpose makes the upper one.
         factors = factors.T if is_turned else factors
-        solve_checked(arithmetic, triangle(arithmetic, factors, True, not is_turned), x, True, inverts)
-        solve_checked(arithmetic, triangle(arithmetic, factors, False, is_turned), x, False)
+        solve_checked(arithmetic, factors, x, True, not is_turned, inverts)
+        solve_checked(arithmetic, factors, x, False, is_turned)
         del factors
         if is_turned or inverts:
             back = arithmetic.from_host(order.argsort())
@@ -72,7 +72,7 @@ class CholeskyInverse(Factorization):
 
     def run(self, arithmetic: Arithmetic) -> Any:
         routines, n = arithmetic.routines, len(self.a)
-        solve_checked(arithmetic, triangle(arithmetic, self.a, True), y := routines.eye(self.a), True, inverts=True)
+        solve_checked(arithmetic, self.a, y := routines.eye(self.a), True, inverts=True)
         adjoint, x = routines.adjoint(y), routines.empty(y, y.shape, "F")
         for strip in strips(slice(0, n), n, _STRIP_UNIT):
             rows = arithmetic.product(adjoint[strip, strip.start :], y[strip.start :, : strip.stop])

@@ -35,10 +35,10 @@ class TriangularSolve(Factorization):
         return Times(solves * costs.solving_us(arithmetic, n, columns), solves * ours)
 
     def run(self, arithmetic: Arithmetic) -> Any:
-        a, x = triangle(arithmetic, self.a, self.is_lower, self.has_unit_diagonal), arithmetic.copy(self.b, self.order)
-        solve_checked(arithmetic, a, x, self.is_lower)
+        x = arithmetic.copy(self.b, self.order)
+        solve_checked(arithmetic, self.a, x, self.is_lower, self.has_unit_diagonal)
         if self.and_transposed:
-            solve_checked(arithmetic, arithmetic.routines.adjoint(a), x, not self.is_lower)
+            solve_checked(arithmetic, arithmetic.routines.adjoint(self.a), x, not self.is_lower, self.has_unit_diagonal)
         return x
 
 
@@ -84,11 +84,14 @@ def _steps(n: int, side: int, is_lower: bool) -> Iterator[Halves]:
         yield Halves(turned(done), rest and turned(rest))
 
 
-def solve_checked(arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool, inverts: bool = False) -> None:
-    """`a` has zeros in its other triangle."""
+def solve_checked(
+    arithmetic: Arithmetic, a: Any, x: Any, is_lower: bool, has_unit_diagonal: bool = False, inverts: bool = False
+) -> None:
+    """As `solve_in_place`, with a check. Its copy of the triangle is made once the products' temporaries are gone."""
     n, mixing = len(a), probes(arithmetic, x.shape[1])
     expected = arithmetic.probed(x, mixing)
-    solve_in_place(arithmetic, a, x, is_lower, inverts=inverts)
+    solve_in_place(arithmetic, arithmetic.routines.arrays.plain(a), x, is_lower, has_unit_diagonal, inverts)
+    a = triangle(arithmetic, a, is_lower, has_unit_diagonal)
     require_product(arithmetic, a, arithmetic.probed(x, mixing), expected, max(n, x.shape[1] // 16))
 
 

@@ -100,20 +100,20 @@ class Linalg:
         return self.call(lambda a: getattr(self.xp.linalg, name)(a, **keywords), a)
 
     @property
-    def lu(self):
-        """The module with `lu_factor` and `lu_solve`."""
+    def scipy(self):
+        """The module with `lu_factor`, `lu_solve` and `solve_triangular`."""
         return importlib.import_module("cupyx.scipy.linalg") if self.is_cupy else self.xp.linalg
 
     def lu_factor(self, a):
-        return self.call(lambda a: self.lu.lu_factor(a), a)
+        return self.call(lambda a: self.scipy.lu_factor(a), a)
 
     def lu_solve(self, a, b, is_transposed):
-        factors, pivots = (self.get(x) for x in self.lu.lu_factor(self.put(a)))
+        factors, pivots = (self.get(x) for x in self.scipy.lu_factor(self.put(a)))
         if self.is_cupy:
-            return self.call(lambda *x: self.lu.lu_solve(x[:2], x[2], trans=int(is_transposed)), factors, pivots, b)
+            return self.call(lambda *x: self.scipy.lu_solve(x[:2], x[2], trans=int(is_transposed)), factors, pivots, b)
         if is_transposed and a.dtype.kind == "c":
-            return self.call(lambda *x: self.lu.lu_solve(*x, left=False).T, factors, pivots, b.T)
-        return self.call(lambda *x: self.lu.lu_solve(*x, adjoint=is_transposed), factors, pivots, b)
+            return self.call(lambda *x: self.scipy.lu_solve(*x, left=False).T, factors, pivots, b.T)
+        return self.call(lambda *x: self.scipy.lu_solve(*x, adjoint=is_transposed), factors, pivots, b)
 
 
 @pytest.fixture

@@ -305,6 +305,7 @@ def large_cases(dtype):
     yield torch.linalg.qr, [ill(8192 if dtype is torch.float32 else 16384, 1024)]
     yield lambda a: torch.linalg.svd(a, False), [ill(100_000, 512)]
     yield torch.linalg.lstsq, [ill(200_000, 512), new(200_000, 2)]
+    yield torch.linalg.inv, [new(8192, 8192)]
     if dtype is torch.float64:
         yield torch.linalg.solve, [new(6144, 6144), new(6144, 1)]
         yield torch.linalg.solve, [new(8192, 8192), new(8192, 2048)]

@@ -80,6 +80,23 @@ def test_triangular_solves(linalg, name, lower, dtype):
 
 
 @both_types
+@pytest.mark.parametrize("step", [1, 2, -1])
+def test_a_triangle_is_read_where_it_lies_in_a_larger_array(linalg, step, dtype):
+    step = step if linalg.is_cupy else abs(step)  # PyTorch has no negative strides
+    a, b = np.linalg.cholesky(definite(N, 100)).astype(dtype), normal(N, 256, dtype=dtype)
+    whole, part = np.full((2 * N + 3, 2 * N + 3), np.nan, dtype), slice(N + 1 if step < 0 else 1, None, step)
+    whole[part, part][:N, :N] = np.where(np.tri(N), a, np.nan)
+
+    def solve(whole, b):
+        if linalg.is_cupy:
+            return linalg.scipy.solve_triangular(whole[part, part][:N, :N], b, lower=True)
+        return linalg.scipy.solve_triangular(whole[part, part][:N, :N], b, upper=False)
+
+    x = linalg.call(solve, whole, b)
+    assert linalg.ran and backward_error(a, x, b) < roundings(30, dtype)
+
+
+@both_types
 def test_a_unit_diagonal_is_not_read(linalg, dtype):
     a, b = np.tril(normal(N, N, dtype=dtype), -1) / 30, normal(N, 256, dtype=dtype)
     x = linalg.solve_triangular(a + np.diag(np.full(N, np.nan, dtype)), b, lower=True, unit=True)

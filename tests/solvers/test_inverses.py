@@ -112,7 +112,7 @@ def test_a_bad_matrix_gets_the_librarys_result_or_error(linalg, name, flaw, dtyp
     a[150, 3] = {"a NaN": np.nan, "an infinity": np.inf}.get(flaw, 0)
 
     def call():
-        found = getattr(linalg.lu if name == "lu_factor" else linalg.xp.linalg, name)(linalg.put(a))
+        found = getattr(linalg.scipy if name == "lu_factor" else linalg.xp.linalg, name)(linalg.put(a))
         return np.concatenate([linalg.get(x).ravel() for x in (found if isinstance(found, tuple) else [found])])
 
     with linalg.block(dtype), ps.record() as recording:
