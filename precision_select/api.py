@@ -43,8 +43,8 @@ def matmul(
       `"fastest"` lets the tolerance alone decide, and `"auto"` is the same as none.
     - `tolerance`: a relative error to stay within, which is measured. With `check=False` an estimate is trusted, and
       the call never waits for the GPU.
-    - `require`: the least precision, `"f32_accumulate"`, `"f32"` or `"f64"`.
-    - `op`: a name, which patterns and built-in floors match.
+    - `require`: the minimum precision, `"f32_accumulate"`, `"f32"` or `"f64"`.
+    - `op`: a name, which override patterns and built-in minimums match.
     - `gpu`: decide as if on this card.
     - `out_dtype`: by default NumPy's promotion, where float16 with bfloat16 is float32.
     - `out`: the array to write, in any layout. It may overlap an input.
@@ -105,7 +105,7 @@ def einsum(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Any:
-    """numpy.einsum, from subscripts and arrays or from arrays and sublists, as products of pairs in a good order.
+    """Like `numpy.einsum`, with subscripts or sublists. It multiplies the operands in pairs, in an efficient order.
 
     A tolerance is shared among those products, and measured on the whole result too.
     """
@@ -142,7 +142,7 @@ def select(
     out_dtype: Any = None,
     check: bool = True,
 ) -> Decision:
-    """What `matmul` would try first for these arrays, weights or specs. Nothing runs, and no GPU is needed."""
+    """Return the `Decision` that `matmul` would start with. Nothing runs, and no GPU is needed."""
     return lookup.select(a, b, Keywords(op, require, tolerance, precision, gpu, out_dtype, check))
 
 

@@ -42,7 +42,7 @@ def matmul(
 ) -> Any:
     """A lazy `a @ b`, under the keywords of `ps.matmul` and the overrides that are in force now.
 
-    CuPy blocks are multiplied on their worker's GPU and NumPy blocks on its host.
+    CuPy blocks are multiplied on their worker's GPU and NumPy blocks on its CPU.
     """
     da = optional_import("dask.array", "precision_select.dask", "dask")
     specs = [_spec(array, name, da) for name, array in (("a", a), ("b", b))]

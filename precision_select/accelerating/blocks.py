@@ -50,12 +50,11 @@ class Block(Scope):
 
 
 def accelerate(model: Any = None, *, fast: bool = False) -> Block:
-    """Within the block or the decorated function, for this thread and task, CuPy's and PyTorch's products are ours.
+    """Speed up CuPy's and PyTorch's products within a `with` block or a decorated function, in this thread or task.
 
-    They keep the accuracy of their own type, and run sooner where they can. On a GeForce, 16-bit layers may get short
-    FP16 sums, which about double a float16 one's error. A `model`'s layers run in the class's 16 bits, and its modules'
-    paths name the products, so that patterns and built-in floors match them. It may be a pipeline of diffusers or
-    transformers. With `fast`, every float32 product may run in 16 bits.
+    Products keep the accuracy of their type, except that a GeForce may accumulate 16-bit layers in FP16, which about
+    doubles a float16 layer's error. With `fast`, every float32 product may run in 16 bits. If you pass a `model`, or a
+    pipeline of diffusers or transformers, its layers run in 16 bits, and each product is named by its module's path.
     """
     if model is not None:
         models_in(model)

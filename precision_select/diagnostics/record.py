@@ -78,9 +78,9 @@ class Recording:
 
 
 def record(measure: bool = False) -> Recording:
-    """A block in which products are counted and timed. With `measure` their errors are too, which waits for the GPU.
+    """Count and time the products within a `with` block. `measure` adds their errors, which waits for the GPU.
 
-    Print it for a table, or read its `rows`, and in `unmatched` the patterns that matched nothing.
+    Print the recording for a table, or read its `rows`. `unmatched` lists the override patterns that matched nothing.
     """
     if not isinstance(measure, bool | np.bool_):
         raise BadTypeError(must_be("measure", "True or False", measure))

@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 class Decision:
     """The precision of one product, and why.
 
-    `gpu` is None on the host. `needs_guard` says that the product could overflow if you ran it without our scaling.
+    `gpu` is None on the CPU. `needs_guard` says that the product could overflow if you ran it without our scaling.
     """
 
     precision: Precision

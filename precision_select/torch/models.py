@@ -27,8 +27,8 @@ class _Linear(torch.nn.Linear):  # type: ignore[misc]
 def convert(model: Any) -> Any:
     """Make each `nn.Linear` of the model run through `ps.linear`, with its path as `op`. Returns the model.
 
-    The modules stay the same objects, with the same parameters and hooks. Subclasses of `nn.Linear` have
-    ways of their own and are left alone.
+    The modules stay the same objects, with the same parameters and hooks. Subclasses of `nn.Linear` are
+    left alone.
     """
     if not isinstance(model, torch.nn.Module):
         raise BadTypeError(must_be("model", "a torch.nn.Module", model))

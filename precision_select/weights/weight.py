@@ -107,11 +107,11 @@ class Weight:
         return self._transpose
 
     def dequantize(self) -> Any:
-        """The values as a new array where the weight is: float32, or wider if they are."""
+        """The values as a new array on the weight's device: float32, or wider if they are."""
         return self._values(self._library)
 
     def to(self, device: Any) -> "Weight":
-        """The same weight on "cpu", "cuda:N" or the GPU of that index; this one, if it is there already."""
+        """The same weight on "cpu", "cuda:N" or the GPU of that index. It is not copied if it is there already."""
         if (target := parse_device(device)) == self._stored.device:
             return self
         own, encoding = self._library, self._encoding

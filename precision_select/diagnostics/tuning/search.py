@@ -40,11 +40,11 @@ def tune(
     max_runs: int = 40,
     gpu: Gpu | str | None = None,
 ) -> Tuning:
-    """Call `work()` within `accelerate` again and again, lower its products site by site, and keep what passes.
+    """Run `work()` repeatedly within `accelerate`, to find which lines of code can use a lower precision.
 
-    A result passes if its arrays are within `tolerance` of the reference's, or if `accept(result, reference)` is
-    true; given both, it must do both, and given neither the tolerance is 1e-3. In the reference every product is
-    `accurate`. `gpu` tunes for that card, by imitation. The result prints a table, and its `policy` is an override.
+    The reference is a run with every product `accurate`. A result passes if its arrays are within `tolerance` of the
+    reference's, and if `accept(result, reference)` is true, whichever you give. With neither, the tolerance is 1e-3.
+    `gpu` imitates that card. The returned object prints as a table, and its `policy` can be passed to `override`.
     """
     from tqdm import tqdm
 

@@ -161,10 +161,10 @@ def override(
     tolerance: float | None = None,
     require: str | None = None,
 ) -> Scope:
-    """Within the block or the decorated function, for this thread and task: rules, a card to decide for, a back end.
+    """Change how precisions are chosen within a `with` block or a decorated function, in this thread or task.
 
-    `precision` is a name, a tolerance, a list of entries or `@file`. `tolerance` means the fastest precision within
-    it, and `require` is a floor under every product.
+    `precision` is a name, a tolerance, a list of entries or `@file`. `tolerance` asks for the fastest precision within
+    that error, and `require` sets a minimum for every product. `gpu` decides as if on that card.
     """
     entries = []
     if isinstance(precision, str):

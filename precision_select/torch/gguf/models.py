@@ -29,10 +29,10 @@ _EMBEDDING, _HEAD = "token_embd.weight", "output.weight"
 
 
 def from_gguf(path: str | os.PathLike[str], device: Any = "cpu", dtype: Any = torch.float32) -> Any:
-    """transformers' causal language model in a GGUF file, or in the shards that it is one of.
+    """Load a GGUF file, or any of its shards, as a causal language model of transformers.
 
-    The weights stay quantized, and each linear layer's path is its `op`. `dtype` is that of the activations, norms and
-    biases.
+    The weights stay quantized, and each linear layer's path is its `op`. `dtype` is the type of the activations, norms
+    and biases.
     """
     name, index = parse_path(path), parse_device("cpu" if device is None else device)
     if is_complex(parsed := parse_dtype(torch.float32 if dtype is None else dtype, "dtype")):

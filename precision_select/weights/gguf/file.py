@@ -73,12 +73,11 @@ def parse_path(path: object) -> str:
 
 
 def load_gguf(path: str | os.PathLike[str], device: Any = None, *, apply_scales: bool | None = True) -> GgufWeights:
-    """Map a GGUF file: name -> `Weight` (1-D tensors: arrays), with its key-value pairs in `.metadata`.
+    """Open a GGUF file as a mapping from names to `Weight`s, or to arrays for 1-D tensors. It also has `.metadata`.
 
-    For a model in shards, `path` is any of them.
-    `device` is "cpu", a GPU's index or "cuda:N". By default it is the current GPU, or the host without one.
-    A weight includes the factor in a tensor `NAME.scale` beside it, and that tensor is then left out. With
-    `apply_scales=False` both stay as they are stored.
+    For a model in shards, `path` is any of them. `device` is "cpu", a GPU's index or "cuda:N". By default it is the
+    current GPU, or the CPU if there is none. If the file has a tensor `NAME.scale`, the weight `NAME` includes that
+    factor and the tensor is left out. With `apply_scales=False` both stay as they are stored.
     """
     if apply_scales not in (None, True, False):
         raise BadTypeError(must_be("apply_scales", "True or False", apply_scales))
