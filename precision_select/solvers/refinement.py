@@ -45,7 +45,7 @@ class RefinedSolve(Factorization):
         )
         ours += step + costs.launches_us(arithmetic, _STEP_LAUNCHES)  # for the last test
         applies = arithmetic.dtype == F64 and rates.has_slow_fp64
-        return Times(costs.lu_latency_us(n) + lu + waiting + solving, ours if applies else math.inf)
+        return Times(costs.lu_us(arithmetic, n, n) + waiting + solving, ours if applies else math.inf)
 
     def run(self, arithmetic: Arithmetic) -> Any:
         routines, a, b, (n, columns) = arithmetic.routines, self.a, self.b, self.b.shape

@@ -30,7 +30,7 @@ def householder_signs(arithmetic: Arithmetic, top: Any, diagonal: Any) -> Any:
     is_clear = (abs(pivots) > noise) | ((pivots == 0) & (1 / diagonal == math.inf))
     if not (is_clear & (abs(pivots) < 1 - _NOISE)).all():
         raise RejectedError("ours could not tell the signs that the library would choose")
-    return 2 * routines.arrays.cast(pivots < 0, F64) - 1
+    return 2 * arithmetic.cast(pivots < 0, F64) - 1
 
 
 def with_fixed_signs(arithmetic: Arithmetic, u: Any, vt: Any) -> tuple[Any, Any]:

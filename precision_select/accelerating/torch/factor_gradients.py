@@ -31,8 +31,8 @@ def with_gradients(attempts: Attempts, task: Task) -> tuple[Runner | None, Times
     """The times are of forward and backward together. Either may still be the library's."""
     factorization, a = task.factorization, task.arrays[0]
     backward = forward = factorization.times(attempts.arithmetic)
-    is_inverse = isinstance(factorization, LuSolve) and factorization.b is None
-    if a.is_complex() or not (is_inverse or isinstance(factorization, _DIFFERENTIATED)):
+    has_formula = type(factorization) in _FORMULAS and len(task.arrays) == 1  # of LU solves, only the inverse
+    if a.is_complex() or not (has_formula or isinstance(factorization, TriangularSolve)):
         return None, forward
     if isinstance(factorization, Cholesky):
         backward = TriangularSolve(a, a, True, "F", and_transposed=True).times(attempts.arithmetic)
@@ -96,7 +96,6 @@ _FORMULAS: dict[type, tuple[Callable[..., Any], bool, bool]] = {
     CholeskyInverse: (_of_cholesky_inverse, True, True),
     Exponential: (_of_exponential, True, False),
 }
-_DIFFERENTIATED = Cholesky, TriangularSolve, CholeskyInverse, Exponential
 
 
 def _triangular_solve(attempts: Attempts, task: Task, theirs: Callable[[], Any]) -> Any:

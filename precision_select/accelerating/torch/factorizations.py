@@ -115,16 +115,21 @@ def _lstsq(input: Any, b: Any, rcond: Any = None, *, driver: Any = None) -> Task
 
 
 def _factors_transpose(A: Any) -> bool:
-    """Whether PyTorch would, to save a copy. Its `solve` and `inv` stopped doing that in version 2.9."""
+    """Whether PyTorch's `slogdet` would, to save a copy."""
     return A.is_contiguous() and not A.is_complex()
 
 
+def _solves_by_transpose(A: Any) -> bool:
+    """Its `solve` and `inv` did the same before version 2.9."""
+    return _factors_transpose(A) and version_of("torch") < (2, 9)
+
+
 def _solve(A: Any, B: Any, *, left: Any = True) -> Task | None:
-    return solving(A, B, _factors_transpose(A) and version_of("torch") < (2, 9)) if left is True else None
+    return solving(A, B, _solves_by_transpose(A)) if left is True else None
 
 
 def _inv(A: Any) -> Task | None:
-    is_turned = _factors_transpose(A) and version_of("torch") < (2, 9)
+    is_turned = _solves_by_transpose(A)
     return Task(LuSolve(A.T if is_turned else A, is_transposed=is_turned), [A]) if is_system(A, A) else None
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...dtypes import F32, F64
+from ...dtypes import F32, F64, real_of
 from ...precisions import Traits
 from ...rounding import Array
 from ..passes.centring import SAMPLED
@@ -31,11 +31,8 @@ def centred(a: Array, b: Array, traits: Traits) -> Centred | None:
         if not (r.any() or s.any()):
             return None
         of_a, of_b = (np.nan_to_num(x, posinf=0, neginf=0) for x in (a @ v.mT - r * (u @ v.mT), b @ u.mT))
-        return Centred((a - r * u).astype(_wide(a)), (b - s * v).astype(_wide(b)), r * of_b.mT + of_a * s.mT)
-
-
-def _wide(lines: Array) -> np.dtype[np.floating]:
-    return F64 if lines.dtype == F64 else F32
+        rests = (a - r * u).astype(real_of(a.dtype)), (b - s * v).astype(real_of(b.dtype))
+        return Centred(*rests, r * of_b.mT + of_a * s.mT)
 
 
 def _sampled_lines(count: int) -> Array:

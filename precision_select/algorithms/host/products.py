@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...dtypes import F32, F64, DType, complex_of, is_complex, is_double, working_dtype
+from ...dtypes import DType, complex_of, is_complex, real_of, working_dtype
 from ...precisions import TRAITS
 from ...rounding import Array
 from ...specs import Shape
@@ -56,8 +56,7 @@ def _tile(left: Rounded, right: Rounded, method: Method, result_dtype: DType) ->
         exponents = [] if left.exponents is None else [left.exponents]
         exponents += [] if right.exponents is None else [right.exponents.mT]
         if exponents:
-            wide = F64 if is_double(result_dtype) else F32
-            sums = np.ldexp(sums.astype(wide, copy=False), sum(exponents))
+            sums = np.ldexp(sums.astype(real_of(result_dtype), copy=False), sum(exponents))
     return sums
 
 
