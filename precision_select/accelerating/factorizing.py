@@ -70,7 +70,7 @@ class Attempts:
         )
 
     def run_if_faster(self, task: Task, theirs: Callable[[], Any]) -> Any:
-        is_faster = task.factorization.times(self.arithmetic).gain > ESTIMATED_GAIN
+        is_faster = task.factorization.kept_times(self.arithmetic).gain > ESTIMATED_GAIN
         return self.run(task, theirs) if is_faster else self.leave(task, theirs)
 
     def run(self, task: Task, theirs: Callable[[], Any]) -> Any:

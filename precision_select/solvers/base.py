@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..caches import KIB, cached
+from ..caches import KIB, Cache, cached
 from ..dtypes import DType, real_of, unit_roundoff
 from ..policies.choosing import ESTIMATED_GAIN
 from .arithmetic import Arithmetic
@@ -17,6 +17,7 @@ PROBES = 4
 _TIMES_TYPICAL = 10
 # Outside these, squares could have left FP64's range.
 _LEAST_SIZE, _MOST_SIZE = 1e-120, 1e150
+_kept_times = Cache(KIB // 2)
 
 
 class RejectedError(ArithmeticError):
@@ -44,6 +45,13 @@ class Factorization(ABC):
     @abstractmethod
     def times(self, arithmetic: Arithmetic) -> Times: ...
 
+    def kept_times(self, arithmetic: Arithmetic) -> Times:
+        """For a choice that each call makes. The estimate rests on shapes alone, so it is worked out once."""
+        key = arithmetic, type(self), *(getattr(field, "shape", field) for field in vars(self).values())
+        if (times := _kept_times[key]) is None:
+            times = _kept_times[key] = self.times(arithmetic)
+        return times
+
     @abstractmethod
     def run(self, arithmetic: Arithmetic) -> Any:
         """It checks its result, which waits for the GPU, and may raise `RejectedError`."""
@@ -64,7 +72,7 @@ class Alternatives(Factorization):
         return Times(times[0].theirs, min(x.ours for x in times))
 
     def run(self, arithmetic: Arithmetic) -> Any:
-        times = {place: way.times(arithmetic) for place, way in enumerate(self.ways)}
+        times = {place: way.kept_times(arithmetic) for place, way in enumerate(self.ways)}
         first, *others = sorted(times, key=lambda place: times[place].ours)
         *earlier, last = first, *(place for place in others if times[place].gain > ESTIMATED_GAIN)
         for place in earlier:

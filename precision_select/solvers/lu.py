@@ -59,7 +59,7 @@ class Lu(Factorization):
 
     def by_the_faster(self, arithmetic: Arithmetic) -> tuple[Any, Any]:
         """The same result, from us or from the library."""
-        is_ours = self.times(arithmetic).gain > ESTIMATED_GAIN
+        is_ours = self.kept_times(arithmetic).gain > ESTIMATED_GAIN
         return self.run(arithmetic) if is_ours else arithmetic.routines.lu_factor(arithmetic.copy(self.a, "F"))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import precision_select as ps
 from precision_select.policies.choosing import ESTIMATED_GAIN
 from precision_select.runtime.settings.snapshots import snapshot
-from precision_select.solvers import arithmetic, cholesky, refinement, tall, triangular
+from precision_select.solvers import arithmetic, cholesky, costs, refinement, tall, triangular
 
 from ..support import error, normal, run_python, wide
 from .matrices import definite, kernel, orthogonal
@@ -73,6 +74,26 @@ def test_a_site_that_fell_back_goes_to_the_library_for_a_while(pytorch, monkeypa
     assert len(runs) == 4 and {row["calls"] for row in recording.rows if row["passed_on"] == cause} == {65}
     assert "linalg.cholesky_ex is rebuilt from our products\n" in str(recording)
     assert "factorizations on our products took" in str(recording) and "0 products" in str(recording)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda a: torch.linalg.solve(a, a),
+        lambda a: torch.linalg.svd(a),
+        lambda a: torch.linalg.inv(a.requires_grad_()).sum().backward(),
+        lambda a: torch.linalg.cholesky(a.requires_grad_()).sum().backward(),
+    ],
+    ids=["solve", "svd", "inv with its gradient", "cholesky with its gradient"],
+)
+def test_a_repeated_call_estimates_nothing(pytorch, work):
+    a, counts, estimate = definite(N, 10).astype("f"), [], costs.arithmetic_us
+    with mock.patch.object(costs, "arithmetic_us", wraps=estimate) as spy, pytorch.block("f"), ps.record() as recording:
+        for _ in range(2):
+            spy.reset_mock()
+            work(pytorch.put(a))
+            counts.append(spy.call_count)
+    assert counts[0] and not counts[1] and "is rebuilt from our products" in str(recording)
 
 
 @pytest.mark.parametrize("name", ["cholesky", "solve_triangular", "qr", "svd", "lu_factor"])
