@@ -1,7 +1,8 @@
-"""A caught layer whose decision is plain BF16, handed over to PyTorch's own casts and products.
+"""A caught layer whose decision is plain BF16, handed over to PyTorch's own products.
 
-They take the host less time than ours, and the compiler can fuse the casts and share them among layers. Sums are
-written in FP32, but for `_writes_bf16`. Nothing is handed over while a recording is open, as that must see it.
+They take the host less time than ours. In compiled code the casts are PyTorch's too, so that the compiler can fuse them
+and share them among layers. Sums are written in FP32, but for `_writes_bf16`. Nothing is handed over while a recording
+is open, as that must see it.
 """
 
 import contextlib
