@@ -1,17 +1,19 @@
 """Products with a tolerance beside TF32, CuPy and JAX, and the regret of the automatic choice."""
 
+import contextlib
 import functools
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import cupy
 
 import precision_select as ps
+from precision_select.algorithms.method import Method
 from precision_select.diagnostics.timing import interleaved_us
 
 from .harness import cupy_tf32, error, held_out_shapes, label, print_table, sweep_operands
@@ -59,15 +61,13 @@ def speed() -> Iterator[list[Any]]:
         yield [name, f"{took:.0f}", f"{errors[name]:.1e}"]
 
 
-def allowed_times(a: Any, b: Any, tolerance: float) -> dict[str, float]:
-    contestants = {}
+def allowed_times(a: Any, b: Any, tolerance: float, chosen: Iterable[ps.Decision]) -> dict[Method, float]:
+    """By method, as two methods may show the same precision."""
+    decisions = list(chosen)
     for precision in (p for p in ps.Precision if p != "split_f64"):  # which a bare tolerance never takes
-        try:
-            decision = ps.select(a, b, precision=precision, tolerance=tolerance)
-        except ValueError:
-            continue
-        contestants[precision] = functools.partial(ps.matmul, a, b, precision=decision)
-    return interleaved_us(contestants, 15, 1000)
+        with contextlib.suppress(ValueError):
+            decisions.append(ps.select(a, b, precision=precision, tolerance=tolerance))
+    return interleaved_us({x._method: functools.partial(ps.matmul, a, b, precision=x) for x in decisions}, 15, 1000)
 
 
 def regret() -> Iterator[list[Any]]:
@@ -80,12 +80,15 @@ def regret() -> Iterator[list[Any]]:
         for index, shape in enumerate(held_out_shapes()):
             a, b = sweep_operands(*shape, transposed=index % 2 == 0)
             for tolerance in TOLERANCES:
-                times = allowed_times(a, b, tolerance)
+                chosen = {}
                 for state, cache in caches.items():
                     os.environ["PRECISION_SELECT_CACHE"] = cache
-                    chosen, best = ps.select(a, b, tolerance=tolerance).precision, min(times, key=times.__getitem__)
-                    case = f"{label(*shape)} at {tolerance:.0e}: `{chosen}` for `{best}`"
-                    regrets[state][case] = times[chosen] / times[best]
+                    chosen[state] = ps.select(a, b, tolerance=tolerance)
+                times = allowed_times(a, b, tolerance, chosen.values())
+                best = min(times, key=times.__getitem__)
+                for state, decision in chosen.items():
+                    case = f"{label(*shape)} at {tolerance:.0e}: `{decision._method.name}` for `{best.name}`"
+                    regrets[state][case] = times[decision._method] / times[best]
     for state, found in regrets.items():
         deciles, worst = statistics.quantiles(found.values(), n=10), max(found, key=found.__getitem__)
         yield [state, len(found), f"{deciles[4]:.2f}", f"{deciles[8]:.2f}", f"{found[worst]:.2f}", worst]
